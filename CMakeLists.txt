@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.22)
+project(lightning_cgx LANGUAGES CXX)
+
+option(CGX_TESTS "Build the C++ tests" OFF)
+set(CGX_OUTPUT_DIR "${PROJECT_SOURCE_DIR}/python_shim/lightning_cgx" CACHE PATH "Where the libraries go")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CGX_OUTPUT_DIR}")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+include_directories("${PROJECT_SOURCE_DIR}")
+
+find_package(Threads REQUIRED)
+include(cmake/torch.cmake)
+
+# Each directory adds the files that need torch's headers to `cgx` itself. The rest go into static
+# libraries, which the C++ tests link without torch.
+add_library(cgx SHARED)
+target_link_libraries(cgx PRIVATE cgx_torch)
+
+add_subdirectory(ops)

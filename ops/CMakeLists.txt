@@ -1,0 +1,1 @@
+target_sources(cgx PRIVATE library.cpp)
