@@ -1,7 +1,11 @@
 cmake_minimum_required(VERSION 3.22)
-project(lightning_cgx LANGUAGES CXX)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(lightning_cgx VERSION "${version}" LANGUAGES CXX)
 
 option(CGX_TESTS "Build the C++ tests" OFF)
+option(CGX_UNITY "Parse torch's headers once: faster from scratch, slower after an edit" OFF)
 set(CGX_OUTPUT_DIR "${PROJECT_SOURCE_DIR}/python_shim/lightning_cgx" CACHE PATH "Where the libraries go")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -10,6 +14,7 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CGX_OUTPUT_DIR}")
@@ -17,11 +22,18 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 include_directories("${PROJECT_SOURCE_DIR}")
 
 find_package(Threads REQUIRED)
+include(cmake/switch.cmake)
+include(cmake/testing.cmake)
 include(cmake/torch.cmake)
 
 # Each directory adds the files that need torch's headers to `cgx` itself. The rest go into static
 # libraries, which the C++ tests link without torch.
 add_library(cgx SHARED)
 target_link_libraries(cgx PRIVATE cgx_torch)
+target_link_options(cgx PRIVATE LINKER:--no-undefined)
+set_target_properties(cgx PROPERTIES UNITY_BUILD "${CGX_UNITY}" UNITY_BUILD_BATCH_SIZE 0)
 
 add_subdirectory(ops)
+
+cgx_add_test_directories()
+include(cmake/package.cmake)

@@ -1,0 +1,32 @@
+# Makes the libraries fit to be installed anywhere.
+
+# Python loads torch's libraries before ours, so no path of the build's torch is kept.
+foreach(library IN ITEMS cgx cgx_cuda)
+  if(TARGET ${library})
+    set_target_properties(${library} PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
+  endif()
+endforeach()
+
+set(companions "")
+foreach(companion IN ITEMS cuda mpi)
+  if(TARGET cgx_${companion})
+    list(APPEND companions "\"${companion}\"")
+  else()
+    file(REMOVE "${CGX_OUTPUT_DIR}/libcgx_${companion}.so") # an earlier build's, which would still be loaded
+  endif()
+endforeach()
+list(JOIN companions ", " companions)
+
+# The shim reads this record before it loads the library. It is put in place by a successful link alone.
+set(record "${PROJECT_BINARY_DIR}/_build.json")
+file(CONFIGURE OUTPUT "${record}" CONTENT [=[{
+  "version": "@PROJECT_VERSION@",
+  "torch": "@CGX_TORCH_VERSION@",
+  "torch_cuda": "@CGX_TORCH_CUDA@",
+  "compiler": "@CMAKE_CXX_COMPILER_ID@ @CMAKE_CXX_COMPILER_VERSION@",
+  "cuda_compiler": "@CMAKE_CUDA_COMPILER_VERSION@",
+  "companions": [@companions@]
+}
+]=] @ONLY)
+set_property(TARGET cgx APPEND PROPERTY LINK_DEPENDS "${record}")
+add_custom_command(TARGET cgx POST_BUILD COMMAND "${CMAKE_COMMAND}" -E copy "${record}" "${CGX_OUTPUT_DIR}" VERBATIM)

@@ -1,0 +1,15 @@
+# Declares the option for a companion library: AUTO builds it where possible, ON insists, OFF leaves it out.
+# Afterwards the variable holds one of those three words, however the user spelt it.
+function(cgx_switch name help)
+  set(${name} AUTO CACHE STRING "${help}: AUTO, ON or OFF")
+  set_property(CACHE ${name} PROPERTY STRINGS AUTO ON OFF)
+  string(TOUPPER "${${name}}" value)
+  if(value MATCHES "^(ON|1|YES|TRUE)$")
+    set(value ON)
+  elseif(value MATCHES "^(OFF|0|NO|FALSE)$")
+    set(value OFF)
+  elseif(NOT value STREQUAL "AUTO")
+    message(FATAL_ERROR "${name} is '${${name}}'; it must be AUTO, ON or OFF")
+  endif()
+  set_property(CACHE ${name} PROPERTY VALUE "${value}")
+endfunction()
