@@ -1,1 +1,2 @@
 target_sources(cgx PRIVATE library.cpp)
+add_subdirectory(codec)

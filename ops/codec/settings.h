@@ -30,6 +30,9 @@ struct Settings {
   bool operator==(const Settings&) const = default;
 };
 
+// As a user spells it.
+std::string_view name_of(Codec codec);
+
 // Checks a user's choice of 1 to 8 or 32 bits. With no block size, takes the codec's default. For 32 bits it
 // returns Settings{}. Throws std::invalid_argument with the value and what is allowed.
 Settings parse_settings(std::int64_t bits, std::string_view codec, std::optional<std::int64_t> block_size);
@@ -37,8 +40,8 @@ Settings parse_settings(std::int64_t bits, std::string_view codec, std::optional
 // "exact", or as in "4 bits, hadamard, blocks of 256".
 std::string describe(const Settings& settings);
 
-// The size of `numel` packed values, with no header. A run that is cut between blocks packs to the same
-// bytes in parts as it does whole.
+// The size of `numel` packed values, with no header: a multiple of 4. A run that is cut between blocks packs
+// to the same bytes in parts as it does whole.
 std::size_t packed_size(const Settings& settings, Dtype dtype, std::int64_t numel);
 
 }  // namespace cgx::codec

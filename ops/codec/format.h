@@ -1,0 +1,239 @@
+#pragma once
+
+// The packed format and the arithmetic that defines it (docs/codecs.md describes both in prose). The scalar
+// reference, the vector kernels and the CUDA kernel all take their per-block decisions from here. Whatever
+// includes this file to compute must be compiled without contraction into fused multiply-adds.
+
+#include <cfloat>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include "ops/codec/combine.h"
+
+#ifdef __CUDACC__
+#define CGX_PORTABLE __host__ __device__ inline
+#else
+#define CGX_PORTABLE inline
+#endif
+
+namespace cgx::codec {
+
+// A block's codes are one little-endian stream of bits, padded with zeros to whole 32-bit words.
+constexpr std::int64_t code_bytes(std::int64_t count, int bits) {
+  return (count * bits + 31) / 32 * 4;
+}
+
+// Decoded values saturate here, so that quantization noise cannot turn a finite value into inf.
+constexpr float largest_finite(Dtype dtype) {
+  return dtype == Dtype::kFloat16 ? 65504.0F : dtype == Dtype::kBFloat16 ? 0x1.fep127F : FLT_MAX;
+}
+
+// The smallest magnitude that rounds to inf. A block that holds one is packed as non-finite.
+constexpr float overflow_threshold(Dtype dtype) {
+  return dtype == Dtype::kFloat16 ? 65520.0F : dtype == Dtype::kBFloat16 ? 0x1.ffp127F : INFINITY;
+}
+
+CGX_PORTABLE bool is_finite(float value) {
+  return fabsf(value) <= FLT_MAX;
+}
+
+CGX_PORTABLE float smaller(float first, float second) {
+  return first < second ? first : second;
+}
+
+CGX_PORTABLE float larger(float first, float second) {
+  return first > second ? first : second;
+}
+
+CGX_PORTABLE float saturate(float value, float limit) {
+  return smaller(larger(value, -limit), limit);
+}
+
+namespace hadamard {
+
+inline constexpr int kMinSize = 32;
+inline constexpr int kMaxSize = 1024;
+inline constexpr int kHeaderBytes = 4;
+
+// A short last block is padded with zeros to the next size that the transform takes.
+constexpr int padded_size(std::int64_t count) {
+  int size = kMinSize;
+  while (size < count) size *= 2;
+  return size;
+}
+
+constexpr std::uint64_t block_seed(std::uint64_t seed, std::uint64_t key, std::int64_t block) {
+  return mix(mix(seed, key), static_cast<std::uint64_t>(block));
+}
+
+// In each round, value i changes sign if bit i % 64 of word i / 64 is set.
+constexpr std::uint64_t sign_word(std::uint64_t seed, int round, int word) {
+  return mix(seed, static_cast<std::uint64_t>(round) * (kMaxSize / 64) + word);
+}
+
+// A code is a sign bit above a magnitude m, and stands for max(2m + 1, slope * m - offset): one run of even
+// steps near zero and a coarser one in the tails. That comes close to the Lloyd-Max levels for a Gaussian
+// of deviation `deviation`, and needs neither a search nor a table.
+struct Levels {
+  float slope;
+  float offset;
+  float deviation;
+};
+
+constexpr Levels levels_for(int bits) {
+  switch (bits) {
+    case 1:
+      return {2, -1, 1};
+    case 2:
+      return {2.75F, -0.625F, 2.25F};
+    case 3:
+      return {3.125F, 1.125F, 4};
+    case 4:
+      return {3.75F, 7.375F, 7};
+    case 5:
+      return {4.5F, 27, 12.75F};
+    case 6:
+      return {5.5F, 85.75F, 24.25F};
+    case 7:
+      return {6, 197.375F, 46};
+    default:
+      return {6, 395.75F, 87};
+  }
+}
+
+CGX_PORTABLE float level(const Levels& levels, int magnitude) {
+  const auto steps = static_cast<float>(magnitude);
+  return larger(2 * steps + 1, levels.slope * steps - levels.offset);
+}
+
+CGX_PORTABLE float signed_level(const Levels& levels, int bits, unsigned code) {
+  const unsigned sign = 1U << (bits - 1);
+  const float value = level(levels, static_cast<int>(code & (sign - 1)));
+  return (code & sign) != 0 ? -value : value;
+}
+
+// A block's sum of squares and its largest square. Like every sum over a block, `total` is a fold: the upper
+// half of the terms is added to the lower half until one is left.
+struct Energy {
+  float total;
+  float peak;
+};
+
+// What to multiply a block by so that its squares neither overflow nor vanish: nearly always 1.
+CGX_PORTABLE float prescale_for(const Energy& energy) {
+  if (energy.total < 0x1p-80F) return 0x1p90F;
+  return energy.total < 0x1p80F ? 1 : 0x1p-80F;
+}
+
+CGX_PORTABLE bool overflows(const Energy& energy, float prescale, Dtype dtype) {
+  const float threshold = overflow_threshold(dtype) * prescale;
+  return !is_finite(energy.total) || energy.peak >= threshold * threshold;
+}
+
+// One round does not make a block Gaussian when a few values hold most of it, and the result would be biased.
+CGX_PORTABLE int rounds_for(const Energy& energy) {
+  return energy.peak * 8 > energy.total ? 2 : 1;
+}
+
+// Finds the magnitude nearest to a transformed value, by inverting both runs of levels.
+struct Quantizer {
+  float fine;
+  float coarse;
+  float coarse_start;
+  float top;
+
+  CGX_PORTABLE int magnitude(float value) const {
+    const float size = fabsf(value);
+    return static_cast<int>(smaller(smaller(size * fine, size * coarse + coarse_start), top));
+  }
+};
+
+CGX_PORTABLE Quantizer quantizer_for(int bits, const Energy& energy, int size, int rounds) {
+  const Levels levels = levels_for(bits);
+  // The transform is not normalised: each round multiplies the energy by the size.
+  const float variance = rounds == 2 ? energy.total * static_cast<float>(size) : energy.total;
+  const float gain = levels.deviation / sqrtf(variance);
+  return {gain * 0.5F, gain * (1 / levels.slope), levels.offset / levels.slope + 0.5F,
+          static_cast<float>((1 << (bits - 1)) - 1)};
+}
+
+// The header is the scale that makes the error orthogonal to the block, negated after two rounds. It is 0 for
+// a block of zeros and NaN for a non-finite one. `overlap` is the sum of transformed value times level.
+CGX_PORTABLE float header_for(const Energy& energy, float overlap, float prescale, int rounds) {
+  const float scale = energy.total / overlap / prescale;
+  return rounds == 2 ? -scale : scale;
+}
+
+}  // namespace hadamard
+
+namespace minmax {
+
+inline constexpr int kHeaderBytes = 8;
+
+// A code c stands for low + c * step. Both are NaN for a non-finite block.
+struct Header {
+  float low;
+  float step;
+};
+
+struct Range {
+  float low = INFINITY;
+  float high = -INFINITY;
+  bool has_nan = false;
+};
+
+struct Quantizer {
+  Header header;
+  float steps_per_unit;
+
+  CGX_PORTABLE bool needs_codes() const { return header.step > 0; }
+  CGX_PORTABLE unsigned code(float value) const {
+    // The sum is never negative, so the cast rounds to the nearest code.
+    return static_cast<unsigned>((value - header.low) * steps_per_unit + 0.5F);  // NOLINT(*-roundings)
+  }
+};
+
+CGX_PORTABLE Quantizer quantizer_for(int bits, const Range& range, Dtype dtype) {
+  // Adding 0 turns -0 into +0: which of the two is the minimum depends on the order of comparison.
+  const float low = range.low + 0.0F;
+  const float width = (range.high + 0.0F) - low;
+  if (range.has_nan || !is_finite(width) || larger(-low, range.high) >= overflow_threshold(dtype)) {
+    return {{NAN, NAN}, 0};
+  }
+  const auto top = static_cast<float>((1 << bits) - 1);
+  return {{low, width / top}, width > 0 ? smaller(top / width, FLT_MAX) : 0};
+}
+
+CGX_PORTABLE bool is_finite(const Header& header) {
+  return codec::is_finite(header.low) && codec::is_finite(header.step);
+}
+
+CGX_PORTABLE float value_of(const Header& header, unsigned code) {
+  return header.low + static_cast<float>(code) * header.step;
+}
+
+}  // namespace minmax
+
+// The size of one packed block of `count` values. Not for exact settings.
+constexpr std::int64_t block_bytes(const Settings& settings, std::int64_t count) {
+  return settings.codec == Codec::kHadamard
+             ? hadamard::kHeaderBytes + code_bytes(hadamard::padded_size(count), settings.bits)
+             : minmax::kHeaderBytes + code_bytes(count, settings.bits);
+}
+
+// Where a piece starts in an operand.
+template <typename Byte>
+constexpr Byte* locate(const Operand<Byte>& operand, const Piece& piece) {
+  const std::int64_t offset = operand.form == Form::kTensor ? piece.tensor_offset
+                              : operand.form == Form::kRaw  ? piece.raw_offset
+                                                            : piece.packed_offset;
+  return operand.data + (offset - operand.origin);
+}
+
+template <typename Byte>
+constexpr bool holds_codes(const Operand<Byte>& operand, const Piece& piece) {
+  return operand.form == Form::kPacked && !piece.settings.exact();
+}
+
+}  // namespace cgx::codec

@@ -1,0 +1,183 @@
+// The reference: one value at a time, written to be read. The other kernels are tested against it.
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <span>
+
+#include "ops/codec/half.h"
+#include "ops/codec/kernels.h"
+
+namespace cgx::codec {
+namespace {
+
+using Block = std::array<float, kChunk>;
+
+void put(const Sum& sum, int index, float value) {
+  sum.values[index] = sum.add ? sum.values[index] + sum.weight * value : sum.weight * value;
+}
+
+unsigned get_code(const std::byte* codes, int bits, int index) {
+  const int byte = index * bits / 8;
+  const int shift = index * bits % 8;
+  auto window = std::to_integer<unsigned>(codes[byte]);
+  if (shift + bits > 8) window |= std::to_integer<unsigned>(codes[byte + 1]) << 8;
+  return (window >> shift) & ((1U << bits) - 1);
+}
+
+// The codes must start as zeros.
+void set_code(std::byte* codes, int bits, int index, unsigned code) {
+  const int byte = index * bits / 8;
+  const int shift = index * bits % 8;
+  codes[byte] |= static_cast<std::byte>(code << shift);
+  if (shift + bits > 8) codes[byte + 1] |= static_cast<std::byte>(code >> (8 - shift));
+}
+
+void read(const std::byte* from, Dtype dtype, int count, const Sum& sum) {
+  for (int i = 0; i < count; ++i, from += size_of(dtype)) {
+    float value = 0;
+    if (dtype == Dtype::kFloat32) {
+      std::memcpy(&value, from, sizeof value);
+    } else {
+      std::uint16_t half = 0;
+      std::memcpy(&half, from, sizeof half);
+      value = dtype == Dtype::kFloat16 ? from_float16(half) : from_bfloat16(half);
+    }
+    put(sum, i, value);
+  }
+}
+
+void write(const float* values, int count, Dtype dtype, std::byte* to) {
+  for (int i = 0; i < count; ++i, to += size_of(dtype)) {
+    if (dtype == Dtype::kFloat32) {
+      std::memcpy(to, &values[i], sizeof(float));
+    } else {
+      const std::uint16_t half = dtype == Dtype::kFloat16 ? to_float16(values[i]) : to_bfloat16(values[i]);
+      std::memcpy(to, &half, sizeof half);
+    }
+  }
+}
+
+void divide(float* values, int count, float divisor) {
+  for (int i = 0; i < count; ++i) values[i] /= divisor;
+}
+
+float fold(Block& terms, int size) {
+  for (int half = size / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) terms[i] += terms[i + half];
+  }
+  return terms[0];
+}
+
+hadamard::Energy energy_of(const Block& values, int size) {
+  Block squares;
+  float peak = 0;
+  for (int i = 0; i < size; ++i) {
+    squares[i] = values[i] * values[i];
+    peak = larger(squares[i], peak);
+  }
+  return {fold(squares, size), peak};
+}
+
+void flip_signs(Block& values, const HadamardBlock& block, int round) {
+  for (int i = 0; i < block.size; ++i) {
+    if (((hadamard::sign_word(block.seed, round, i / 64) >> (i % 64)) & 1) != 0) values[i] = -values[i];
+  }
+}
+
+void transform(Block& values, int size) {
+  for (int stride = 1; stride < size; stride *= 2) {
+    for (int start = 0; start < size; start += 2 * stride) {
+      for (int i = start; i < start + stride; ++i) {
+        const float low = values[i];
+        const float high = values[i + stride];
+        values[i] = low + high;
+        values[i + stride] = low - high;
+      }
+    }
+  }
+}
+
+// Sets the codes and returns the header.
+float quantize_hadamard(Block& values, const HadamardBlock& block, std::byte* codes) {
+  const float prescale = hadamard::prescale_for(energy_of(values, block.size));
+  for (int i = 0; i < block.size; ++i) values[i] *= prescale;
+  const hadamard::Energy energy = energy_of(values, block.size);
+  if (hadamard::overflows(energy, prescale, block.dtype)) return NAN;
+  if (energy.total == 0) return 0;
+
+  const int rounds = hadamard::rounds_for(energy);
+  for (int round = 0; round < rounds; ++round) {
+    flip_signs(values, block, round);
+    transform(values, block.size);
+  }
+
+  const hadamard::Levels levels = hadamard::levels_for(block.bits);
+  const hadamard::Quantizer quantizer = hadamard::quantizer_for(block.bits, energy, block.size, rounds);
+  for (int i = 0; i < block.size; ++i) {
+    const int magnitude = quantizer.magnitude(values[i]);
+    const int sign = std::signbit(values[i]) ? 1 << (block.bits - 1) : 0;
+    set_code(codes, block.bits, i, sign | magnitude);
+    values[i] = std::fabs(values[i]) * hadamard::level(levels, magnitude);
+  }
+  return hadamard::header_for(energy, fold(values, block.size), prescale, rounds);
+}
+
+void encode_hadamard(const float* values, const HadamardBlock& block, std::byte* to) {
+  Block copy;
+  std::copy_n(values, block.size, copy.begin());
+  std::byte* codes = to + hadamard::kHeaderBytes;
+  std::fill_n(codes, code_bytes(block.size, block.bits), std::byte{0});
+  const float header = quantize_hadamard(copy, block, codes);
+  std::memcpy(to, &header, sizeof header);
+}
+
+void decode_hadamard(const std::byte* from, const HadamardBlock& block, const Sum& sum) {
+  float header = 0;
+  std::memcpy(&header, from, sizeof header);
+  if (header == 0 || !is_finite(header)) {
+    for (int i = 0; i < block.size; ++i) put(sum, i, header == 0 ? 0 : NAN);
+    return;
+  }
+
+  const hadamard::Levels levels = hadamard::levels_for(block.bits);
+  Block values;
+  for (int i = 0; i < block.size; ++i) {
+    const unsigned code = get_code(from + hadamard::kHeaderBytes, block.bits, i);
+    values[i] = hadamard::signed_level(levels, block.bits, code);
+  }
+  for (int round = header < 0 ? 1 : 0; round >= 0; --round) {
+    transform(values, block.size);
+    flip_signs(values, block, round);
+  }
+  for (int i = 0; i < block.size; ++i) {
+    put(sum, i, saturate(values[i] * std::fabs(header), largest_finite(block.dtype)));
+  }
+}
+
+void widen_range(const float* values, int count, minmax::Range& range) {
+  for (const float value : std::span(values, count)) {
+    range = {smaller(value, range.low), larger(value, range.high), range.has_nan || std::isnan(value)};
+  }
+}
+
+void encode_minmax(const float* values, int count, int bits, const minmax::Quantizer& quantizer,
+                   std::byte* codes) {
+  std::fill_n(codes, code_bytes(count, bits), std::byte{0});
+  for (int i = 0; i < count; ++i) set_code(codes, bits, i, quantizer.code(values[i]));
+}
+
+void decode_minmax(const std::byte* codes, int count, int bits, const minmax::Header& header, Dtype dtype,
+                   const Sum& sum) {
+  for (int i = 0; i < count; ++i) {
+    const float value = minmax::value_of(header, get_code(codes, bits, i));
+    put(sum, i, minmax::is_finite(header) ? saturate(value, largest_finite(dtype)) : NAN);
+  }
+}
+
+}  // namespace
+
+const Kernels kScalarKernels = {read,        write,         divide,       encode_hadamard, decode_hadamard,
+                                widen_range, encode_minmax, decode_minmax};
+
+}  // namespace cgx::codec
