@@ -4,7 +4,6 @@ file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(lightning_cgx VERSION "${version}" LANGUAGES CXX)
 
-option(CGX_TESTS "Build the C++ tests" OFF)
 option(CGX_UNITY "Parse torch's headers once: faster from scratch, slower after an edit" OFF)
 set(CGX_OUTPUT_DIR "${PROJECT_SOURCE_DIR}/python_shim/lightning_cgx" CACHE PATH "Where the libraries go")
 
@@ -22,6 +21,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 include_directories("${PROJECT_SOURCE_DIR}")
 
 find_package(Threads REQUIRED)
+include(cmake/relocatable.cmake)
 include(cmake/switch.cmake)
 include(cmake/testing.cmake)
 include(cmake/torch.cmake)

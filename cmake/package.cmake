@@ -7,9 +7,12 @@ foreach(library IN ITEMS cgx cgx_cuda)
   endif()
 endforeach()
 
+add_custom_target(cgx_libraries)
+add_dependencies(cgx_libraries cgx)
 set(companions "")
 foreach(companion IN ITEMS cuda mpi)
   if(TARGET cgx_${companion})
+    add_dependencies(cgx_libraries cgx_${companion})
     list(APPEND companions "\"${companion}\"")
   else()
     file(REMOVE "${CGX_OUTPUT_DIR}/libcgx_${companion}.so") # an earlier build's, which would still be loaded

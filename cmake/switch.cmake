@@ -1,4 +1,4 @@
-# Declares the option for a companion library: AUTO builds it where possible, ON insists, OFF leaves it out.
+# Declares the option for an optional part: AUTO builds it where possible, ON insists, OFF leaves it out.
 # Afterwards the variable holds one of those three words, however the user spelt it.
 function(cgx_switch name help)
   set(${name} AUTO CACHE STRING "${help}: AUTO, ON or OFF")

@@ -1,4 +1,6 @@
 # The C++ tests and fuzzers. The targets cgx_tests, cgx_threaded_tests and cgx_fuzzers build them.
+set(CGX_TESTS OFF CACHE STRING "Build the C++ tests: AUTO, ON or OFF")
+cgx_switch(CGX_TESTS "Build the C++ tests")
 set(CGX_SANITIZE "" CACHE STRING "The argument of -fsanitize, such as address,undefined or thread")
 option(CGX_FUZZERS "Build the fuzzers, which needs clang" OFF)
 
@@ -9,10 +11,18 @@ if(CGX_SANITIZE)
 endif()
 
 if(CGX_TESTS)
-  find_package(GTest REQUIRED)
   enable_testing()
   add_custom_target(cgx_tests)
   add_custom_target(cgx_threaded_tests)
+  find_package(GTest CONFIG QUIET)
+  if(NOT TARGET GTest::gmock)
+    set(missing "The C++ tests need GoogleTest and GoogleMock (Debian: libgmock-dev)")
+    if(CGX_TESTS STREQUAL "ON")
+      message(FATAL_ERROR "${missing}")
+    endif()
+    message(WARNING "${missing}, and are left out")
+    set(CGX_TESTS OFF)
+  endif()
 endif()
 
 if(CGX_FUZZERS)

@@ -46,13 +46,17 @@ def _installed_from() -> str | None:
     return None
 
 
+def uses_cuda(record: dict[str, Any]) -> bool:
+    return "cuda" in record["companions"] and torch.version.cuda is not None
+
+
 def _fits_installed_torch(record: dict[str, Any]) -> bool:
     # torch promises no stable C++ interface for backends, even between patch releases. Its CPU and CUDA
     # builds of one release share theirs, but our kernels must use the same major version of CUDA as torch.
     if record["torch"].partition("+")[0] != torch.__version__.partition("+")[0]:
         return False
-    if "cuda" in record["companions"] and torch.version.cuda:
-        return record["torch_cuda"].partition(".")[0] == torch.version.cuda.partition(".")[0]
+    if uses_cuda(record):
+        return record["torch_cuda"].partition(".")[0] == str(torch.version.cuda).partition(".")[0]
     return True
 
 
@@ -65,6 +69,8 @@ def load() -> None:
             f"Rebuild it:\n  {rebuild_command()}"
         )
     torch.ops.load_library(library_path())
+    if uses_cuda(record):
+        torch.ops.load_library(str(_PACKAGE / "libcgx_cuda.so"))
 
 
 def describe_torch(version: str, cuda: str | None) -> str:

@@ -1,0 +1,52 @@
+# make demo [TEXT=file]          trains a small language model on two processes
+# make test [SLOW=1] [ARGS=...]  runs the tests; SLOW=1 includes the slow ones, and ARGS goes to pytest
+# make build                     builds the libraries in place, in python_shim/
+# make lint                      checks format, style and types
+#
+# Each installs what it needs into VENV. CMAKE_ARGS goes to CMake.
+
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
+PYTHON := $(BIN)/python
+export PATH := $(BIN):$(PATH)
+export PYTHONPATH := $(CURDIR)/python_shim$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+SOURCES = git ls-files --cached --others --exclude-standard
+
+.PHONY: build configure demo test lint clean needs-run needs-test needs-lint
+
+build: configure
+	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries
+
+configure: needs-run
+	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(PYTHON) -DCGX_TESTS=AUTO $(CMAKE_ARGS)
+
+demo: build
+	$(PYTHON) examples/language_model.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
+
+test: needs-test configure
+	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries cgx_tests
+	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+	$(PYTHON) -m pytest $(if $(filter-out 0,$(SLOW)),,-m "not slow") $(ARGS)
+
+lint: needs-lint
+	$(SOURCES) '*.cpp' '*.h' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+	$(SOURCES) | xargs grep -lsI '^#!/usr/bin/env python' | xargs ruff check .
+	$(SOURCES) | xargs grep -lsI '^#!/usr/bin/env python' | xargs ruff format --check .
+	mypy
+
+clean:
+	rm -rf $(BUILD) python_shim/lightning_cgx/*.so python_shim/lightning_cgx/_build.json
+
+$(PYTHON):
+	python3 -m venv $(VENV)
+
+# Installs a dependency group of pyproject.toml, once. A torch that is already there stays.
+needs-run needs-test needs-lint: needs-%: $(VENV)/.lightning-cgx-%
+$(VENV)/.lightning-cgx-%: pyproject.toml | $(PYTHON)
+	$(PYTHON) -m pip install --quiet "pip>=25.1"
+	$(PYTHON) -m pip install --group $*
+	touch $@ $(VENV)/.lightning-cgx-run
