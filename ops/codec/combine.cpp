@@ -1,4 +1,4 @@
-// Walks the blocks of each piece and strings the kernels' steps together. All arithmetic is in the kernels.
+// Cuts each piece into chunks and strings the kernels' steps together. All arithmetic is in the kernels.
 
 #include "ops/codec/combine.h"
 
@@ -12,11 +12,15 @@
 namespace cgx::codec {
 namespace {
 
-// Up to kChunk values of one block.
+// Up to kChunk values: whole hadamard blocks of one size, a part of one minmax block, or any plain values.
 struct Chunk {
-  std::int64_t block;  // counted from the piece's start
-  std::int64_t start;  // within the block
+  std::int64_t begin;  // counted from the piece's start, like `block`
   int count;
+  int padded_count;  // more than `count` only for a short hadamard block
+  std::int64_t block = 0;
+  // What a step reads or writes of the packed piece, in bytes.
+  std::int64_t code_offset = 0;
+  std::int64_t code_size = 0;
 };
 
 class PieceCombiner {
@@ -31,147 +35,192 @@ class PieceCombiner {
         divisor_(divisor),
         destination_(destination),
         unchanged_(sources.size() == 1 && sources[0].weight == 1 && divisor == 1),
-        block_stride_(settings_.exact() ? 0 : block_bytes(settings_, settings_.block_size)) {}
+        encodes_(holds_codes(destination, piece)),
+        block_stride_(settings_.exact() ? 0 : block_bytes(settings_, settings_.block_size)),
+        packed_size_(static_cast<std::int64_t>(packed_size(settings_, dtype, piece.numel))) {}
 
   void run() {
-    const auto coded = [this](const auto& operand) { return holds_codes(operand, piece_); };
-    if (!coded(destination_) && std::none_of(sources_.begin(), sources_.end(), coded)) {
+    const auto coded = [this](const Source& source) { return holds_codes(source, piece_); };
+    if (!encodes_ && std::none_of(sources_.begin(), sources_.end(), coded)) {
       combine_plain();
-      return;
-    }
-    for (std::int64_t block = 0, left = piece_.numel; left > 0; ++block, left -= settings_.block_size) {
-      const auto count = static_cast<int>(std::min<std::int64_t>(left, settings_.block_size));
-      if (!coded(destination_)) {
-        for_each_chunk(block, count, [this](const Chunk& chunk) { write_plain(chunk); });
-      } else if (settings_.codec == Codec::kHadamard) {
-        write_hadamard({block, 0, count});
-      } else {
-        write_minmax(block, count);
-      }
+    } else if (settings_.codec == Codec::kHadamard) {
+      const auto plain = std::find_if_not(sources_.begin(), sources_.end(), coded);
+      streamed_ = plain != sources_.end() ? locate(*plain, piece_)
+                  : encodes_              ? nullptr
+                                          : locate(destination_, piece_);
+      combine_hadamard();
+    } else {
+      combine_minmax();
     }
   }
 
  private:
-  template <typename Visit>
-  static void for_each_chunk(std::int64_t block, std::int64_t count, Visit visit) {
-    for (std::int64_t start = 0; start < count; start += kChunk) {
-      visit(Chunk{block, start, static_cast<int>(std::min<std::int64_t>(count - start, kChunk))});
+  static int chunk_count(std::int64_t left) { return static_cast<int>(std::min<std::int64_t>(left, kChunk)); }
+
+  void combine_plain() {
+    std::byte* to = locate(destination_, piece_);
+    const std::size_t bytes = piece_.numel * size_of(dtype_);
+    if (!unchanged_) {
+      for (std::int64_t begin = 0; begin < piece_.numel; begin += kChunk) {
+        const int count = chunk_count(piece_.numel - begin);
+        write_plain({begin, count, count});
+      }
+    } else if (const std::byte* from = locate(sources_[0], piece_); from != to) {
+      std::memcpy(to, from, bytes);
+    }
+    if (destination_.form == Form::kPacked) std::fill(to + bytes, to + packed_size_, std::byte{0});
+  }
+
+  void combine_hadamard() {
+    const int size = settings_.block_size;
+    const std::int64_t whole_blocks = piece_.numel / size;
+    const int blocks_per_chunk = kChunk / size;
+    for (std::int64_t block = 0; block < whole_blocks; block += blocks_per_chunk) {
+      const auto blocks = static_cast<int>(std::min<std::int64_t>(whole_blocks - block, blocks_per_chunk));
+      write_hadamard(
+          {block * size, blocks * size, blocks * size, block, block * block_stride_, blocks * block_stride_});
+    }
+    if (const auto rest = static_cast<int>(piece_.numel % size); rest > 0) {
+      write_hadamard({whole_blocks * size, rest, hadamard::padded_size(rest), whole_blocks,
+                      whole_blocks * block_stride_, block_bytes(settings_, rest)});
     }
   }
 
-  template <typename Byte>
-  Byte* values_at(const Operand<Byte>& operand, const Chunk& chunk) const {
-    return locate(operand, piece_) + (chunk.block * settings_.block_size + chunk.start) * size_of(dtype_);
+  void write_hadamard(const Chunk& chunk) {
+    if (!encodes_) return write_plain(chunk);
+    const float* values = evaluate(chunk);
+    write_codes(chunk, [&](std::byte* to) {
+      kernels_.encode_hadamard(values, run_of(chunk, destination_.seed), to);
+    });
   }
 
-  template <typename Byte>
-  Byte* block_at(const Operand<Byte>& operand, std::int64_t block) const {
-    return locate(operand, piece_) + block * block_stride_;
+  HadamardRun run_of(const Chunk& chunk, std::uint64_t seed) const {
+    const int size = std::min(chunk.padded_count, settings_.block_size);
+    const std::uintptr_t upcoming = streamed_ == nullptr ? reinterpret_cast<std::uintptr_t>(buffer_.data())
+                                                         : reinterpret_cast<std::uintptr_t>(streamed_) +
+                                                               (chunk.begin + kChunk) * size_of(dtype_);
+    return {size,    chunk.padded_count / size, settings_.bits,
+            dtype_,  mix(seed, piece_.key),     piece_.first_block + chunk.block,
+            upcoming};
   }
 
-  std::int64_t minmax_codes_offset(const Chunk& chunk) const {
-    return minmax::kHeaderBytes + code_bytes(chunk.start, settings_.bits);
+  void combine_minmax() {
+    for (std::int64_t block = 0, left = piece_.numel; left > 0; ++block, left -= settings_.block_size) {
+      const std::int64_t count = std::min<std::int64_t>(left, settings_.block_size);
+      if (encodes_) {
+        write_minmax(block, count);
+      } else {
+        for_each_minmax_chunk(block, count, [this](const Chunk& chunk) { write_plain(chunk); });
+      }
+    }
   }
 
-  HadamardBlock hadamard_block(std::uint64_t seed, const Chunk& chunk) const {
-    return {hadamard::padded_size(chunk.count), settings_.bits, dtype_,
-            hadamard::block_seed(seed, piece_.key, piece_.first_block + chunk.block)};
+  template <typename Visit>
+  void for_each_minmax_chunk(std::int64_t block, std::int64_t block_count, Visit visit) const {
+    for (std::int64_t start = 0; start < block_count; start += kChunk) {
+      const int count = chunk_count(block_count - start);
+      visit(Chunk{block * settings_.block_size + start, count, count, block,
+                  block * block_stride_ + minmax::kHeaderBytes + code_bytes(start, settings_.bits),
+                  code_bytes(count, settings_.bits)});
+    }
   }
 
-  bool is_padded(const Chunk& chunk) const {
-    return settings_.codec == Codec::kHadamard && chunk.count != settings_.block_size;
-  }
-
-  void add(const Source& source, const Chunk& chunk, const Sum& sum) const {
-    if (!holds_codes(source, piece_)) {
-      kernels_.read(values_at(source, chunk), dtype_, chunk.count, sum);
+  // A block that is longer than the buffer is evaluated twice: for its range, then for its codes.
+  void write_minmax(std::int64_t block, std::int64_t count) {
+    const float* values = nullptr;
+    minmax::Range range;
+    for_each_minmax_chunk(block, count, [&](const Chunk& chunk) {
+      values = evaluate(chunk);
+      kernels_.widen_range(values, chunk.count, range);
+    });
+    const minmax::Quantizer quantizer = minmax::quantizer_for(settings_.bits, range, dtype_);
+    std::byte* header = locate(destination_, piece_) + block * block_stride_;
+    std::memcpy(header, &quantizer.header, sizeof quantizer.header);
+    if (!quantizer.needs_codes()) {
+      std::fill_n(header + minmax::kHeaderBytes, code_bytes(count, settings_.bits), std::byte{0});
       return;
     }
-    const std::byte* block = block_at(source, chunk.block);
-    if (settings_.codec == Codec::kHadamard) {
-      kernels_.decode_hadamard(block, hadamard_block(source.seed, chunk), sum);
-    } else {
-      minmax::Header header{};
-      std::memcpy(&header, block, sizeof header);
-      kernels_.decode_minmax(block + minmax_codes_offset(chunk), chunk.count, settings_.bits, header, dtype_,
-                             sum);
-    }
-  }
-
-  // Returns the chunk's result in float32, followed by zeros where the block is padded.
-  const float* evaluate(const Chunk& chunk) {
-    if (unchanged_ && dtype_ == Dtype::kFloat32 && !holds_codes(sources_[0], piece_) && !is_padded(chunk)) {
-      return reinterpret_cast<const float*>(values_at(sources_[0], chunk));
-    }
-    // A padded block is decoded whole, and may be added to a plain source, which stops short.
-    if (is_padded(chunk)) clear_padding(chunk);
-    for (std::size_t i = 0; i < sources_.size(); ++i) {
-      add(sources_[i], chunk, {buffer_.data(), sources_[i].weight, i > 0});
-    }
-    if (is_padded(chunk)) clear_padding(chunk);
-    if (divisor_ != 1) kernels_.divide(buffer_.data(), chunk.count, divisor_);
-    return buffer_.data();
-  }
-
-  void clear_padding(const Chunk& chunk) {
-    std::fill(buffer_.begin() + chunk.count, buffer_.begin() + hadamard::padded_size(chunk.count), 0.0F);
+    for_each_minmax_chunk(block, count, [&](const Chunk& chunk) {
+      if (count > kChunk) values = evaluate(chunk);
+      write_codes(chunk, [&](std::byte* to) {
+        kernels_.encode_minmax(values, chunk.count, settings_.bits, quantizer, to);
+      });
+    });
   }
 
   void write_plain(const Chunk& chunk) {
     std::byte* to = values_at(destination_, chunk);
-    if (unchanged_ && dtype_ == Dtype::kFloat32 && !is_padded(chunk)) {
+    if (needs_no_buffer(chunk)) {
       add(sources_[0], chunk, {reinterpret_cast<float*>(to), 1, false});
     } else {
       kernels_.write(evaluate(chunk), chunk.count, dtype_, to);
     }
   }
 
-  void write_hadamard(const Chunk& chunk) {
-    kernels_.encode_hadamard(evaluate(chunk), hadamard_block(destination_.seed, chunk),
-                             block_at(destination_, chunk.block));
+  // Returns the chunk's result in float32, followed by zeros where the block is padded.
+  const float* evaluate(const Chunk& chunk) {
+    if (needs_no_buffer(chunk) && !holds_codes(sources_[0], piece_)) {
+      return reinterpret_cast<const float*>(values_at(sources_[0], chunk));
+    }
+    // A padded block is decoded whole, and may be added to a plain source, which stops short.
+    clear_padding(chunk);
+    for (std::size_t i = 0; i < sources_.size(); ++i) {
+      add(sources_[i], chunk, {buffer_.data(), sources_[i].weight, i > 0});
+    }
+    clear_padding(chunk);
+    if (divisor_ != 1) kernels_.divide(buffer_.data(), chunk.count, divisor_);
+    return buffer_.data();
   }
 
-  // A block that is longer than the buffer is evaluated twice: for its range, then for its codes.
-  void write_minmax(std::int64_t block, int count) {
-    const float* values = nullptr;
-    minmax::Range range;
-    for_each_chunk(block, count, [&](const Chunk& chunk) {
-      values = evaluate(chunk);
-      kernels_.widen_range(values, chunk.count, range);
-    });
-    const minmax::Quantizer quantizer = minmax::quantizer_for(settings_.bits, range, dtype_);
-    std::byte* to = block_at(destination_, block);
-    std::memcpy(to, &quantizer.header, sizeof quantizer.header);
-    if (!quantizer.needs_codes()) {
-      std::fill_n(to + minmax::kHeaderBytes, code_bytes(count, settings_.bits), std::byte{0});
-      return;
+  void add(const Source& source, const Chunk& chunk, Sum sum) {
+    if (!holds_codes(source, piece_)) {
+      kernels_.read(values_at(source, chunk), dtype_, chunk.count, sum);
+    } else if (settings_.codec == Codec::kHadamard) {
+      kernels_.decode_hadamard(read_codes(source, chunk), run_of(chunk, source.seed), sum);
+    } else {
+      minmax::Header header{};
+      std::memcpy(&header, locate(source, piece_) + chunk.block * block_stride_, sizeof header);
+      kernels_.decode_minmax(read_codes(source, chunk), chunk.count, settings_.bits, header, dtype_, sum);
     }
-    for_each_chunk(block, count, [&](const Chunk& chunk) {
-      kernels_.encode_minmax(count > kChunk ? evaluate(chunk) : values, chunk.count, settings_.bits,
-                             quantizer, to + minmax_codes_offset(chunk));
-    });
   }
 
-  void combine_plain() {
-    std::byte* to = locate(destination_, piece_);
-    const std::size_t bytes = piece_.numel * size_of(dtype_);
-    if (!unchanged_) {
-      for_each_chunk(0, piece_.numel, [this](const Chunk& chunk) {
-        for (std::size_t i = 0; i < sources_.size(); ++i) {
-          add(sources_[i], chunk, {buffer_.data(), sources_[i].weight, i > 0});
-        }
-        if (divisor_ != 1) kernels_.divide(buffer_.data(), chunk.count, divisor_);
-        kernels_.write(buffer_.data(), chunk.count, dtype_, values_at(destination_, chunk));
-      });
-    } else if (const std::byte* from = locate(sources_[0], piece_); from != to) {
-      std::memcpy(to, from, bytes);
-    }
-    if (destination_.form == Form::kPacked) {
-      std::fill(to + bytes, to + packed_size(settings_, dtype_, piece_.numel), std::byte{0});
-    }
+  bool needs_no_buffer(const Chunk& chunk) const {
+    return unchanged_ && dtype_ == Dtype::kFloat32 && chunk.count == chunk.padded_count;
   }
+
+  void clear_padding(const Chunk& chunk) {
+    std::fill(buffer_.begin() + chunk.count, buffer_.begin() + chunk.padded_count, 0.0F);
+  }
+
+  template <typename Byte>
+  Byte* values_at(const Operand<Byte>& operand, const Chunk& chunk) const {
+    return locate(operand, piece_) + chunk.begin * size_of(dtype_);
+  }
+
+  // A step's slack falls on the piece's later bytes, which are written later. At its end, a copy stands in.
+  bool has_slack(const Chunk& chunk) const {
+    return chunk.code_offset + chunk.code_size + kCodeSlack <= packed_size_;
+  }
+
+  const std::byte* read_codes(const Source& source, const Chunk& chunk) {
+    const std::byte* from = locate(source, piece_) + chunk.code_offset;
+    if (has_slack(chunk)) return from;
+    std::memcpy(last_codes_.data(), from, chunk.code_size);
+    return last_codes_.data();
+  }
+
+  template <typename Step>
+  void write_codes(const Chunk& chunk, Step step) {
+    std::byte* to = locate(destination_, piece_) + chunk.code_offset;
+    if (has_slack(chunk)) return step(to);
+    step(last_codes_.data());
+    std::memcpy(to, last_codes_.data(), chunk.code_size);
+  }
+
+  static constexpr int kMaxCodeSize = kChunk + kChunk / hadamard::kMinSize * hadamard::kHeaderBytes;
 
   alignas(64) std::array<float, kChunk> buffer_;
+  std::array<std::byte, kMaxCodeSize + kCodeSlack> last_codes_;
   const Kernels& kernels_;
   const Piece& piece_;
   const Settings settings_;
@@ -180,17 +229,29 @@ class PieceCombiner {
   const float divisor_;
   const Destination& destination_;
   const bool unchanged_;  // the result is the only source, as it is
+  const bool encodes_;
   const std::int64_t block_stride_;
+  const std::int64_t packed_size_;
+  const std::byte* streamed_ = nullptr;  // the plain operand that is fetched ahead
 };
 
 }  // namespace
 
-void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
-             const Destination& destination) {
+void combine_with(const Kernels& kernels, std::span<const Piece> pieces, Dtype dtype,
+                  std::span<const Source> sources, float divisor, const Destination& destination) {
   const IeeeMode ieee_mode;
   for (const Piece& piece : pieces) {
-    if (piece.numel > 0) PieceCombiner(kScalarKernels, piece, dtype, sources, divisor, destination).run();
+    if (piece.numel > 0) PieceCombiner(kernels, piece, dtype, sources, divisor, destination).run();
   }
+}
+
+void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
+             const Destination& destination) {
+  combine_with(*supported_kernels().front(), pieces, dtype, sources, divisor, destination);
+}
+
+std::string_view vector_path() {
+  return supported_kernels().front()->name;
 }
 
 }  // namespace cgx::codec

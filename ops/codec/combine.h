@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 #include "ops/codec/settings.h"
 
@@ -42,9 +43,13 @@ using Destination = Operand<std::byte>;
 // The one kernel: destination = (sum of weight * source, in float32 and in the order given) / divisor,
 // block by block in a single pass. From a tensor to packed form it encodes, the other way it decodes, and
 // with several sources it is the fused decode-sum-encode. A plain destination may be one of the sources.
-// Allocates nothing. The result is the same, bit for bit, on every processor and however pieces are cut.
+// Allocates nothing and uses this thread alone. The result is the same, bit for bit, on every processor and
+// however pieces are cut, except for the sign and payload of a NaN that plain values sum to.
 void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
              const Destination& destination);
+
+// The instruction set that `combine` uses on this processor: "avx512", "avx2", "neon" or "scalar".
+std::string_view vector_path();
 
 // A well-mixed hash of two numbers, from which all seeds are derived.
 constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) {

@@ -4,6 +4,7 @@
 // reference, the vector kernels and the CUDA kernel all take their per-block decisions from here. Whatever
 // includes this file to compute must be compiled without contraction into fused multiply-adds.
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <cstddef>
@@ -18,6 +19,8 @@
 #endif
 
 namespace cgx::codec {
+
+static_assert(std::endian::native == std::endian::little, "The packed format is read and written in place");
 
 // A block's codes are one little-endian stream of bits, padded with zeros to whole 32-bit words.
 constexpr std::int64_t code_bytes(std::int64_t count, int bits) {
@@ -38,16 +41,21 @@ CGX_PORTABLE bool is_finite(float value) {
   return fabsf(value) <= FLT_MAX;
 }
 
-CGX_PORTABLE float smaller(float first, float second) {
+constexpr float smaller(float first, float second) {
   return first < second ? first : second;
 }
 
-CGX_PORTABLE float larger(float first, float second) {
+constexpr float larger(float first, float second) {
   return first > second ? first : second;
 }
 
 CGX_PORTABLE float saturate(float value, float limit) {
   return smaller(larger(value, -limit), limit);
+}
+
+// Whether multiplying by 1 / divisor gives the same bits as dividing.
+constexpr bool has_exact_reciprocal(float divisor) {
+  return divisor >= 1 && divisor <= 0x1p100F && (std::bit_cast<std::uint32_t>(divisor) & 0x7fffff) == 0;
 }
 
 namespace hadamard {
@@ -63,8 +71,9 @@ constexpr int padded_size(std::int64_t count) {
   return size;
 }
 
-constexpr std::uint64_t block_seed(std::uint64_t seed, std::uint64_t key, std::int64_t block) {
-  return mix(mix(seed, key), static_cast<std::uint64_t>(block));
+// `parameter_seed` is mix(seed, key).
+constexpr std::uint64_t block_seed(std::uint64_t parameter_seed, std::int64_t block) {
+  return mix(parameter_seed, static_cast<std::uint64_t>(block));
 }
 
 // In each round, value i changes sign if bit i % 64 of word i / 64 is set.
@@ -102,7 +111,7 @@ constexpr Levels levels_for(int bits) {
   }
 }
 
-CGX_PORTABLE float level(const Levels& levels, int magnitude) {
+constexpr float level(const Levels& levels, int magnitude) {
   const auto steps = static_cast<float>(magnitude);
   return larger(2 * steps + 1, levels.slope * steps - levels.offset);
 }
@@ -180,7 +189,7 @@ struct Header {
 struct Range {
   float low = INFINITY;
   float high = -INFINITY;
-  bool has_nan = false;
+  bool has_nan = false;  // may also be set for inf
 };
 
 struct Quantizer {

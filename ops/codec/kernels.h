@@ -5,6 +5,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <string_view>
 
 #include "ops/codec/format.h"
 
@@ -13,6 +15,9 @@ namespace cgx::codec {
 // The most values that a step handles at once: they stay in the first-level cache between steps.
 inline constexpr int kChunk = hadamard::kMaxSize;
 
+// Codes move in whole vectors, so a step may read or overwrite this many bytes after its last code.
+inline constexpr int kCodeSlack = 96;
+
 // Where a step puts what it reads or decodes: values[i] = weight * value, or += if `add`.
 struct Sum {
   float* values;
@@ -20,30 +25,51 @@ struct Sum {
   bool add;
 };
 
-struct HadamardBlock {
+// Consecutive blocks of one size.
+struct HadamardRun {
   int size;  // with padding
+  int blocks;
   int bits;
   Dtype dtype;
-  std::uint64_t seed;
+  std::uint64_t parameter_seed;
+  std::int64_t first_block;
+  // The address of the plain values that the next chunk will need. Fetching them during this one's arithmetic
+  // keeps memory and the processor busy at once.
+  std::uintptr_t upcoming;
+
+  std::int64_t stride() const { return hadamard::kHeaderBytes + code_bytes(size, bits); }
+  std::uint64_t seed_of(int block) const { return hadamard::block_seed(parameter_seed, first_block + block); }
 };
 
 struct Kernels {
-  void (*read)(const std::byte* from, Dtype dtype, int count, const Sum& sum);
+  std::string_view name;
+
+  void (*read)(const std::byte* from, Dtype dtype, int count, Sum sum);
   void (*write)(const float* values, int count, Dtype dtype, std::byte* to);
   void (*divide)(float* values, int count, float divisor);
 
-  // These two take a whole block, from its header on.
-  void (*encode_hadamard)(const float* values, const HadamardBlock& block, std::byte* to);
-  void (*decode_hadamard)(const std::byte* from, const HadamardBlock& block, const Sum& sum);
+  // These two take whole blocks, from the first header on.
+  void (*encode_hadamard)(const float* values, const HadamardRun& run, std::byte* to);
+  void (*decode_hadamard)(const std::byte* from, const HadamardRun& run, Sum sum);
 
-  // These take a chunk of a block, and touch code_bytes(count, bits) bytes.
+  // These take a chunk of one block, whose codes fill code_bytes(count, bits) bytes.
   void (*widen_range)(const float* values, int count, minmax::Range& range);
   void (*encode_minmax)(const float* values, int count, int bits, const minmax::Quantizer& quantizer,
                         std::byte* codes);
   void (*decode_minmax)(const std::byte* codes, int count, int bits, const minmax::Header& header,
-                        Dtype dtype, const Sum& sum);
+                        Dtype dtype, Sum sum);
 };
 
 extern const Kernels kScalarKernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+extern const Kernels kNeonKernels;
+
+// The tables that this processor can run, fastest first. The last is the scalar reference.
+std::span<const Kernels* const> supported_kernels();
+
+// `combine` with a chosen table, for tests and benchmarks.
+void combine_with(const Kernels& kernels, std::span<const Piece> pieces, Dtype dtype,
+                  std::span<const Source> sources, float divisor, const Destination& destination);
 
 }  // namespace cgx::codec

@@ -13,6 +13,17 @@ namespace {
 
 using Block = std::array<float, kChunk>;
 
+struct HadamardBlock {
+  int size;
+  int bits;
+  Dtype dtype;
+  std::uint64_t seed;
+};
+
+HadamardBlock block_of(const HadamardRun& run, int index) {
+  return {run.size, run.bits, run.dtype, run.seed_of(index)};
+}
+
 void put(const Sum& sum, int index, float value) {
   sum.values[index] = sum.add ? sum.values[index] + sum.weight * value : sum.weight * value;
 }
@@ -33,7 +44,7 @@ void set_code(std::byte* codes, int bits, int index, unsigned code) {
   if (shift + bits > 8) codes[byte + 1] |= static_cast<std::byte>(code >> (8 - shift));
 }
 
-void read(const std::byte* from, Dtype dtype, int count, const Sum& sum) {
+void read(const std::byte* from, Dtype dtype, int count, Sum sum) {
   for (int i = 0; i < count; ++i, from += size_of(dtype)) {
     float value = 0;
     if (dtype == Dtype::kFloat32) {
@@ -70,7 +81,7 @@ float fold(Block& terms, int size) {
 }
 
 hadamard::Energy energy_of(const Block& values, int size) {
-  Block squares;
+  Block squares{};
   float peak = 0;
   for (int i = 0; i < size; ++i) {
     squares[i] = values[i] * values[i];
@@ -123,7 +134,7 @@ float quantize_hadamard(Block& values, const HadamardBlock& block, std::byte* co
   return hadamard::header_for(energy, fold(values, block.size), prescale, rounds);
 }
 
-void encode_hadamard(const float* values, const HadamardBlock& block, std::byte* to) {
+void encode_block(const float* values, const HadamardBlock& block, std::byte* to) {
   Block copy;
   std::copy_n(values, block.size, copy.begin());
   std::byte* codes = to + hadamard::kHeaderBytes;
@@ -132,7 +143,7 @@ void encode_hadamard(const float* values, const HadamardBlock& block, std::byte*
   std::memcpy(to, &header, sizeof header);
 }
 
-void decode_hadamard(const std::byte* from, const HadamardBlock& block, const Sum& sum) {
+void decode_block(const std::byte* from, const HadamardBlock& block, const Sum& sum) {
   float header = 0;
   std::memcpy(&header, from, sizeof header);
   if (header == 0 || !is_finite(header)) {
@@ -155,6 +166,17 @@ void decode_hadamard(const std::byte* from, const HadamardBlock& block, const Su
   }
 }
 
+void encode_hadamard(const float* values, const HadamardRun& run, std::byte* to) {
+  for (int i = 0; i < run.blocks; ++i)
+    encode_block(values + i * run.size, block_of(run, i), to + i * run.stride());
+}
+
+void decode_hadamard(const std::byte* from, const HadamardRun& run, Sum sum) {
+  for (int i = 0; i < run.blocks; ++i, sum.values += run.size) {
+    decode_block(from + i * run.stride(), block_of(run, i), sum);
+  }
+}
+
 void widen_range(const float* values, int count, minmax::Range& range) {
   for (const float value : std::span(values, count)) {
     range = {smaller(value, range.low), larger(value, range.high), range.has_nan || std::isnan(value)};
@@ -168,7 +190,7 @@ void encode_minmax(const float* values, int count, int bits, const minmax::Quant
 }
 
 void decode_minmax(const std::byte* codes, int count, int bits, const minmax::Header& header, Dtype dtype,
-                   const Sum& sum) {
+                   Sum sum) {
   for (int i = 0; i < count; ++i) {
     const float value = minmax::value_of(header, get_code(codes, bits, i));
     put(sum, i, minmax::is_finite(header) ? saturate(value, largest_finite(dtype)) : NAN);
@@ -177,7 +199,7 @@ void decode_minmax(const std::byte* codes, int count, int bits, const minmax::He
 
 }  // namespace
 
-const Kernels kScalarKernels = {read,        write,         divide,       encode_hadamard, decode_hadamard,
-                                widen_range, encode_minmax, decode_minmax};
+const Kernels kScalarKernels = {"scalar",        read,        write,         divide,       encode_hadamard,
+                                decode_hadamard, widen_range, encode_minmax, decode_minmax};
 
 }  // namespace cgx::codec

@@ -49,6 +49,13 @@ Settings parse_settings(std::int64_t bits, std::string_view codec, std::optional
   return {parsed, static_cast<std::int32_t>(bits), static_cast<std::int32_t>(size)};
 }
 
+Settings parse_compressed_settings(std::int64_t bits, std::string_view codec,
+                                   std::optional<std::int64_t> block_size) {
+  if (bits < 1 || bits > 8)
+    throw std::invalid_argument("bits must be from 1 to 8, got " + std::to_string(bits));
+  return parse_settings(bits, codec, block_size);
+}
+
 std::string describe(const Settings& settings) {
   if (settings.exact()) return "exact";
   return std::to_string(settings.bits) + (settings.bits == 1 ? " bit, " : " bits, ") +

@@ -37,6 +37,10 @@ std::string_view name_of(Codec codec);
 // returns Settings{}. Throws std::invalid_argument with the value and what is allowed.
 Settings parse_settings(std::int64_t bits, std::string_view codec, std::optional<std::int64_t> block_size);
 
+// The same, where 32 bits are not a choice.
+Settings parse_compressed_settings(std::int64_t bits, std::string_view codec,
+                                   std::optional<std::int64_t> block_size);
+
 // "exact", or as in "4 bits, hadamard, blocks of 256".
 std::string describe(const Settings& settings);
 

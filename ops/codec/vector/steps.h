@@ -1,0 +1,18 @@
+#pragma once
+
+// The table of steps, for the instruction set whose file includes this one. See target.h.
+
+#include "ops/codec/vector/hadamard.h"
+#include "ops/codec/vector/minmax.h"
+#include "ops/codec/vector/plain.h"
+
+namespace cgx::codec {
+namespace {
+
+constexpr Kernels steps_named(std::string_view name) {
+  return {name,        read,          write,        divide, encode_hadamard<>, decode_hadamard<>,
+          widen_range, encode_minmax, decode_minmax};
+}
+
+}  // namespace
+}  // namespace cgx::codec

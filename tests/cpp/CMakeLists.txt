@@ -1,5 +1,0 @@
-file(GLOB lists CONFIGURE_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/*/CMakeLists.txt")
-foreach(list IN LISTS lists)
-  cmake_path(GET list PARENT_PATH directory)
-  add_subdirectory("${directory}")
-endforeach()
