@@ -11,4 +11,5 @@ if(CGX_SANITIZE)
   target_compile_definitions(cgx_codec PRIVATE CGX_SANITIZED)
 endif()
 
-target_link_libraries(cgx PRIVATE cgx_codec)
+target_sources(cgx PRIVATE ops.cpp cuda/companion.cpp)
+target_link_libraries(cgx PRIVATE cgx_codec ${CMAKE_DL_LIBS})

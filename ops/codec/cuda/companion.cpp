@@ -1,0 +1,41 @@
+#include "ops/codec/cuda/companion.h"
+
+#include <dlfcn.h>
+
+#include <filesystem>
+#include <stdexcept>
+#include <string>
+
+namespace cgx::codec::cuda {
+namespace {
+
+[[noreturn]] void ask_to_rebuild(const std::string& cause) {
+  throw std::runtime_error(
+      "lightning-cgx cannot take CUDA tensors: " + cause +
+      ". Rebuild it with nvcc on PATH and a CUDA build of torch installed:\n"
+      "  CMAKE_ARGS=-DCGX_CUDA=ON pip install --force-reinstall --no-deps --no-cache-dir <its source>");
+}
+
+void* load_companion() {
+  Dl_info core{};
+  if (dladdr(reinterpret_cast<void*>(&load_companion), &core) == 0)
+    ask_to_rebuild("it cannot find its own file");
+  const auto path = std::filesystem::path(core.dli_fname).replace_filename("libcgx_cuda.so");
+  if (!std::filesystem::exists(path))
+    ask_to_rebuild("it was built without CUDA (there is no " + path.string() + ")");
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) ask_to_rebuild(dlerror());
+  return library;
+}
+
+}  // namespace
+
+void* companion_symbol(const char* name) {
+  static void* const library = load_companion();
+  void* symbol = dlsym(library, name);
+  if (symbol == nullptr)
+    ask_to_rebuild("libcgx_cuda.so is from another version, without " + std::string(name));
+  return symbol;
+}
+
+}  // namespace cgx::codec::cuda
