@@ -27,7 +27,7 @@ configure: needs-run
 demo: build
 	$(PYTHON) examples/language_model.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
-test: needs-test configure
+test: needs-test $(VENV)/optional configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries cgx_tests
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	$(PYTHON) -m pytest $(if $(filter-out 0,$(SLOW)),,-m "not slow") $(ARGS)
@@ -50,3 +50,6 @@ $(VENV)/.lightning-cgx-%: pyproject.toml | $(PYTHON)
 	$(PYTHON) -m pip install --quiet "pip>=25.1"
 	$(PYTHON) -m pip install --group $*
 	touch $@ $(VENV)/.lightning-cgx-run
+
+$(VENV)/optional: | needs-test
+	$(PYTHON) -m pip install --group optional --target $@

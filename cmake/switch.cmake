@@ -1,7 +1,12 @@
 # Declares the option for an optional part: AUTO builds it where possible, ON insists, OFF leaves it out.
+# A new build directory takes it from the environment variable of the same name, if that is set.
 # Afterwards the variable holds one of those three words, however the user spelt it.
 function(cgx_switch name help)
-  set(${name} AUTO CACHE STRING "${help}: AUTO, ON or OFF")
+  set(default "$ENV{${name}}")
+  if(default STREQUAL "")
+    set(default AUTO)
+  endif()
+  set(${name} "${default}" CACHE STRING "${help}: AUTO, ON or OFF")
   set_property(CACHE ${name} PROPERTY STRINGS AUTO ON OFF)
   string(TOUPPER "${${name}}" value)
   if(value MATCHES "^(ON|1|YES|TRUE)$")

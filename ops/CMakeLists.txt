@@ -1,2 +1,3 @@
 target_sources(cgx PRIVATE library.cpp)
 add_subdirectory(codec)
+add_subdirectory(transport/mpi)

@@ -69,8 +69,6 @@ def load() -> None:
             f"Rebuild it:\n  {rebuild_command()}"
         )
     torch.ops.load_library(library_path())
-    if uses_cuda(record):
-        torch.ops.load_library(str(_PACKAGE / "libcgx_cuda.so"))
 
 
 def describe_torch(version: str, cuda: str | None) -> str:

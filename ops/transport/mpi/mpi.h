@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ops/transport/transport.h"
+
+// MPI as a transport. The code that calls MPI is in a companion library, which these functions load on first
+// use. They may be called from any thread, and throw std::runtime_error with the cause and the fix.
+namespace cgx::transport {
+
+struct MpiGroup {
+  int rank = 0;              // this process's, in torch's world
+  int world_size = 0;        // torch's
+  std::vector<int> members;  // their ranks in torch's world, in the group's order
+  std::string name;          // the same on all members
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);  // for connecting, and for each later wait
+  std::function<bool()> cancelled = {};                          // optional; polled while connecting
+};
+
+// Starts MPI, or joins the MPI that the program started. Every process of the job takes part in the first
+// call; later ones only check their arguments.
+void start_mpi(int rank, int world_size, std::chrono::milliseconds timeout);
+
+// Calls `start_mpi`, after which only the members take part.
+// MPI cannot recall a transfer under way, so the buffers of an exchange that failed must never be freed.
+std::unique_ptr<Transport> connect_mpi(const MpiGroup& group);
+
+// Calls `start_mpi` and returns rank 0's `text` on every rank.
+std::string mpi_broadcast(const std::string& text, int rank, int world_size,
+                          std::chrono::milliseconds timeout);
+
+// Whether messages may lie in GPU memory. Ask once MPI has started.
+bool mpi_is_cuda_aware();
+
+// The MPI library's name and version. Does not start it.
+std::string mpi_version();
+
+}  // namespace cgx::transport

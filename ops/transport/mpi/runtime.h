@@ -1,0 +1,41 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <mutex>
+#include <string>
+
+#include "ops/transport/mpi/patience.h"
+
+// MPI's life in this process.
+//
+// If the program started MPI (through mpi4py, say), it also ends it. Otherwise MPI is started here, and ended
+// at a successful exit. After a failure it is left unfinished, which tells the launcher to stop the other
+// ranks.
+namespace cgx::transport::mpi {
+
+// See `start_mpi`.
+void start(int rank, int world_size, const Patience& patience);
+
+// Keeps MPI from being finalized while it lives, and throws if that has happened. Every call into MPI after
+// `start` needs one, and must not block.
+class Access {
+ public:
+  Access();
+
+  // A private communicator of all the processes, so our messages never meet the program's.
+  MPI_Comm world() const { return world_; }
+  int largest_tag() const { return largest_tag_; }
+
+ private:
+  std::unique_lock<std::mutex> lock_;
+  MPI_Comm world_;
+  int largest_tag_;
+};
+
+// Throws, unless `code` is MPI_SUCCESS.
+void check(int code, const char* action);
+
+std::string error_text(int code);
+
+}  // namespace cgx::transport::mpi

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ops/transport/mpi/runtime.h"
+
+namespace cgx::transport::mpi {
+
+// Messages under way, of any size. Ranks are those of the whole world.
+class Transfers {
+ public:
+  Transfers() = default;
+  Transfers(const Transfers&) = delete;
+  Transfers& operator=(const Transfers&) = delete;
+  ~Transfers();
+
+  void send(const Access& access, int rank, int tag, std::span<const std::byte> bytes);
+  void receive(const Access& access, int rank, int tag, std::span<std::byte> bytes);
+  // Waits for all of them.
+  void finish(const Patience& patience);
+
+ private:
+  struct Piece {
+    MPI_Request request;
+    int rank;
+    int size;
+    bool incoming;
+  };
+
+  static bool has_finished(Piece& piece);
+
+  std::vector<Piece> pending_;
+};
+
+// Short messages whose length the receiver does not know.
+void send_text(std::span<const int> ranks, int tag, const std::string& text, const Patience& patience);
+std::optional<std::string> try_receive_text(const Access& access, int rank, int tag);
+
+// The tags below the first group's.
+constexpr int kGreetingTag = 0;
+constexpr int kBroadcastTag = 1;
+
+}  // namespace cgx::transport::mpi
