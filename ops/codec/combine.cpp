@@ -61,7 +61,9 @@ class PieceCombiner {
     std::byte* to = locate(destination_, piece_);
     const std::size_t bytes = piece_.numel * size_of(dtype_);
     if (!unchanged_) {
-      for (std::int64_t begin = 0; begin < piece_.numel; begin += kChunk) {
+      std::int64_t begin =
+          kernels_.sum_plain ? kernels_.sum_plain(piece_, dtype_, sources_, divisor_, to) : 0;
+      for (; begin < piece_.numel; begin += kChunk) {
         const int count = chunk_count(piece_.numel - begin);
         write_plain({begin, count, count});
       }

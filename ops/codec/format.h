@@ -2,7 +2,8 @@
 
 // The packed format and the arithmetic that defines it (docs/codecs.md describes both in prose). The scalar
 // reference, the vector kernels and the CUDA kernel all take their per-block decisions from here. Whatever
-// includes this file to compute must be compiled without contraction into fused multiply-adds.
+// includes this file to compute must be compiled without contraction: a multiply-add is fused only where it
+// says so.
 
 #include <bit>
 #include <cfloat>
@@ -95,9 +96,9 @@ constexpr Levels levels_for(int bits) {
     case 1:
       return {2, -1, 1};
     case 2:
-      return {2.75F, -0.625F, 2.25F};
+      return {3.125F, -0.25F, 2};
     case 3:
-      return {3.125F, 1.125F, 4};
+      return {3.125F, 1.125F, 3.875F};
     case 4:
       return {3.75F, 7.375F, 7};
     case 5:
@@ -122,22 +123,32 @@ CGX_PORTABLE float signed_level(const Levels& levels, int bits, unsigned code) {
   return (code & sign) != 0 ? -value : value;
 }
 
-// A block's sum of squares and its largest square. Like every sum over a block, `total` is a fold: the upper
-// half of the terms is added to the lower half until one is left.
+// A sum of products over a block is taken in one order everywhere. Term i of `size / kQuarters` partial sums
+// starts at zero and takes the products at place i of each quarter in turn, by fused multiply-add. Then the
+// partial sums are folded: their upper half is added to their lower half until one is left.
+inline constexpr int kQuarters = 4;
+
+// A block's sum of squares, and the largest of its partial sums.
 struct Energy {
   float total;
   float peak;
 };
 
-// What to multiply a block by so that its squares neither overflow nor vanish: nearly always 1.
+// Nearly all blocks are. The others may be all zeros, hold a value that overflows, or need a prescale.
+CGX_PORTABLE bool is_ordinary(const Energy& energy, Dtype dtype) {
+  const float threshold = smaller(overflow_threshold(dtype), 0x1p40F);
+  return energy.total >= 0x1p-80F && energy.total < threshold * threshold;
+}
+
+// `largest` is the largest magnitude in the block, and may be anything if there is a NaN.
+CGX_PORTABLE bool overflows(const Energy& energy, float largest, Dtype dtype) {
+  return !(energy.total >= 0) || largest >= overflow_threshold(dtype);
+}
+
+// What to multiply a block by so that its squares neither overflow nor vanish.
 CGX_PORTABLE float prescale_for(const Energy& energy) {
   if (energy.total < 0x1p-80F) return 0x1p90F;
   return energy.total < 0x1p80F ? 1 : 0x1p-80F;
-}
-
-CGX_PORTABLE bool overflows(const Energy& energy, float prescale, Dtype dtype) {
-  const float threshold = overflow_threshold(dtype) * prescale;
-  return !is_finite(energy.total) || energy.peak >= threshold * threshold;
 }
 
 // One round does not make a block Gaussian when a few values hold most of it, and the result would be biased.
@@ -154,12 +165,12 @@ struct Quantizer {
 
   CGX_PORTABLE int magnitude(float value) const {
     const float size = fabsf(value);
-    return static_cast<int>(smaller(smaller(size * fine, size * coarse + coarse_start), top));
+    return static_cast<int>(smaller(smaller(size * fine, fmaf(size, coarse, coarse_start)), top));
   }
 };
 
-CGX_PORTABLE Quantizer quantizer_for(int bits, const Energy& energy, int size, int rounds) {
-  const Levels levels = levels_for(bits);
+CGX_PORTABLE Quantizer quantizer_for(const Levels& levels, int bits, const Energy& energy, int size,
+                                     int rounds) {
   // The transform is not normalised: each round multiplies the energy by the size.
   const float variance = rounds == 2 ? energy.total * static_cast<float>(size) : energy.total;
   const float gain = levels.deviation / sqrtf(variance);
@@ -170,7 +181,8 @@ CGX_PORTABLE Quantizer quantizer_for(int bits, const Energy& energy, int size, i
 // The header is the scale that makes the error orthogonal to the block, negated after two rounds. It is 0 for
 // a block of zeros and NaN for a non-finite one. `overlap` is the sum of transformed value times level.
 CGX_PORTABLE float header_for(const Energy& energy, float overlap, float prescale, int rounds) {
-  const float scale = energy.total / overlap / prescale;
+  const float unscale = prescale == 1 ? 1 : prescale > 1 ? 0x1p-90F : 0x1p80F;
+  const float scale = energy.total / overlap * unscale;
   return rounds == 2 ? -scale : scale;
 }
 

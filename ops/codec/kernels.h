@@ -16,7 +16,7 @@ namespace cgx::codec {
 inline constexpr int kChunk = hadamard::kMaxSize;
 
 // Codes move in whole vectors, so a step may read or overwrite this many bytes after its last code.
-inline constexpr int kCodeSlack = 96;
+inline constexpr int kCodeSlack = 64;
 
 // Where a step puts what it reads or decodes: values[i] = weight * value, or += if `add`.
 struct Sum {
@@ -47,6 +47,10 @@ struct Kernels {
   void (*read)(const std::byte* from, Dtype dtype, int count, Sum sum);
   void (*write)(const float* values, int count, Dtype dtype, std::byte* to);
   void (*divide)(float* values, int count, float divisor);
+  // An optional short cut for the three above: all of `combine` for plain operands, with every source
+  // streaming at once. It stops short of the piece's end, and returns how many values it did.
+  std::int64_t (*sum_plain)(const Piece& piece, Dtype dtype, std::span<const Source> sources, float divisor,
+                            std::byte* to);
 
   // These two take whole blocks, from the first header on.
   void (*encode_hadamard)(const float* values, const HadamardRun& run, std::byte* to);

@@ -73,21 +73,15 @@ void divide(float* values, int count, float divisor) {
   for (int i = 0; i < count; ++i) values[i] /= divisor;
 }
 
-float fold(Block& terms, int size) {
-  for (int half = size / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) terms[i] += terms[i + half];
+hadamard::Energy sum_of_products(const Block& first, const Block& second, int size) {
+  const int terms = size / hadamard::kQuarters;
+  std::array<float, kChunk / hadamard::kQuarters> sums{};
+  for (int i = 0; i < size; ++i) sums[i % terms] = std::fma(first[i], second[i], sums[i % terms]);
+  const float peak = *std::max_element(sums.begin(), sums.begin() + terms);
+  for (int half = terms / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
   }
-  return terms[0];
-}
-
-hadamard::Energy energy_of(const Block& values, int size) {
-  Block squares{};
-  float peak = 0;
-  for (int i = 0; i < size; ++i) {
-    squares[i] = values[i] * values[i];
-    peak = larger(squares[i], peak);
-  }
-  return {fold(squares, size), peak};
+  return {sums[0], peak};
 }
 
 void flip_signs(Block& values, const HadamardBlock& block, int round) {
@@ -111,12 +105,15 @@ void transform(Block& values, int size) {
 
 // Sets the codes and returns the header.
 float quantize_hadamard(Block& values, const HadamardBlock& block, std::byte* codes) {
-  const float prescale = hadamard::prescale_for(energy_of(values, block.size));
-  for (int i = 0; i < block.size; ++i) values[i] *= prescale;
-  const hadamard::Energy energy = energy_of(values, block.size);
-  if (hadamard::overflows(energy, prescale, block.dtype)) return NAN;
-  if (energy.total == 0) return 0;
+  float largest = 0;
+  for (int i = 0; i < block.size; ++i) largest = larger(std::fabs(values[i]), largest);
+  const hadamard::Energy unscaled = sum_of_products(values, values, block.size);
+  if (hadamard::overflows(unscaled, largest, block.dtype)) return NAN;
+  if (largest == 0) return 0;
 
+  const float prescale = hadamard::prescale_for(unscaled);
+  for (int i = 0; i < block.size; ++i) values[i] *= prescale;
+  const hadamard::Energy energy = sum_of_products(values, values, block.size);
   const int rounds = hadamard::rounds_for(energy);
   for (int round = 0; round < rounds; ++round) {
     flip_signs(values, block, round);
@@ -124,14 +121,16 @@ float quantize_hadamard(Block& values, const HadamardBlock& block, std::byte* co
   }
 
   const hadamard::Levels levels = hadamard::levels_for(block.bits);
-  const hadamard::Quantizer quantizer = hadamard::quantizer_for(block.bits, energy, block.size, rounds);
+  const hadamard::Quantizer quantizer =
+      hadamard::quantizer_for(levels, block.bits, energy, block.size, rounds);
+  Block rounded;
   for (int i = 0; i < block.size; ++i) {
     const int magnitude = quantizer.magnitude(values[i]);
     const int sign = std::signbit(values[i]) ? 1 << (block.bits - 1) : 0;
     set_code(codes, block.bits, i, sign | magnitude);
-    values[i] = std::fabs(values[i]) * hadamard::level(levels, magnitude);
+    rounded[i] = hadamard::signed_level(levels, block.bits, sign | magnitude);
   }
-  return hadamard::header_for(energy, fold(values, block.size), prescale, rounds);
+  return hadamard::header_for(energy, sum_of_products(values, rounded, block.size).total, prescale, rounds);
 }
 
 void encode_block(const float* values, const HadamardBlock& block, std::byte* to) {
@@ -199,7 +198,8 @@ void decode_minmax(const std::byte* codes, int count, int bits, const minmax::He
 
 }  // namespace
 
-const Kernels kScalarKernels = {"scalar",        read,        write,         divide,       encode_hadamard,
-                                decode_hadamard, widen_range, encode_minmax, decode_minmax};
+const Kernels kScalarKernels = {
+    "scalar",        read,        write,         divide,       nullptr, encode_hadamard,
+    decode_hadamard, widen_range, encode_minmax, decode_minmax};
 
 }  // namespace cgx::codec

@@ -58,9 +58,9 @@ Words load_in_every_part(const void* from) {
   return as<Words>(_mm256_broadcastsi128_si256(load<__m128i>(from)));
 }
 
-void store_parts(Words bytes, std::byte* to, int stride) {
+void store_parts(Words bytes, int halfwords, std::byte* to) {
   store(_mm256_castsi256_si128(as<__m256i>(bytes)), to);
-  store(_mm256_extracti128_si256(as<__m256i>(bytes), 1), to + stride);
+  store(_mm256_extracti128_si256(as<__m256i>(bytes), 1), to + 2 * halfwords);
 }
 
 Floats load_float16(const std::byte* from) {

@@ -68,11 +68,17 @@ Words load_in_every_part(const void* from) {
   return as<Words>(_mm512_broadcast_i32x4(load<__m128i>(from)));
 }
 
-void store_parts(Words bytes, std::byte* to, int stride) {
-  store(_mm512_castsi512_si128(as<__m512i>(bytes)), to);
-  store(_mm512_extracti32x4_epi32(as<__m512i>(bytes), 1), to + stride);
-  store(_mm512_extracti32x4_epi32(as<__m512i>(bytes), 2), to + 2 * stride);
-  store(_mm512_extracti32x4_epi32(as<__m512i>(bytes), 3), to + 3 * stride);
+void store_parts(Words bytes, int halfwords, std::byte* to) {
+  alignas(64) static constexpr auto kOrders = [] {
+    std::array<std::array<std::uint16_t, 32>, 9> orders{};
+    for (int kept = 1; kept <= 8; ++kept) {
+      for (int i = 0; i < 4 * kept; ++i) orders[kept][i] = i / kept * 8 + i % kept;
+    }
+    return orders;
+  }();
+  const __m512i joined = _mm512_permutexvar_epi16(load<__m512i>(&kOrders[halfwords]), as<__m512i>(bytes));
+  if (halfwords <= 4) return store(_mm512_castsi512_si256(joined), to);
+  store(joined, to);
 }
 
 Floats load_float16(const std::byte* from) {

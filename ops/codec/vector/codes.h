@@ -13,7 +13,7 @@ inline constexpr int kGroupVectors = kGroupCodes / kLanes;
 struct Layout {
   std::uint32_t windows[kGroupCodes];  // the indices of the two bytes that hold each code of a group
   std::uint32_t shifts[kGroupCodes];   // where it starts in them
-  std::uint8_t compaction[16];         // joins the first `bits` bytes of both halves of a part
+  std::uint8_t compaction[16];         // joins the whole bytes of codes in a part, once its gaps are closed
 };
 
 inline constexpr auto kLayouts = [] {
@@ -25,7 +25,9 @@ inline constexpr auto kLayouts = [] {
       layout.windows[code] = byte | ((byte + 1) % 16) << 8;
       layout.shifts[code] = code * bits % 8;
     }
-    for (int byte = 0; byte < 2 * bits; ++byte) layout.compaction[byte] = byte / bits * 8 + byte % bits;
+    const int codes = 8 >> std::countr_zero(static_cast<unsigned>(bits));  // the fewest that fill whole bytes
+    const int bytes = codes * bits / 8;
+    for (int byte = 0; byte < 2 * bits; ++byte) layout.compaction[byte] = byte / bytes * codes + byte % bytes;
   }
   return layouts;
 }();
@@ -61,9 +63,11 @@ class CodeWriter {
 
   // Returns the place of the next batch.
   std::byte* write(Words first, Words second, Words third, Words fourth, std::byte* to) const {
-    const Words singles = narrow(first, second, third, fourth);
-    const Words eights = close_gaps<Longs>(close_gaps<Words>(close_gaps<Shorts>(singles)));
-    store_parts(shuffle_bytes(eights, compaction_), to, 2 * bits_);
+    Words codes = narrow(first, second, third, fourth);
+    if (bits_ % 8 != 0) codes = close_gaps<Shorts>(codes);
+    if (bits_ % 4 != 0) codes = close_gaps<Words>(codes);
+    if (bits_ % 2 != 0) codes = close_gaps<Longs>(codes);
+    store_parts(shuffle_bytes(codes, compaction_), bits_, to);
     return to + kBatchCodes / 8 * bits_;
   }
 

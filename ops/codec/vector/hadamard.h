@@ -49,99 +49,132 @@ inline void prefetch_upcoming(std::uintptr_t upcoming, int vector) {
 }
 
 template <int Size>
-[[gnu::noinline, gnu::flatten]] hadamard::Energy energy_of(const float* values) {
-  using Shape = Grid<Size>;
-  Floats totals[Shape::kColumns];
-  Floats peaks[Shape::kColumns];
-  Shape::for_each_column([&](int first) {
-    Floats squares[Shape::kRows];
-    CGX_UNROLL for (int i = 0; i < Shape::kRows; ++i) {
-      const Floats vector = load(values + (first + i * Shape::kColumns) * kLanes);
-      squares[i] = vector * vector;
-    }
-    totals[first] = fold_vectors<plus, Shape::kRows>(squares);
-    peaks[first] = fold_vectors<maximum, Shape::kRows>(squares);
-  });
-  return {fold_lanes<plus>(fold_vectors<plus, Shape::kColumns>(totals)),
-          fold_lanes<maximum>(fold_vectors<maximum, Shape::kColumns>(peaks))};
+[[gnu::flatten]] hadamard::Energy energy_of(const float* values) {
+  ProductSum<Size> squares;
+  CGX_UNROLL for (int vector = 0; vector < Size / kLanes; ++vector) {
+    squares.add(vector, load(values + vector * kLanes), load(values + vector * kLanes));
+  }
+  return {squares.total(), squares.peak()};
 }
 
-// The first of two rounds of encoding. It may work in place.
+// One round of encoding. It may work in place.
 template <int Size>
-[[gnu::noinline, gnu::flatten]] void rotate(const float* values, std::uint64_t seed, float* to) {
-  const Signs<Size> signs(seed, 0);
-  Grid<Size> grid;
-  grid.transform_rows([&](int vector) { return signs.flip(vector, load(values + vector * kLanes)); });
-  grid.transform_columns([&](int vector, Floats rotated) { store(rotated, to + vector * kLanes); });
-}
-
-// The last round and the rounding. Returns the overlap.
-template <int Size, typename Level>
-[[gnu::always_inline]] inline float quantize(const float* values, const Signs<Size>& signs,
-                                             const hadamard::Quantizer& quantizer, int bits,
-                                             std::uintptr_t upcoming, std::byte* to) {
+[[gnu::noinline, gnu::flatten]] void rotate(const float* values, const Signs<Size>& signs,
+                                            std::uintptr_t upcoming, float* to) {
   Grid<Size> grid;
   grid.transform_rows([&](int vector) {
     prefetch_upcoming(upcoming, vector);
     return signs.flip(vector, load(values + vector * kLanes));
   });
-
-  const Level level(bits);
-  const Words sign_bit = Words{} + (1U << (bits - 1));
-  Words codes[std::max(Size / kLanes, CodeWriter::kBatchVectors)];
-  for (int vector = Size / kLanes; vector < CodeWriter::kBatchVectors; ++vector) codes[vector] = Words{};
-  const float overlap = grid.transform_columns_and_sum([&](int vector, Floats rotated) {
-    const Floats size = magnitude_of(rotated);
-    const Floats steps = minimum(size * quantizer.fine, size * quantizer.coarse + quantizer.coarse_start);
-    const Words magnitudes = truncate(minimum(steps, splat(quantizer.top)));
-    codes[vector] = magnitudes | (as<Words>(as<Ints>(rotated) >> 31) & sign_bit);
-    return size * level(magnitudes);
-  });
-
-  const CodeWriter writer(bits);
-  for (int i = 0; i < Size / kLanes; i += CodeWriter::kBatchVectors) {
-    to = writer.write(codes[i], codes[i + 1], codes[i + 2], codes[i + 3], to);
-  }
-  return overlap;
+  grid.transform_columns([&](int vector, Floats rotated) { store(rotated, to + vector * kLanes); });
 }
 
+// Writes the codes and returns the overlap.
 template <int Size, typename Level>
-[[gnu::flatten]] void encode_run(const float* run_values, const HadamardRun& original, std::byte* to) {
+[[gnu::flatten]] float round_to_levels(const float* rotated, const hadamard::Quantizer quantizer, int bits,
+                                       std::byte* to) {
+  constexpr int kBatch = CodeWriter::kBatchVectors;
+  constexpr int kStep = std::max(kBatch, ProductSum<Size>::kTerms);
+  const Level level(bits);
+  const CodeWriter writer(bits);
+  const Words sign_bit = Words{} + (1U << (bits - 1));
+  ProductSum<Size> overlap;
+  for (const float* const end = rotated + Size; rotated < end; rotated += kStep * kLanes) {
+    CGX_UNROLL for (int first = 0; first < kStep; first += kBatch) {
+      Words codes[kBatch];
+      CGX_UNROLL for (int i = 0; i < kBatch; ++i) {
+        const Floats values = load(rotated + (first + i) * kLanes);
+        const Floats size = magnitude_of(values);
+        const Floats coarse = multiply_add(size, splat(quantizer.coarse), splat(quantizer.coarse_start));
+        const Words magnitudes =
+            truncate(minimum(minimum(size * quantizer.fine, splat(quantizer.top)), coarse));
+        codes[i] = magnitudes | (as<Words>(as<Ints>(values) >> 31) & sign_bit);
+        overlap.add(first + i, size, level(magnitudes));
+      }
+      to = writer.write(codes[0], codes[1], codes[2], codes[3], to);
+    }
+  }
+  return overlap.total();
+}
+
+// What is known of a block before it is rounded.
+template <int Size>
+struct Plan {
+  const float* values;  // null if the header says it all
+  hadamard::Energy energy;
+  float prescale;
+  int rounds;
+  hadamard::Quantizer quantizer;
+  Signs<Size> signs;
+};
+
+// Prescales the block into `scratch`, or finds that it is all zeros or overflows; `energy.total` is then its
+// header.
+template <int Size>
+[[gnu::noinline]] void plan_unusual_block(Plan<Size>& plan, Dtype dtype, float* scratch) {
+  Floats magnitudes = {};
+  for (int i = 0; i < Size; i += kLanes)
+    magnitudes = maximum(magnitudes, magnitude_of(load(plan.values + i)));
+  const float largest = fold_lanes<maximum>(magnitudes);
+  if (const bool overflows = hadamard::overflows(plan.energy, largest, dtype); overflows || largest == 0) {
+    plan.values = nullptr;
+    plan.energy.total = overflows ? NAN : 0;
+    return;
+  }
+  plan.prescale = hadamard::prescale_for(plan.energy);
+  for (int i = 0; i < Size; i += kLanes) store(load(plan.values + i) * plan.prescale, scratch + i);
+  plan.values = scratch;
+  plan.energy = energy_of<Size>(scratch);
+}
+
+// Each phase of a block ends in a chain of slow, dependent steps that the next must wait for. So a phase is
+// done for all blocks before the next begins.
+template <int Size, typename Level>
+void encode_run(const float* values, const HadamardRun& original, std::byte* to) {
   const HadamardRun run =
       original;  // a store through `to` could change the original, for all the compiler knows
-  // Each energy ends in a long chain of dependent steps. Taken together, the chains overlap.
-  hadamard::Energy energies[kChunk / Size];
-  for (int block = 0; block < run.blocks; ++block)
-    energies[block] = energy_of<Size>(run_values + block * Size);
+  const hadamard::Levels levels = hadamard::levels_for(run.bits);
+  Plan<Size> plans[kChunk / Size];
+  alignas(Floats) float rotated[kChunk / Size][Size];
+
+  for (int block = 0; block < run.blocks; ++block) {
+    Plan<Size>& plan = plans[block];
+    plan.values = values + block * Size;
+    plan.energy = energy_of<Size>(plan.values);
+    plan.prescale = 1;
+    plan.signs.draw(run.seed_of(block), 0);
+  }
+
+  for (int block = 0; block < run.blocks; ++block) {
+    Plan<Size>& plan = plans[block];
+    if (!hadamard::is_ordinary(plan.energy, run.dtype)) plan_unusual_block(plan, run.dtype, rotated[block]);
+    if (plan.values == nullptr) continue;
+    const std::uintptr_t upcoming = run.upcoming + block * sizeof rotated[0];
+    plan.rounds = hadamard::rounds_for(plan.energy);
+    plan.quantizer = hadamard::quantizer_for(levels, run.bits, plan.energy, Size, plan.rounds);
+    rotate(plan.values, plan.signs, upcoming, rotated[block]);
+    if (plan.rounds == 2) {
+      plan.signs.draw(run.seed_of(block), 1);
+      rotate(rotated[block], plan.signs, upcoming, rotated[block]);
+    }
+  }
 
   for (int block = 0; block < run.blocks; ++block, to += run.stride()) {
-    alignas(Floats) float copy[Size];
-    const float* values = run_values + block * Size;
-    hadamard::Energy energy = energies[block];
-    const float prescale = hadamard::prescale_for(energy);
-    if (prescale != 1) {
-      for (int i = 0; i < Size; i += kLanes) store(load(values + i) * prescale, copy + i);
-      values = copy;
-      energy = energy_of<Size>(values);
+    const Plan<Size>& plan = plans[block];
+    std::byte* codes = to + hadamard::kHeaderBytes;
+    if (plan.values == nullptr) {
+      store(plan.energy.total, to);
+      std::memset(codes, 0, code_bytes(Size, run.bits));
+    } else {
+      const float overlap = round_to_levels<Size, Level>(rotated[block], plan.quantizer, run.bits, codes);
+      store(hadamard::header_for(plan.energy, overlap, plan.prescale, plan.rounds), to);
     }
-    if (const bool overflows = hadamard::overflows(energy, prescale, run.dtype);
-        overflows || energy.total == 0) {
-      store(overflows ? NAN : 0.0F, to);
-      std::memset(to + hadamard::kHeaderBytes, 0, code_bytes(Size, run.bits));
-      continue;
-    }
-
-    const int rounds = hadamard::rounds_for(energy);
-    if (rounds == 2) {
-      rotate<Size>(values, run.seed_of(block), copy);
-      values = copy;
-    }
-    const float overlap =
-        quantize<Size, Level>(values, Signs<Size>(run.seed_of(block), rounds - 1),
-                              hadamard::quantizer_for(run.bits, energy, Size, rounds), run.bits,
-                              run.upcoming + block * Size * sizeof(float), to + hadamard::kHeaderBytes);
-    store(hadamard::header_for(energy, overlap, prescale, rounds), to);
   }
+}
+
+// Whether a block can be decoded with its scale and weight as one factor, and without saturating.
+inline bool is_mild(float scale, float weight, float largest_sum, float limit) {
+  return scale * largest_sum < limit && weight <= 1 && scale * weight > 0x1p-100F;
 }
 
 template <int Size, typename Level>
@@ -151,6 +184,11 @@ template <int Size, typename Level>
   const Level level(run.bits);
   const Words to_sign_bit = Words{} + (32 - run.bits);
   const float limit = largest_finite(run.dtype);
+  // No transformed value can exceed this, even after two rounds.
+  const float largest_sum =
+      hadamard::level(hadamard::levels_for(run.bits), (1 << (run.bits - 1)) - 1) * Size * 64;
+  Signs<Size> all_signs[kChunk / Size];
+  for (int block = 0; block < run.blocks; ++block) all_signs[block].draw(run.seed_of(block), 0);
 
   for (int block = 0; block < run.blocks; ++block, from += run.stride(), sum.values += Size) {
     const auto header = load<float>(from);
@@ -166,16 +204,30 @@ template <int Size, typename Level>
       return as<Floats>(as<Words>(level(codes)) | ((codes << to_sign_bit) & 0x80000000));
     });
     if (header < 0) {
-      const Signs<Size> signs(run.seed_of(block), 1);
+      Signs<Size> signs;
+      signs.draw(run.seed_of(block), 1);
       grid.transform_columns(
           [&](int vector, Floats values) { grid.vectors[vector] = signs.flip(vector, values); });
       grid.transform_rows([&](int vector) { return grid.vectors[vector]; });
     }
-    const Signs<Size> signs(run.seed_of(block), 0);
+
+    const Signs<Size>& signs = all_signs[block];
     const float scale = std::fabs(header);
-    grid.transform_columns([&](int vector, Floats values) {
-      put(sum, vector * kLanes, clamp(signs.flip(vector, values) * scale, limit));
-    });
+    const float factor = scale * sum.weight;
+    float* const to = sum.values;
+    if (!is_mild(scale, sum.weight, largest_sum, limit)) {
+      grid.transform_columns([&](int vector, Floats values) {
+        put(sum, vector * kLanes, clamp(signs.flip(vector, values) * scale, limit));
+      });
+    } else if (sum.add) {
+      grid.transform_columns([&](int vector, Floats values) {
+        store(load(to + vector * kLanes) + signs.flip(vector, values) * factor, to + vector * kLanes);
+      });
+    } else {
+      grid.transform_columns([&](int vector, Floats values) {
+        store(signs.flip(vector, values) * factor, to + vector * kLanes);
+      });
+    }
   }
 }
 
@@ -184,8 +236,12 @@ void encode_hadamard(const float* values, const HadamardRun& run, std::byte* to)
   if constexpr (Size < hadamard::kMaxSize) {
     if (run.size > Size) return encode_hadamard<2 * Size>(values, run, to);
   }
-  (LevelTable::holds(run.bits) ? encode_run<Size, LevelTable> : encode_run<Size, LevelFormula>)(values, run,
-                                                                                                to);
+  if constexpr (Size < CodeWriter::kBatchCodes) {
+    kAvx2Kernels.encode_hadamard(values, run, to);  // only AVX-512's vectors are too long for a block
+  } else {
+    (LevelTable::holds(run.bits) ? encode_run<Size, LevelTable> : encode_run<Size, LevelFormula>)(values, run,
+                                                                                                  to);
+  }
 }
 
 template <int Size = hadamard::kMinSize>

@@ -56,7 +56,7 @@ Words load_in_every_part(const void* from) {
   return load<Words>(from);
 }
 
-void store_parts(Words bytes, std::byte* to, int /*stride*/) {
+void store_parts(Words bytes, int /*halfwords*/, std::byte* to) {
   store(bytes, to);
 }
 

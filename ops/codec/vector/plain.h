@@ -91,5 +91,39 @@ inline void divide(float* values, int count, float divisor) {
   for (; index < count; ++index) values[index] /= divisor;
 }
 
+template <Dtype Type>
+std::int64_t sum_vectors(const Piece& original, std::span<const Source> sources, float divisor,
+                         std::byte* to) {
+  constexpr int kVectors = 8;
+  constexpr std::int64_t kVectorBytes = kLanes * size_of(Type);
+  const Piece piece = original;  // a store through `to` could change the original, for all the compiler knows
+  const std::int64_t strips = piece.numel / (kVectors * kLanes);
+  const float reciprocal = has_exact_reciprocal(divisor) ? 1 / divisor : 0;
+  for (std::int64_t offset = 0; offset < strips * kVectors * kVectorBytes;
+       offset += kVectors * kVectorBytes) {
+    Floats sums[kVectors];
+    CGX_UNROLL for (Floats& sum : sums) sum = splat(-0.0F);  // adding to -0 changes nothing, not even a zero
+    for (const Source& source : sources) {
+      const std::byte* from = locate(source, piece) + offset;
+      CGX_UNROLL for (int i = 0; i < kVectors; ++i) sums[i] +=
+          load_as<Type>(from + i * kVectorBytes) * source.weight;
+    }
+    if (reciprocal != 0) {
+      CGX_UNROLL for (Floats& sum : sums) sum *= reciprocal;
+    } else {
+      CGX_UNROLL for (Floats& sum : sums) sum /= divisor;
+    }
+    CGX_UNROLL for (int i = 0; i < kVectors; ++i) store_as<Type>(sums[i], to + offset + i * kVectorBytes);
+  }
+  return strips * kVectors * kLanes;
+}
+
+inline std::int64_t sum_plain(const Piece& piece, Dtype dtype, std::span<const Source> sources, float divisor,
+                              std::byte* to) {
+  return dtype == Dtype::kFloat32   ? sum_vectors<Dtype::kFloat32>(piece, sources, divisor, to)
+         : dtype == Dtype::kFloat16 ? sum_vectors<Dtype::kFloat16>(piece, sources, divisor, to)
+                                    : sum_vectors<Dtype::kBFloat16>(piece, sources, divisor, to);
+}
+
 }  // namespace
 }  // namespace cgx::codec

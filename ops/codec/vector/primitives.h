@@ -11,7 +11,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 
-// Rounds once, so it may only replace a product that is exact.
+// Rounds once.
 inline Floats multiply_add(Floats first, Floats second, Floats addend);
 // With a NaN, or with zeros of both signs, these may return either argument.
 inline Floats minimum(Floats first, Floats second);
@@ -30,8 +30,9 @@ inline Words narrow(Words first, Words second, Words third, Words fourth);
 // Byte i takes byte indices[i] of the same part.
 inline Words shuffle_bytes(Words bytes, Words indices);
 inline Words load_in_every_part(const void* from);
-// Stores the parts in order, `stride` bytes apart, so that each may overwrite the end of the one before.
-inline void store_parts(Words bytes, std::byte* to, int stride);
+// Stores the first 2 * `halfwords` bytes of each part end to end, and may overwrite up to a vector's size in
+// all.
+inline void store_parts(Words bytes, int halfwords, std::byte* to);
 
 inline Floats load_float16(const std::byte* from);
 inline void store_float16(Floats values, std::byte* to);

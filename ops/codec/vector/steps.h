@@ -10,7 +10,7 @@ namespace cgx::codec {
 namespace {
 
 constexpr Kernels steps_named(std::string_view name) {
-  return {name,        read,          write,        divide, encode_hadamard<>, decode_hadamard<>,
+  return {name,        read,          write,        divide, sum_plain, encode_hadamard<>, decode_hadamard<>,
           widen_range, encode_minmax, decode_minmax};
 }
 

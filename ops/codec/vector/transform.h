@@ -7,33 +7,37 @@
 namespace cgx::codec {
 namespace {
 
+// These two finish a stage on all vectors before they start the next. A processor looks too few instructions
+// ahead to find that parallelism itself.
+
 // The stages whose pairs lie within a vector.
-template <int Stride = 1>
-[[gnu::always_inline]] inline Floats transform_lanes(Floats values) {
-  if constexpr (Stride == kLanes) {
-    return values;
-  } else {
+template <int Count, int Stride = 1>
+[[gnu::always_inline]] inline void transform_lanes(Floats* vectors) {
+  if constexpr (Stride < kLanes) {
     alignas(Floats) static constexpr auto kSigns = [] {
       std::array<float, kLanes> signs{};
       for (int lane = 0; lane < kLanes; ++lane) signs[lane] = (lane & Stride) == 0 ? 1 : -1;
       return signs;
     }();
-    return transform_lanes<2 * Stride>(multiply_add(values, load(&kSigns), exchange<Stride>(values)));
+    CGX_UNROLL for (int i = 0; i < Count; ++i) {
+      vectors[i] = multiply_add(vectors[i], load(&kSigns), exchange<Stride>(vectors[i]));
+    }
+    transform_lanes<Count, 2 * Stride>(vectors);
   }
 }
 
 // The stages whose pairs are whole vectors.
-template <int Count>
+template <int Count, int Stride = 1>
 [[gnu::always_inline]] inline void transform_vectors(Floats* vectors) {
-  if constexpr (Count > 1) {
-    transform_vectors<Count / 2>(vectors);
-    transform_vectors<Count / 2>(vectors + Count / 2);
-    CGX_UNROLL for (int i = 0; i < Count / 2; ++i) {
+  if constexpr (Stride < Count) {
+    CGX_UNROLL for (int pair = 0; pair < Count / 2; ++pair) {
+      const int i = pair / Stride * 2 * Stride + pair % Stride;
       const Floats low = vectors[i];
-      const Floats high = vectors[i + Count / 2];
+      const Floats high = vectors[i + Stride];
       vectors[i] = low + high;
-      vectors[i + Count / 2] = low - high;
+      vectors[i + Stride] = low - high;
     }
+    transform_vectors<Count, 2 * Stride>(vectors);
   }
 }
 
@@ -59,7 +63,8 @@ struct Grid {
   [[gnu::always_inline]] void transform_rows(Input input) {
     for (int first = 0; first < kVectors; first += kColumns) {
       Floats row[kColumns];
-      CGX_UNROLL for (int i = 0; i < kColumns; ++i) row[i] = transform_lanes(input(first + i));
+      CGX_UNROLL for (int i = 0; i < kColumns; ++i) row[i] = input(first + i);
+      transform_lanes<kColumns>(row);
       transform_vectors<kColumns>(row);
       CGX_UNROLL for (int i = 0; i < kColumns; ++i) vectors[first + i] = row[i];
     }
@@ -68,37 +73,16 @@ struct Grid {
   // Does the second half, and calls output(vector, values).
   template <typename Output>
   [[gnu::always_inline]] void transform_columns(Output output) {
-    for_each_column([&](int first) {
+    const auto transform_column = [&](int first) {
       Floats column[kRows];
-      transform_column(first, column);
+      CGX_UNROLL for (int i = 0; i < kRows; ++i) column[i] = vectors[first + i * kColumns];
+      transform_vectors<kRows>(column);
       CGX_UNROLL for (int i = 0; i < kRows; ++i) output(first + i * kColumns, column[i]);
-    });
-  }
-
-  // The same, and returns the sum over the block of what `output` returns.
-  template <typename Output>
-  [[gnu::always_inline]] float transform_columns_and_sum(Output output) {
-    Floats sums[kColumns];
-    for_each_column([&](int first) {
-      Floats column[kRows];
-      transform_column(first, column);
-      CGX_UNROLL for (int i = 0; i < kRows; ++i) column[i] = output(first + i * kColumns, column[i]);
-      sums[first] = fold_vectors<plus, kRows>(column);
-    });
-    return fold_lanes<plus>(fold_vectors<plus, kColumns>(sums));
-  }
-
-  [[gnu::always_inline]] void transform_column(int first, Floats* column) const {
-    CGX_UNROLL for (int i = 0; i < kRows; ++i) column[i] = vectors[first + i * kColumns];
-    transform_vectors<kRows>(column);
-  }
-
-  template <typename Visit>
-  [[gnu::always_inline]] static void for_each_column(Visit visit) {
+    };
     if constexpr (kRows == 1) {
-      CGX_UNROLL for (int column = 0; column < kColumns; ++column) visit(column);
+      CGX_UNROLL for (int column = 0; column < kColumns; ++column) transform_column(column);
     } else {
-      for (int column = 0; column < kColumns; ++column) visit(column);
+      for (int column = 0; column < kColumns; ++column) transform_column(column);
     }
   }
 
@@ -108,9 +92,8 @@ struct Grid {
 template <int Size>
 class Signs {
  public:
-  Signs(std::uint64_t block_seed, int round) {
-    CGX_UNROLL for (int word = 0; word < kWords; ++word) words_[word] =
-        hadamard::sign_word(block_seed, round, word);
+  void draw(std::uint64_t block_seed, int round) {
+    for (int word = 0; word < kWords; ++word) words_[word] = hadamard::sign_word(block_seed, round, word);
   }
 
   Floats flip(int vector, Floats values) const {
@@ -120,6 +103,23 @@ class Signs {
  private:
   static constexpr int kWords = (Size + 63) / 64;
   std::uint64_t words_[kWords];
+};
+
+// A sum of products over a block, in the order that format.h lays down.
+template <int Size>
+class ProductSum {
+ public:
+  static constexpr int kTerms = Size / hadamard::kQuarters / kLanes;
+
+  // Takes the vectors of a block in order.
+  void add(unsigned vector, Floats first, Floats second) {
+    sums_[vector % kTerms] = multiply_add(first, second, sums_[vector % kTerms]);
+  }
+  float total() const { return fold_lanes<plus>(fold_vectors<plus, kTerms>(sums_)); }
+  float peak() const { return fold_lanes<maximum>(fold_vectors<maximum, kTerms>(sums_)); }
+
+ private:
+  Floats sums_[kTerms] = {};
 };
 
 }  // namespace
