@@ -48,10 +48,11 @@ $(PYTHON):
 needs-run needs-test needs-lint: needs-%: $(VENV)/.lightning-cgx-%
 $(VENV)/.lightning-cgx-%: pyproject.toml | $(PYTHON)
 	$(PYTHON) -m pip install --quiet "pip>=25.1"
-	$(PYTHON) -m pip install --group $*
-	cmake --version 2>&1 | grep -qE 'version (3\.(2[2-9]|3)|[4-9])' || $(PYTHON) -m pip install "cmake>=3.22"
-	ninja --version >/dev/null 2>&1 || $(PYTHON) -m pip install ninja
-	touch $@ $(VENV)/.lightning-cgx-run
+	@echo "Installing packages into $(VENV). With torch, that is a few GB."
+	$(PYTHON) -m pip install --quiet --group $*
+	@cmake --version 2>&1 | grep -qE 'version (3\.(2[2-9]|3)|[4-9])' || $(PYTHON) -m pip install "cmake>=3.22"
+	@ninja --version >/dev/null 2>&1 || $(PYTHON) -m pip install ninja
+	@touch $@ $(VENV)/.lightning-cgx-run
 
 $(VENV)/optional: | needs-test
-	$(PYTHON) -m pip install --group optional --target $@
+	$(PYTHON) -m pip install --quiet --group optional --target $@

@@ -21,5 +21,5 @@ message(STATUS "Building the MPI transport with ${MPI_CXX_LIBRARIES}")
 
 add_library(cgx_mpi MODULE companion.cpp group.cpp launcher.cpp runtime.cpp transfers.cpp)
 target_link_libraries(cgx_mpi PRIVATE MPI::MPI_CXX Threads::Threads)
-target_link_options(cgx_mpi PRIVATE LINKER:--as-needed $<$<NOT:$<BOOL:${CGX_SANITIZE}>>:LINKER:--no-undefined>)
+target_link_options(cgx_mpi PRIVATE LINKER:--as-needed)
 set_target_properties(cgx_mpi PROPERTIES CXX_VISIBILITY_PRESET hidden)
