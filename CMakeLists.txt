@@ -33,6 +33,7 @@ target_link_libraries(cgx PRIVATE cgx_torch)
 target_link_options(cgx PRIVATE LINKER:--no-undefined)
 set_target_properties(cgx PROPERTIES UNITY_BUILD "${CGX_UNITY}" UNITY_BUILD_BATCH_SIZE 0)
 
+add_subdirectory(environments)
 add_subdirectory(ops)
 
 cgx_add_test_directories()

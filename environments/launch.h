@@ -1,0 +1,68 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "environments/variables.h"
+
+namespace cgx::environments {
+
+// What the user asked for. Each optional replaces what would be detected.
+struct Request {
+  std::optional<std::string> launcher;
+  std::optional<int> global_rank;
+  std::optional<int> world_size;
+  std::optional<int> local_rank;
+  std::optional<int> device_index;
+  std::optional<Address> main_address;
+  std::optional<int> main_port;
+  int devices = 1;
+  int num_nodes = 1;
+  bool after_group = false;  // this process has had a process group, and has destroyed it
+};
+
+// Where the processes of a job meet: at a store, which the first process of the main host serves.
+struct Venue {
+  std::vector<std::string> addresses;  // of the main host, best first; empty if nothing tells
+  int port = 0;                        // 0 if a self-launch has yet to choose one
+  std::optional<bool> on_main_host;    // unset: find out from the address
+  bool loopback_only = false;
+  bool served_by_launcher = false;
+};
+
+// One process's place in a job, as far as it can be known without talking to the others.
+struct Launch {
+  std::string launcher;
+  std::string job;  // equal on the processes of one job, and as far as possible on no others
+  int rank = 0;
+  int world_size = 1;
+  std::optional<int> local_rank;
+  std::optional<int> local_size;
+  std::optional<int> node_rank;
+  std::optional<int> num_nodes;
+  Venue venue;
+  std::vector<std::string> hosts;  // where processes are expected, if the launcher says
+  std::string advice;              // what commonly keeps a rank away under this launcher
+
+  bool starts_others = false;  // this process is to start the other local_size - 1 of its host
+  bool ranks_set_by_hand = false;
+  bool can_ask_mpi = false;
+};
+
+// Reads the launch from the variables, with no side effects. Throws a Refusal.
+Launch detect(const Variables& variables, const Request& request);
+
+// For a process that `detect` refused: enough of a launch to tell the others why, if they can be found.
+std::optional<Launch> salvage(const Variables& variables, const Request& request);
+
+// Throws std::invalid_argument for a name that `detect` does not know.
+void check_launcher_name(const std::string& name);
+
+// The variables that make processes part of a launch with `starts_others`, all but LOCAL_RANK.
+Variables::Map self_launch_variables(const Launch& launch);
+
+// Whether the process belongs to a Slurm step that can be requeued.
+bool in_slurm_step(const Variables& variables);
+
+}  // namespace cgx::environments

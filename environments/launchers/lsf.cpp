@@ -1,0 +1,60 @@
+#include "environments/host_list.h"
+#include "environments/launchers/launchers.h"
+
+namespace cgx::environments {
+
+Allocation lsf_allocation(const Variables& variables) {
+  const auto id = variables.text("LSB_JOBID");
+  if (!id) return {};
+  const auto element = variables.text("LSB_JOBINDEX").value_or("0");  // an array's elements share the id
+  const auto job = join("LSF job ", *id, element == "0" ? "" : "[" + element + "]");
+
+  if (const auto pairs = variables.text("LSB_MCPU_HOSTS")) {
+    const auto words = split(*pairs, kBlanks);
+    std::vector<std::string> hosts;
+    for (std::size_t index = 0; index < words.size(); index += 2) {
+      if (index + 1 == words.size() || !to_integer(words[index + 1])) {
+        throw Refusal("LSB_MCPU_HOSTS is '", printable(*pairs),
+                      "', but must be pairs of a host and a count.");
+      }
+      hosts.push_back(words[index]);
+    }
+    return {job, listed_hosts("LSB_MCPU_HOSTS", hosts)};
+  }
+  const auto name = variables.first_of({"LSB_HOSTS", "LSB_DJOB_RANKFILE", "LSB_DJOB_HOSTFILE"});
+  const auto slots = name == "LSB_HOSTS" ? *variables.text(name) : variables.file(name);
+  return {job, listed_hosts(name, split(slots, kBlanks))};
+}
+
+std::optional<Clues> read_jsrun(const Variables& variables, const Request& /*request*/) {
+  if (!variables.has("JSM_NAMESPACE_RANK")) return std::nullopt;
+  Allocation allocation = lsf_allocation(variables);
+  // The list opens with the launch node, which runs no task.
+  if (allocation.hosts.size() > 1) allocation.hosts.erase(allocation.hosts.begin());
+  Clues clues;
+  clues.job = join("jsrun ", variables.text("PMIX_NAMESPACE").value_or("step"), " in ", allocation.job);
+  clues.rank = variables.index("JSM_NAMESPACE_RANK");
+  clues.world_size = variables.count("JSM_NAMESPACE_SIZE");
+  clues.local_rank = variables.index("JSM_NAMESPACE_LOCAL_RANK");
+  clues.local_size = variables.count("JSM_NAMESPACE_LOCAL_SIZE");
+  clues.hosts = allocation.hosts;
+  return clues;
+}
+
+std::optional<Clues> read_blaunch(const Variables& variables, const Request& /*request*/) {
+  const auto task = variables.count("LSF_PM_TASKID");  // counts from 1
+  if (!task) return std::nullopt;
+  const Allocation allocation = lsf_allocation(variables);
+  Clues clues;
+  clues.job = allocation.job;
+  clues.rank = *task - 1;
+  clues.world_size = variables.count("LSB_DJOB_NUMPROC");
+  clues.hosts = allocation.hosts;
+  if (!clues.hosts.empty()) clues.num_nodes = clues.hosts.size();
+  clues.advice =
+      "Every slot of the LSF job was taken to run one task. If blaunch starts fewer, pass "
+      "CgxEnvironment(world_size=...).";
+  return clues;
+}
+
+}  // namespace cgx::environments

@@ -1,0 +1,32 @@
+#include "environments/host_list.h"
+#include "environments/launchers/launchers.h"
+
+namespace cgx::environments {
+
+// Cray's mpiexec, usually under PBS.
+std::optional<Clues> read_pals(const Variables& variables, const Request& /*request*/) {
+  if (!variables.has("PALS_RANKID")) return std::nullopt;
+  Clues clues;
+  clues.job = "PALS " + variables.text("PALS_APID").value_or("job");
+  clues.rank = variables.index("PALS_RANKID");
+  clues.world_size = variables.count("PMI_SIZE");  // absent in PMIx mode
+  clues.local_rank = variables.index(variables.first_of({"PALS_LOCAL_RANKID", "PMI_LOCAL_RANK"}));
+  clues.local_size = variables.count(variables.first_of({"PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"}));
+  clues.node_rank = variables.index("PALS_NODEID");
+  clues = within_allocation(clues, variables);
+  if (!clues.world_size && !clues.hosts.empty()) {
+    clues.num_nodes = clues.hosts.size();
+    clues.advice =
+        "PALS gives no world size, so every node of the job was taken to run as many ranks as this "
+        "one. If that is wrong, export WORLD_SIZE.";
+  }
+  return clues;
+}
+
+Allocation pbs_allocation(const Variables& variables) {
+  const auto job = variables.text("PBS_JOBID");
+  if (!job) return {};
+  return {"PBS job " + *job, listed_hosts("PBS_NODEFILE", split(variables.file("PBS_NODEFILE"), kBlanks))};
+}
+
+}  // namespace cgx::environments

@@ -1,0 +1,137 @@
+#include <algorithm>
+#include <array>
+
+#include "environments/host_list.h"
+#include "environments/launchers/launchers.h"
+
+namespace cgx::environments {
+namespace {
+
+// Slurm numbers its own steps (batch, extern, interactive) from the top of 32 bits.
+constexpr std::int64_t kFirstReservedStep = 0xfffffff0;
+
+std::optional<std::int64_t> id_of(const Variables& variables, std::string_view name) {
+  const auto text = variables.text(name);
+  if (!text) return std::nullopt;
+  const auto id = to_integer(*text);
+  if (!id || *id < 0 || *id > 0xffffffff) {
+    throw Refusal(name, " is '", printable(*text), "', but must be a whole number from 0 to 4294967295.");
+  }
+  return id;
+}
+
+std::optional<std::int64_t> job_id(const Variables& variables) {
+  return id_of(variables, variables.first_of({"SLURM_JOB_ID", "SLURM_JOBID"}));
+}
+
+std::optional<std::int64_t> step_id(const Variables& variables) {
+  return id_of(variables, variables.first_of({"SLURM_STEP_ID", "SLURM_STEPID"}));
+}
+
+std::vector<std::string> hosts_of(const Variables& variables, std::string_view name) {
+  const auto list = variables.text(name);
+  return list ? distinct(expand_host_list(name, *list)) : std::vector<std::string>{};
+}
+
+bool is_shell(std::string_view command) {
+  constexpr std::array<std::string_view, 8> kShells = {"bash", "sh",  "zsh",  "dash",
+                                                       "ksh",  "csh", "tcsh", "fish"};
+  return std::ranges::count(kShells, command.substr(command.rfind('/') + 1)) > 0;
+}
+
+// After `srun -n4 --pty bash`, what the user types runs once, whatever the size of the step.
+bool typed_in_shell(const Variables& variables) {
+  if (!variables.has("SLURM_PTY_PORT") || variables.index("SLURM_PROCID") != 0) return false;
+  const auto task = to_integer(variables.text("SLURM_TASK_PID").value_or(""));
+  const auto words =
+      split(task ? read_file(join("/proc/", *task, "/cmdline")) : "", std::string_view("\0", 1));
+  if (words.empty()) return is_shell(variables.text("SLURM_JOB_NAME").value_or(""));
+  return is_shell(words[0]) &&
+         std::all_of(words.begin() + 1, words.end(), [](const auto& word) { return word.starts_with('-'); });
+}
+
+// Counts that are packed as in "2(x3),1".
+std::vector<int> tasks_per_node(const Variables& variables) {
+  constexpr std::string_view kName = "SLURM_STEP_TASKS_PER_NODE";
+  std::vector<int> counts;
+  for (const std::string& run : split(variables.text(kName).value_or(""), ",")) {
+    const auto open = run.ends_with(')') ? run.find("(x") : std::string::npos;
+    const auto nodes = open == std::string::npos ? "1" : run.substr(open + 2, run.size() - open - 3);
+    const int room = kMaxWorldSize - static_cast<int>(counts.size());
+    counts.insert(counts.end(), parse_integer(join("A repeat count in ", kName), nodes, 1, room),
+                  parse_integer(join("A count in ", kName), run.substr(0, open), 0, kMaxWorldSize));
+  }
+  return counts;
+}
+
+std::optional<int> local_size(const Variables& variables) {
+  if (const auto ranks = variables.text("SLURM_GTIDS")) return split(*ranks, ",").size();
+  // A heterogeneous job sorts the counts but not SLURM_NODEID, so only equal counts can be trusted.
+  const auto counts = tasks_per_node(variables);
+  if (counts.empty() || std::ranges::min(counts) != std::ranges::max(counts)) return std::nullopt;
+  return counts[0];
+}
+
+}  // namespace
+
+bool in_slurm_step(const Variables& variables) {
+  if (!variables.has("SLURM_PROCID")) return false;
+  const auto step = step_id(variables);
+  if (step ? *step >= kFirstReservedStep : !variables.has("SLURM_STEP_NUM_TASKS")) return false;
+  return !typed_in_shell(variables);
+}
+
+std::optional<Clues> read_slurm(const Variables& variables, const Request& request) {
+  // Naming the launcher vouches for a step whose SLURM_STEP_ variables a container has dropped.
+  if (!(request.launcher ? variables.has("SLURM_PROCID") : in_slurm_step(variables))) return std::nullopt;
+  const auto job = job_id(variables).value_or(0);
+  const auto step = step_id(variables).value_or(0);
+
+  Clues clues;
+  clues.job = join("Slurm step ", job, ".", step);
+  clues.rank = variables.index("SLURM_PROCID");
+  clues.world_size = variables.count(variables.first_of({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}));
+  clues.local_rank = variables.index("SLURM_LOCALID");
+  clues.local_size = local_size(variables);
+  clues.node_rank = variables.index("SLURM_NODEID");
+  clues.hosts = hosts_of(variables,
+                         variables.first_of({"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"}));
+  if (!clues.hosts.empty()) clues.num_nodes = clues.hosts.size();
+
+  auto used = clues.hosts;
+  std::ranges::sort(used);
+  clues.unused_hosts = slurm_allocation(variables).hosts;
+  std::erase_if(clues.unused_hosts, [&](const auto& host) { return std::ranges::binary_search(used, host); });
+  // Rank 0 need not be on the first host, so the place in the list decides who serves.
+  if (const auto node = variables.text("SLURMD_NODENAME"); node && std::ranges::binary_search(used, *node)) {
+    clues.on_main_host = *node == clues.hosts[0];
+  }
+
+  // Not a hash: neighbouring jobs, steps and array tasks are then certain to differ.
+  clues.port = 15000 + (job * 97 + step) % 14000;
+  clues.ignored_port = 61000 + job % 4536;  // Enroot's hook gives this one to every step of a job
+  return clues;
+}
+
+Allocation slurm_allocation(const Variables& variables) {
+  const auto job = job_id(variables);
+  if (!job) return {};
+  return {join("Slurm job ", *job),
+          hosts_of(variables, variables.first_of({"SLURM_JOB_NODELIST", "SLURM_NODELIST"}))};
+}
+
+void check_srun_not_forgotten(const Variables& variables) {
+  const bool in_batch_script = variables.has("SLURM_PROCID") && !step_id(variables);
+  if (!in_batch_script) return;
+  const int nodes = variables.count(variables.first_of({"SLURM_JOB_NUM_NODES", "SLURM_NNODES"})).value_or(1);
+  const int per_node = variables.count("SLURM_NTASKS_PER_NODE").value_or(1);
+  const std::int64_t tasks = variables.count("SLURM_NTASKS").value_or(0);
+  const auto asked = tasks > 0 ? tasks : std::int64_t{nodes} * per_node;
+  if (asked == 1 && nodes == 1) return;
+  throw Refusal(
+      "This Slurm job has ", count_of(asked, "task"), " on ", count_of(nodes, "node"),
+      ", but its batch script started one process without srun. Write `srun python ...`. To use this "
+      "node alone, pass CgxEnvironment(launcher=\"self\").");
+}
+
+}  // namespace cgx::environments

@@ -1,0 +1,75 @@
+#include "environments/member.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "environments/gpus.h"
+#include "environments/network.h"
+#include "environments/rendezvous.h"
+#include "environments/text.h"
+#include "ops/codec/settings.h"
+
+namespace cgx::environments {
+namespace {
+
+std::vector<int> first_numbers(std::size_t count) {
+  std::vector<int> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
+std::vector<int> usable_gpus(const Request& request, const Devices& devices) {
+  const int visible = static_cast<int>(devices.uuids.size());
+  if (visible == 0) return {};
+  if (std::ranges::any_of(devices.chosen, [&](int index) { return index >= visible; })) {
+    throw Refusal("devices=", devices.chosen.size(), " asks for more than the ", count_of(visible, "GPU"),
+                  " that this process sees, which Lightning rejects. Leave `devices` out.");
+  }
+  if (request.device_index) {
+    if (*request.device_index < visible) return {*request.device_index};
+    throw Refusal("device_index is ", *request.device_index, ", but this process sees ",
+                  count_of(visible, "GPU"), ". It counts from 0 among the visible ones.");
+  }
+  // A count gives way to the launcher's. A list, as in devices=[2, 3], is kept.
+  return devices.chosen == first_numbers(devices.chosen.size()) ? first_numbers(visible) : devices.chosen;
+}
+
+}  // namespace
+
+Member introduce(const Launch& launch, const Request& request, const Variables& variables,
+                 const Devices& devices) {
+  Member self;
+  self.format_version = codec::kFormatVersion;
+  self.rank = launch.rank;
+  self.world_size = launch.world_size;
+  self.local_rank = launch.local_rank.value_or(kNone);
+  self.local_rank_is_fixed = request.local_rank && launch.local_rank;
+  self.pid = getpid();
+  self.token = random_token();
+  self.host = printable(host_name(), 255);
+  self.machine = trim(read_file("/proc/sys/kernel/random/boot_id"));
+  try {
+    const auto names = name_gpus(variables, devices.uuids, launch.rank);
+    for (const int index : usable_gpus(request, devices)) self.gpus.push_back({index, names.at(index)});
+  } catch (const Refusal& refusal) {
+    self.problem = refusal.what();
+  }
+  return self;
+}
+
+std::string describe(const Launch& launch, const Request& request, const Layout& layout) {
+  const auto size =
+      join(count_of(layout.seats.size(), "process"), " on ", count_of(layout.hosts.size(), "node"));
+  auto text = join(size, " (launcher: ", launch.launcher, ")\n", describe(layout));
+  const bool as_asked = std::int64_t{request.devices} * request.num_nodes == launch.world_size &&
+                        request.num_nodes == std::ssize(layout.hosts);
+  if (!as_asked) {
+    text += join("\nThe launcher started ", size, ", which overrides devices=", request.devices,
+                 " and num_nodes=", request.num_nodes, ".");
+  }
+  return text;
+}
+
+}  // namespace cgx::environments

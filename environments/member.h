@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "environments/launch.h"
+#include "environments/layout.h"
+
+namespace cgx::environments {
+
+// The GPUs as the Trainer sees them. Both lists are empty on the CPU.
+struct Devices {
+  std::vector<std::string> uuids;  // an entry per visible GPU; empty where the driver was not asked
+  std::vector<int> chosen;         // the indices that `devices` stands for
+};
+
+// What this process has to report at the roll call, be it a problem.
+Member introduce(const Launch& launch, const Request& request, const Variables& variables,
+                 const Devices& devices);
+
+// What rank 0 prints once the roll has been called.
+std::string describe(const Launch& launch, const Request& request, const Layout& layout);
+
+}  // namespace cgx::environments

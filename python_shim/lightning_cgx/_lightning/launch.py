@@ -1,0 +1,187 @@
+"""The half of CgxStrategy that starts the job. DDPStrategy assumes equal nodes; this asks the roll call."""
+
+import atexit
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_only
+
+from lightning_cgx import _roll_call
+from lightning_cgx._lightning.environment import Environment, answers
+from lightning_cgx._roll_call import Gpus, Place
+
+if TYPE_CHECKING:
+    _Base = Any  # the flavour's class, which follows the mixin in the list of bases
+else:
+    _Base = object
+
+
+class SelfLaunch(_Base):
+    """For Lightning's script launcher: marks the processes that it starts as ours."""
+
+    def _call_children_scripts(self) -> None:
+        self.cluster_environment._begin_self_launch()
+        super()._call_children_scripts()
+
+
+class _Launch(_Base):
+    # The flavour's CgxEnvironment, and its script launcher with SelfLaunch.
+    _environment_class: type[Environment]
+    _script_launcher_class: Any
+
+    _cluster_environment: Any = None
+    _requested_devices: list[torch.device] | None = None
+    _spawn_variables: dict[str, str] | None = None
+    _environment_has_counts = False
+    _seat: Place | None = None  # from the roll call
+
+    @property
+    def cluster_environment(self) -> Any:
+        return self._cluster_environment
+
+    @cluster_environment.setter
+    def cluster_environment(self, environment: Any) -> None:
+        # Given none, the Trainer would build its own for Slurm, which refuses `--ntasks`.
+        self._cluster_environment = self._environment_class() if environment is None else environment
+
+    @property
+    def num_nodes(self) -> int:
+        place = self._place()
+        return place.num_nodes if place else self._num_nodes
+
+    @num_nodes.setter
+    def num_nodes(self, num_nodes: int) -> None:
+        self._num_nodes = num_nodes
+
+    @property
+    def num_processes(self) -> int:
+        place = self._place()
+        return place.local_world_size if place else super().num_processes
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @property
+    def root_device(self) -> torch.device:
+        devices = self.parallel_devices
+        if devices[0].type == "cpu":
+            return devices[0]
+        place = self._place()
+        if place and place.device_index is not None:
+            return torch.device(devices[0].type, place.device_index)
+        return devices[self.local_rank % len(devices)]  # a guess, until the roll call
+
+    def setup_environment(self) -> None:
+        if self._spawn_variables:
+            os.environ.update(self._spawn_variables, MASTER_PORT=str(self.cluster_environment._chosen_port))
+        if not (self._seat and dist.is_initialized() and dist.get_world_size() == self._seat.world_size):
+            self._call_roll()
+        super().setup_environment()
+
+    def _place(self) -> Place | None:
+        """Returns None as long as only Lightning's own arithmetic is to be had."""
+        return self._seat or (self.cluster_environment._place() if self._environment_has_counts else None)
+
+    def _settle_ranks(self, lightnings_way: Any) -> None:
+        environment = self.cluster_environment
+        if not isinstance(environment, Environment):
+            # One that knows of no other process, as LightningEnvironment, waits to be told its rank.
+            if not self._seat and not (
+                environment.creates_processes_externally and environment.world_size() > 1
+            ):
+                lightnings_way()
+        elif not self._seat:
+            environment._set_counts(len(self.parallel_devices or [None]), self._num_nodes)
+            self._environment_has_counts = True
+            if environment._read().is_refused():
+                environment._call_roll(Gpus(), _roll_call.DEFAULT_TIMEOUT)  # tells the others, and raises
+        rank_zero_only.rank = self.global_rank
+
+    def _configure_launcher(self) -> None:
+        environment = self.cluster_environment
+        if not isinstance(environment, Environment):
+            super()._configure_launcher()
+            return
+        place = environment._place()
+        if place.world_size > 1:
+            _roll_call.drop_group_of_one()
+        # Where a launcher has started the processes there is nothing left to spawn.
+        if self._start_method == "popen" or (place.world_size > 1 and not place.starts_others):
+            self._launcher = self._script_launcher_class(environment, self.num_processes, self.num_nodes)
+        else:
+            self._spawn_variables = environment._self_launch_variables()
+            super()._configure_launcher()
+
+    def _call_roll(self) -> None:
+        self._seat = None
+        self.parallel_devices = self._requested_devices = devices = (
+            self._requested_devices or self.parallel_devices
+        )
+        self._set_ranks()
+        timeout = min(self._timeout or _roll_call.DEFAULT_TIMEOUT, _roll_call.DEFAULT_TIMEOUT)
+        self._seat = seat = self._own_environment()._call_roll(self._gpus(devices), timeout)
+        rank_zero_only.rank = seat.global_rank
+        # One entry per process of this host, as Lightning expects. Each index is as its own process counts.
+        self.parallel_devices = [
+            devices[0] if index < 0 else torch.device(devices[0].type, index) for index in seat.local_devices
+        ]
+        rank_zero_info(seat.summary)
+
+    def _own_environment(self) -> Environment:
+        """Returns the environment, or one of ours that gives the same answers."""
+        given = self.cluster_environment
+        if isinstance(given, Environment):
+            return given
+        names = ["global_rank", "world_size", "local_rank"]
+        names += ["main_address", "main_port"] if given.world_size() > 1 else []
+        names += ["device_index"] if hasattr(given, "device_index") else []
+        environment = Environment(**answers(given, names))
+        environment._set_counts(len(self.parallel_devices), self._num_nodes)
+        return environment
+
+    def _gpus(self, devices: list[torch.device]) -> Gpus:
+        if devices[0].type == "cpu":
+            return Gpus()
+        chosen = [device.index or 0 for device in devices]
+        count = max(self.accelerator.auto_device_count(), max(chosen) + 1)
+        return Gpus(_roll_call.cuda_uuids(count) if devices[0].type == "cuda" else [""] * count, chosen)
+
+    def _make_group(self) -> None:
+        if dist.is_initialized() or not self._seat:
+            return
+        backend = self._get_process_group_backend()
+        _roll_call.make_group(self._seat, backend, self._timeout, self.root_device)
+        if self.root_device.type != "cpu":
+            atexit.register(_destroy_group)  # NCCL warns of a group that is left to the interpreter
+
+
+class TrainerLaunch(_Launch):
+    def set_world_ranks(self) -> None:
+        self._settle_ranks(super().set_world_ranks)
+
+    def setup_distributed(self) -> None:
+        self._make_group()
+        super().setup_distributed()
+
+    def _set_ranks(self) -> None:
+        self.set_world_ranks()
+
+
+class FabricLaunch(_Launch):
+    def _set_world_ranks(self) -> None:
+        self._settle_ranks(super()._set_world_ranks)
+
+    def _setup_distributed(self) -> None:
+        self._make_group()
+        super()._setup_distributed()
+
+    def _set_ranks(self) -> None:
+        self._set_world_ranks()
+
+
+def _destroy_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,26 @@
+"""CgxStrategy and CgxEnvironment for ``lightning.pytorch``."""
+
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
+
+from lightning_cgx._lightning.environment import Environment
+from lightning_cgx._lightning.launch import SelfLaunch, TrainerLaunch
+
+__all__ = ["CgxEnvironment", "CgxStrategy"]
+
+
+# Lightning requeues a job only for a SLURMEnvironment.
+class CgxEnvironment(Environment, SLURMEnvironment):
+    __doc__ = Environment.__doc__
+
+
+class _ScriptLauncher(SelfLaunch, _SubprocessScriptLauncher):
+    pass
+
+
+class CgxStrategy(TrainerLaunch, DDPStrategy):
+    """Data-parallel training that compresses gradients and starts correctly under any launcher."""
+
+    _environment_class = CgxEnvironment
+    _script_launcher_class = _ScriptLauncher
