@@ -25,6 +25,7 @@ include(cmake/relocatable.cmake)
 include(cmake/switch.cmake)
 include(cmake/testing.cmake)
 include(cmake/torch.cmake)
+include(cmake/cuda.cmake)
 
 # Each directory adds the files that need torch's headers to `cgx` itself. The rest go into static
 # libraries, which the C++ tests link without torch.

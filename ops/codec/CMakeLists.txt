@@ -13,3 +13,13 @@ endif()
 
 target_sources(cgx PRIVATE ops.cpp cuda/companion.cpp)
 target_link_libraries(cgx PRIVATE cgx_codec ${CMAKE_DL_LIBS})
+
+if(TARGET cgx_cuda)
+  target_sources(cgx_cuda PRIVATE cuda/combine.cu cuda/current_stream.cpp)
+  set(options --expt-relaxed-constexpr -fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+  # A build that insists on the tests, as CI's does, fails if the kernel leaves its registers.
+  if("$CACHE{CGX_TESTS}" STREQUAL "ON")
+    list(APPEND options -Xptxas=--warning-as-error)
+  endif()
+  target_compile_options(cgx_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
+endif()

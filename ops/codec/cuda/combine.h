@@ -14,9 +14,9 @@ namespace cgx::codec::cuda {
 // waiting for the device. The stream and all operands must belong to the current device, and packed pieces
 // must start on multiples of 4 bytes. The spans may go as soon as this returns. Throws std::runtime_error.
 //
-// Plain values move 16 bytes at a time (8 for the 16-bit dtypes) where a piece starts on such a boundary. A
-// call with more than about 40 pieces and sources borrows a few KiB from the stream's memory pool to describe
-// them.
+// Plain values move four at a time where a piece starts on a multiple of that size, and singly elsewhere. A
+// call with over 160 pieces or 64 sources borrows memory from the stream's pool to describe them; no other
+// allocates any.
 void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
              const Destination& destination, CUstream_st* stream);
 

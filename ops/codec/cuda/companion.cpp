@@ -13,7 +13,7 @@ namespace {
   throw std::runtime_error(
       "lightning-cgx cannot take CUDA tensors: " + cause +
       ". Rebuild it with nvcc on PATH and a CUDA build of torch installed:\n"
-      "  CMAKE_ARGS=-DCGX_CUDA=ON pip install --force-reinstall --no-deps --no-cache-dir <its source>");
+      "  CGX_CUDA=ON pip install --force-reinstall --no-deps --no-cache-dir <its source>");
 }
 
 void* load_companion() {

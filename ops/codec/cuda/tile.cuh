@@ -1,0 +1,147 @@
+#pragma once
+
+// `combine` for one tile. Codec, width and dtype are data, and the same for a whole warp: there is one
+// kernel.
+
+#include "ops/codec/cuda/codecs.cuh"
+
+namespace cgx::codec::cuda {
+
+class TileCombiner {
+ public:
+  CGX_DEVICE TileCombiner(const Job& job, const Task& task, std::int64_t tile)
+      : job_(job), piece_(task.piece) {
+    const Tiling tiling = task.tiling;
+    const int thread = static_cast<int>(threadIdx.x % kWarpSize);
+    int group_size = tiling.group_size;
+    block_ = ((tile - tiling.first_tile) * kWarpSize + thread) >> (__ffs(group_size) - 1);
+    std::int64_t left = piece_.numel - block_ * tiling.block_size;
+
+    if (tiling.isolates_short_block) {
+      if (tile == tiling.end_tile - 1) {
+        block_ = piece_.numel / tiling.block_size;
+        left = piece_.numel - block_ * tiling.block_size;
+        group_size = hadamard::padded_size(left) / kThreadValues;
+        if (thread >= group_size) left = 0;
+      } else if (left < tiling.block_size) {
+        left = 0;
+      }
+    }
+    if (left <= 0) block_ = 0;
+    count_ = left <= 0 ? 0 : left < tiling.block_size ? static_cast<int>(left) : tiling.block_size;
+    first_value_ = block_ * tiling.block_size;
+    block_stride_ = tiling.block_stride;
+    chunk_ = {{group_size, thread & (group_size - 1)}, piece_.settings.bits, job.dtype, 0, 0};
+  }
+
+  CGX_DEVICE void run() {
+    const bool encodes = holds_codes(job_.destination, piece_);
+    // A block that is longer than a tile is evaluated twice: for its range, then for its codes.
+    const bool two_passes = encodes && count_ > kTileValues;
+    minmax::Range range;
+    CGX_KEEP_LOOP for (int pass = two_passes ? 0 : 1; pass < 2; ++pass) {
+      CGX_KEEP_LOOP for (chunk_.start = 0; chunk_.start == 0 || chunk_.start < count_;
+                         chunk_.start += kTileValues) {
+        chunk_.count = count_ - chunk_.start < kTileValues ? count_ - chunk_.start : kTileValues;
+        Values values;
+        evaluate(values);
+        chunk_.group = chunk_.group.opaque();
+        if (!encodes) {
+          write_plain(values);
+        } else if (piece_.settings.codec == Codec::kHadamard) {
+          encode_hadamard(values, seed_of(job_.destination), chunk_, block_in(job_.destination));
+        } else {
+          if (pass == 0 || !two_passes) widen_range(values, chunk_, range);
+          if (pass == 1) encode_minmax(values, range, chunk_, block_in(job_.destination));
+        }
+      }
+    }
+  }
+
+ private:
+  // Plain values that are merely moved keep their bits, and `values` carries them unconverted.
+  CGX_DEVICE bool copies() const {
+    return job_.unchanged && !holds_codes(job_.sources[0], piece_) && !holds_codes(job_.destination, piece_);
+  }
+
+  CGX_DEVICE void evaluate(Values& sums) {
+    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) sums[i] =
+        -0.0F;  // adding to -0 changes nothing, not even a zero
+    CGX_KEEP_LOOP for (int index = 0; index < job_.sources.size; ++index) {
+      const Source& source = job_.sources[index];
+      chunk_.group = chunk_.group.opaque();
+      Values values;
+      if (!holds_codes(source, piece_)) {
+        Elements elements;
+        load_elements(values_in(source), job_.dtype, chunk_.count, chunk_.group, elements);
+        widen(elements, copies() ? Dtype::kFloat32 : job_.dtype, values);
+      } else if (piece_.settings.codec == Codec::kHadamard) {
+        decode_hadamard(block_in(source), seed_of(source), chunk_, values);
+      } else {
+        decode_minmax(block_in(source), chunk_, values);
+      }
+      if (job_.unchanged) {
+        CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) sums[i] = values[i];
+      } else {
+        const float weight = source.weight;
+        CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) sums[i] += weight * values[i];
+      }
+    }
+    if (job_.divisor == 1) return;
+    if (job_.reciprocal != 0) {
+      CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) sums[i] *= job_.reciprocal;
+    } else {
+      CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) sums[i] /= job_.divisor;
+    }
+  }
+
+  CGX_DEVICE void write_plain(const Values& values) const {
+    Elements elements;
+    narrow(values, copies() ? Dtype::kFloat32 : job_.dtype, elements);
+    std::byte* to = values_in(job_.destination);
+    store_elements(elements, job_.dtype, chunk_.count, chunk_.group, to);
+    // In a message, an odd number of 16-bit values is padded to a whole word.
+    if (job_.destination.form == Form::kPacked && job_.dtype != Dtype::kFloat32 && chunk_.count % 2 != 0 &&
+        chunk_.group.lane == 0) {
+      reinterpret_cast<std::uint16_t*>(to)[chunk_.count] = 0;
+    }
+  }
+
+  template <typename Byte>
+  CGX_DEVICE Byte* values_in(const Operand<Byte>& operand) const {
+    return locate(operand, piece_) + (first_value_ + chunk_.start) * size_of(job_.dtype);
+  }
+
+  template <typename Byte>
+  CGX_DEVICE Byte* block_in(const Operand<Byte>& operand) const {
+    return locate(operand, piece_) + block_ * block_stride_;
+  }
+
+  template <typename Byte>
+  CGX_DEVICE std::uint64_t seed_of(const Operand<Byte>& operand) const {
+    return hadamard::block_seed(mix(operand.seed, piece_.key), piece_.first_block + block_);
+  }
+
+  const Job& job_;
+  const Piece& piece_;
+  std::int64_t block_;  // this group's, counted from the piece's start
+  std::int64_t first_value_;
+  int block_stride_;
+  int count_;  // of the whole block
+  Chunk chunk_;
+};
+
+CGX_DEVICE void combine_tile(const Job& job, std::int64_t tile) {
+  int low = 0;
+  for (int high = job.tasks.size - 1; low < high;) {
+    const int middle = (low + high) / 2;
+    if (job.tasks[middle].tiling.end_tile <= tile) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  TileCombiner(job, job.tasks[low], tile).run();
+}
+
+}  // namespace cgx::codec::cuda

@@ -1,0 +1,1 @@
+#include "ops/codec/cuda/combine.cu"  // NOLINT(bugprone-suspicious-include)
