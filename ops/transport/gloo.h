@@ -1,0 +1,27 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "ops/transport/transport.h"
+
+namespace cgx::transport {
+
+// Carries messages as the sends and receives of torch's Gloo backend.
+class Gloo final : public Transport {
+ public:
+  explicit Gloo(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
+
+  // The user's own sends go through the same backend, and must keep clear of these.
+  static constexpr int kFirstTag = 0x7c670000;
+  static constexpr int kLastTag = kFirstTag + kChannels;
+
+  std::unique_ptr<Channel> open(int number) override;
+
+  // Closes the backend's connections, which also ends its collectives and the user's sends and receives.
+  void abort() noexcept override;
+
+ private:
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+};
+
+}  // namespace cgx::transport

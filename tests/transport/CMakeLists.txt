@@ -1,0 +1,1 @@
+cgx_add_test(shared_memory_test SOURCES shared_memory_test.cpp LIBRARIES cgx_shared_memory THREADED)
