@@ -1,3 +1,5 @@
 target_sources(cgx PRIVATE library.cpp)
 add_subdirectory(codec)
-add_subdirectory(transport/mpi)
+add_subdirectory(transport)
+add_subdirectory(collective)
+add_subdirectory(backend)

@@ -1,0 +1,18 @@
+add_subdirectory(control)
+
+# The parts that need no torch, which the C++ tests link.
+add_library(cgx_backend_core STATIC callback_pool.cpp host_pipelines.cpp variables.cpp worker.cpp)
+target_link_libraries(cgx_backend_core PUBLIC cgx_collective cgx_control cgx_mpi_loader cgx_shared_memory)
+
+set(adapter backend.cpp bindings.cpp description.cpp group.cpp host_engine.cpp registry.cpp staging.cpp
+  torch_cgx_mode.cpp work.cpp ../transport/gloo.cpp)
+if(CGX_UNITY)
+  target_sources(cgx PRIVATE ${adapter})
+else()
+  # Each file would spend a quarter of a minute on the same headers.
+  add_library(cgx_backend OBJECT ${adapter})
+  set_target_properties(cgx_backend PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_link_libraries(cgx_backend PRIVATE cgx_torch)
+  target_link_libraries(cgx PRIVATE cgx_backend)
+endif()
+target_link_libraries(cgx PRIVATE cgx_backend_core)

@@ -1,0 +1,203 @@
+#include "ops/backend/control/rendezvous.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <cstring>
+#include <list>
+#include <system_error>
+#include <thread>
+
+#include "ops/backend/control/card.h"
+#include "ops/backend/control/interrupts.h"
+#include "ops/backend/control/log.h"
+
+namespace cgx::control {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+using namespace std::chrono_literals;
+
+// Once its card is in the store, a rank answers and calls within moments.
+constexpr milliseconds kConnectTimeout = 60s;
+
+// A caller's first bytes: the token on our card, and its rank.
+constexpr std::size_t kHelloBytes = Card::kTokenLength + sizeof(int);
+
+std::string key_of(int rank) {
+  return "cgx/card/" + std::to_string(rank);
+}
+
+class Rendezvous {
+ public:
+  Rendezvous(Store& store, Roster roster, milliseconds timeout)
+      : store_(store), roster_(std::move(roster)), timeout_(timeout), sockets_(roster_.size()) {}
+
+  Meeting run(const std::string& terms) {
+    const std::string address = gloo_address();
+    listener_ = Socket::listen({address, 0});
+    store_.set(key_of(roster_.rank), Card::make(terms, {address, listener_.port()}).serialize());
+    read_cards();
+    check_cards();
+    call_lower_ranks();
+    answer_higher_ranks();
+
+    await_greetings();
+    // A rank greets only after it has read the cards, so nobody needs ours any more.
+    store_.erase(key_of(roster_.rank));
+    return {std::move(roster_), std::move(sockets_), cards_[0].token};
+  }
+
+ private:
+  template <typename IsMissing>
+  std::string describe_those(IsMissing is_missing) const {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < roster_.size(); ++rank) {
+      if (rank != roster_.rank && is_missing(rank)) ranks.push_back(rank);
+    }
+    return roster_.describe(ranks);
+  }
+
+  void check_interrupt() const {
+    if (interrupt_count() != interrupts_) throw std::runtime_error("interrupted by SIGINT");
+  }
+
+  void read_cards() {
+    std::vector<std::string> keys(roster_.size());
+    for (int rank = 0; rank < roster_.size(); ++rank) keys[rank] = key_of(rank);
+    const auto absent = [&] { return describe_those([&](int rank) { return !store_.has({keys[rank]}); }); };
+    const Clock::time_point start = Clock::now();
+    for (milliseconds next_log = 20s; !store_.has(keys);) {
+      const auto waited = std::chrono::duration_cast<milliseconds>(Clock::now() - start);
+      check_interrupt();
+      if (waited > timeout_) {
+        throw std::runtime_error("the timeout of " + describe(timeout_) + " ran out while waiting for " +
+                                 absent() + ". Every rank must create the same groups in the same order");
+      }
+      if (waited > next_log) {
+        log("waiting for " + absent() + " to join " + roster_.describe_group());
+        next_log *= 2;
+      }
+      std::this_thread::sleep_for(std::clamp<milliseconds>(waited / 8, 1ms, 200ms));
+    }
+    for (const std::string& bytes : store_.get(keys)) {
+      const auto rank = static_cast<int>(cards_.size());
+      try {
+        cards_.push_back(Card::parse(bytes));
+      } catch (const std::runtime_error& error) {
+        throw std::runtime_error(roster_.describe(rank) + " " + error.what());
+      }
+      roster_.members[rank].host = cards_[rank].host;
+      roster_.members[rank].machine = cards_[rank].machine;
+    }
+  }
+
+  // Every rank sees the same cards, so all of them refuse alike.
+  void check_cards() const {
+    const bool one_machine =
+        std::ranges::all_of(cards_, [&](const Card& card) { return card.machine == cards_[0].machine; });
+    const bool all_loopback =
+        std::ranges::all_of(cards_, [](const Card& card) { return card.endpoint.is_loopback(); });
+    for (int rank = 0; rank < roster_.size(); ++rank) {
+      if (cards_[rank].terms != cards_[0].terms) {
+        throw std::runtime_error("the ranks disagree:\n  " + roster_.describe(0) + " has " + cards_[0].terms +
+                                 "\n  " + roster_.describe(rank) + " has " + cards_[rank].terms +
+                                 "\nGive all ranks the same CGX_ variables, and create groups in one order");
+      }
+      if (cards_[rank].endpoint.is_loopback() &&
+          (!one_machine || (!all_loopback && roster_.hosts().size() > 1))) {
+        throw std::runtime_error(unreachable(rank, "its address is " + cards_[rank].endpoint.address));
+      }
+    }
+  }
+
+  std::string unreachable(int rank, const std::string& reason) const {
+    return roster_.describe(rank) + " cannot be reached: " + reason +
+           ". Set GLOO_SOCKET_IFNAME to the interface that connects the hosts, or mend /etc/hosts if it "
+           "gives "
+           "the host's name a loopback address";
+  }
+
+  void greet(int rank, const Socket& socket) const {
+    const std::string_view own_rank(reinterpret_cast<const char*>(&roster_.rank), sizeof(int));
+    socket.write(cards_[rank].token + std::string(own_rank));
+  }
+
+  // Returns -1 for a stranger.
+  int rank_in(const std::string& hello) const {
+    if (hello.size() < kHelloBytes || !hello.starts_with(cards_[roster_.rank].token)) return -1;
+    int rank = 0;
+    std::memcpy(&rank, hello.data() + Card::kTokenLength, sizeof rank);
+    return rank >= 0 && rank < roster_.size() ? rank : -1;
+  }
+
+  void call_lower_ranks() {
+    for (int rank = 0; rank < roster_.rank; ++rank) {
+      try {
+        sockets_[rank] = Socket::connect(cards_[rank].endpoint, std::min(timeout_, kConnectTimeout));
+      } catch (const std::system_error& error) {
+        throw std::runtime_error(unreachable(rank, error.what()));
+      }
+      greet(rank, sockets_[rank]);
+    }
+  }
+
+  // A stranger that connects and says nothing, or something else, holds nobody up.
+  void answer_higher_ranks() {
+    const auto is_missing = [this](int rank) { return !sockets_[rank]; };
+    const Clock::time_point deadline = Clock::now() + std::min(timeout_, kConnectTimeout);
+    std::list<std::pair<Socket, std::string>> callers;
+    for (int missing = roster_.size() - 1 - roster_.rank; missing > 0;) {
+      check_interrupt();
+      if (Clock::now() > deadline) {
+        throw std::runtime_error(
+            unreachable(roster_.rank, "no call came from " + describe_those(is_missing)));
+      }
+      std::vector<pollfd> readable = {{listener_.descriptor(), POLLIN, 0}};
+      for (const auto& caller : callers) readable.push_back({caller.first.descriptor(), POLLIN, 0});
+      poll(readable.data(), readable.size(), 100);
+      if (Socket socket = listener_.accept()) callers.emplace_back(std::move(socket), "");
+      callers.remove_if([&](auto& caller) {
+        auto& [socket, hello] = caller;
+        if (socket.read(hello, kHelloBytes - hello.size()) && hello.size() < kHelloBytes) return false;
+        if (const int rank = rank_in(hello); rank > roster_.rank && !sockets_[rank]) {
+          greet(rank, socket);
+          sockets_[rank] = std::move(socket);
+          --missing;
+        }
+        return true;
+      });
+    }
+  }
+
+  void await_greetings() {
+    const Clock::time_point deadline = Clock::now() + std::min(timeout_, kConnectTimeout);
+    for (int rank = 0; rank < roster_.rank; ++rank) {
+      std::string hello;
+      while (sockets_[rank].read(hello, kHelloBytes - hello.size()) && hello.size() < kHelloBytes &&
+             Clock::now() < deadline) {
+        check_interrupt();
+        pollfd readable{sockets_[rank].descriptor(), POLLIN, 0};
+        poll(&readable, 1, 100);
+      }
+      if (rank_in(hello) != rank) throw std::runtime_error(roster_.describe(rank) + " did not answer");
+    }
+  }
+
+  Store& store_;
+  Roster roster_;
+  const milliseconds timeout_;
+  const unsigned interrupts_ = interrupt_count();
+  Socket listener_;
+  std::vector<Card> cards_;
+  std::vector<Socket> sockets_;
+};
+
+}  // namespace
+
+Meeting meet(Store& store, Roster roster, const std::string& terms, milliseconds timeout) {
+  return Rendezvous(store, std::move(roster), timeout).run(terms);
+}
+
+}  // namespace cgx::control

@@ -1,0 +1,156 @@
+#include "ops/backend/group.h"
+
+#include <ATen/MemoryOverlap.h>
+
+#include "ops/backend/description.h"
+#include "ops/backend/host_engine.h"
+#include "ops/backend/work.h"
+#include "ops/codec/combine.h"
+#include "ops/transport/mpi/mpi.h"
+
+namespace cgx::backend {
+namespace {
+
+using c10d::ReduceOp;
+
+std::optional<codec::Dtype> codec_dtype(const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided) return std::nullopt;
+  if (tensor.scalar_type() == at::kFloat) return codec::Dtype::kFloat32;
+  if (tensor.scalar_type() == at::kHalf) return codec::Dtype::kFloat16;
+  if (tensor.scalar_type() == at::kBFloat16) return codec::Dtype::kBFloat16;
+  return std::nullopt;
+}
+
+at::Device device_of(const Operation& operation) {
+  const std::vector<at::Tensor>& tensors = operation.inputs.empty() ? operation.outputs : operation.inputs;
+  return tensors.empty() ? at::Device(at::kCPU) : tensors[0].device();
+}
+
+}  // namespace
+
+Group::Group(control::Meeting meeting, const Setting& setting, c10::intrusive_ptr<c10d::Backend> gloo,
+             std::shared_ptr<control::CallOrder> order)
+    : setting_(setting),
+      monitor_(std::make_shared<control::Monitor>(
+          std::move(meeting.roster), std::move(meeting.sockets), std::move(order),
+          control::Monitor::Options{setting.config.check_agreement, setting.config.liveness_timeout})),
+      one_host_(roster().hosts().size() == 1),
+      timeout_(setting.timeout),
+      host_engine_(std::make_shared<HostEngine>(
+          monitor_, std::move(gloo),
+          HostPipelines::Setting{setting.config, setting.world_size, meeting.nonce})) {
+  monitor_->start([engine = host_engine_.get()] { engine->abort(); });
+}
+
+Group::~Group() {
+  shut_down();
+}
+
+void Group::shut_down() {
+  std::call_once(shutting_down_, [this] {
+    host_engine_->finish();
+    monitor_->leave();
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<HostEngine> last_reference = std::move(host_engine_);
+    lock.unlock();
+  });
+}
+
+std::shared_ptr<HostEngine> Group::host_engine(const std::string& call) const {
+  const std::scoped_lock lock(mutex_);
+  if (!host_engine_) monitor_->throw_if_broken(call);
+  return host_engine_;
+}
+
+std::shared_ptr<Engine> Group::engine_for(const at::Device& device, const std::string& call) const {
+  TORCH_CHECK_VALUE(device.is_cpu(), "cgx takes CPU tensors, but ", call, " has one on ", device);
+  return host_engine(call);
+}
+
+std::chrono::milliseconds Group::or_default(std::chrono::milliseconds timeout) const {
+  return timeout == c10d::kUnsetTimeout ? timeout_.load() : timeout;
+}
+
+WorkPtr Group::run(Operation operation) {
+  return with_torch_errors([&] {
+    operation.timeout = or_default(operation.timeout);
+    const std::shared_ptr<Engine> engine = engine_for(device_of(operation), operation.call.text);
+    ++calls_;
+    return engine->run(std::move(operation));
+  });
+}
+
+WorkPtr Group::run_with(int peer, Operation operation) {
+  return with_torch_errors([&] {
+    operation.timeout = timeout_;
+    const std::shared_ptr<Engine> engine = engine_for(device_of(operation), operation.call.text);
+    return engine->run_with(peer, std::move(operation));
+  });
+}
+
+void Group::monitored_barrier(c10d::BarrierOptions options, bool wait_all_ranks) {
+  options.timeout = or_default(options.timeout);
+  with_torch_errors([&] { host_engine("monitored_barrier()")->monitored_barrier(options, wait_all_ranks); });
+}
+
+WorkPtr Group::all_reduce_exactly(const std::vector<at::Tensor>& tensors,
+                                  const c10d::AllreduceOptions& options) {
+  const ReduceOp& op = options.reduceOp;
+  // Within a host, the pipeline over shared memory is several times faster than Gloo.
+  if (one_host_ && tensors.size() == 1 && tensors[0].is_cpu() && can_compress(tensors[0]) &&
+      (op.op_ == ReduceOp::SUM || op.op_ == ReduceOp::AVG)) {
+    return all_reduce(tensors[0],
+                      {.parameters = {{tensors[0].numel(), {}, 0}}, .average = op.op_ == ReduceOp::AVG},
+                      options.timeout);
+  }
+  return run({.call = {"all_reduce(" + describe(op) + ", " + describe(tensors) + ")"},
+              .type = c10d::OpType::ALLREDUCE,
+              .outputs = tensors,
+              .op = op,
+              .timeout = options.timeout,
+              .issue = [=](c10d::Backend& inner, Staging& staging) {
+                auto staged = staging.in_place(tensors);
+                return inner.allreduce(staged, staging.options(options));
+              }});
+}
+
+bool Group::can_compress(const at::Tensor& tensor) {
+  return codec_dtype(tensor).has_value();
+}
+
+codec::Dtype Group::dtype_of(const at::Tensor& tensor) {
+  if (const std::optional<codec::Dtype> dtype = codec_dtype(tensor)) return *dtype;
+  C10_THROW_ERROR(ValueError, "only dense float32, float16 and bfloat16 tensors can be compressed, got " +
+                                  describe_type(tensor) + ". Pass bits=32 to reduce it exactly");
+}
+
+WorkPtr Group::all_reduce(const at::Tensor& tensor, Compression compression,
+                          std::chrono::milliseconds timeout) {
+  return with_torch_errors([&] {
+    collective::Reduction reduction{.dtype = dtype_of(tensor),
+                                    .parameters = std::move(compression.parameters),
+                                    .divisor = compression.average ? static_cast<float>(roster().size()) : 1,
+                                    .seed = compression.seed};
+    at::assert_no_internal_overlap(tensor);
+    TORCH_INTERNAL_ASSERT(reduction.raw_bytes() == tensor.nbytes());
+    for (collective::Parameter& parameter : reduction.parameters) {
+      collective::check_block_size(parameter.settings.block_size);
+      if (!compresses()) parameter.settings = {};
+    }
+    control::Call call = describe(tensor, reduction, compression.over_mpi);
+    const std::shared_ptr<Engine> engine = engine_for(tensor.device(), call.text);
+    ++calls_;
+    return engine->run(PipelinedOperation{std::move(call), tensor, std::move(reduction), compression.over_mpi,
+                                          or_default(timeout)});
+  });
+}
+
+std::uint64_t Group::next_seed() {
+  return codec::mix(0, seeds_++);
+}
+
+void Group::start_mpi() const {
+  transport::start_mpi(roster().members[roster().rank].global_rank, setting_.world_size, timeout_);
+}
+
+}  // namespace cgx::backend

@@ -1,0 +1,29 @@
+#pragma once
+
+// The process's live groups. torch's debug mode wraps a backend so that it cannot be recognised, and says
+// nothing when the interpreter exits; both need a way to a group that does not lead through torch.
+
+#include <memory>
+#include <string>
+
+#include "ops/backend/group.h"
+
+namespace cgx::backend::registry {
+
+// Before a group is made: shuts down what it replaces, and returns the order that its calls will join.
+std::shared_ptr<control::CallOrder> prepare(const control::Roster& roster);
+
+void add(std::shared_ptr<Group> group);
+void shut_down(const std::shared_ptr<Group>& group);
+
+// With a cause, pending calls fail instead of being waited for.
+void shut_down_all(const std::optional<std::string>& cause);
+
+// By torch's name for the group. Null if that is not a cgx group.
+std::shared_ptr<Group> find(const std::string& name);
+
+// Whether torch_cgx's variables apply to plain all-reduces. They do, until this is set or the world changes.
+void keep_plain_calls_exact();
+bool plain_calls_are_exact();
+
+}  // namespace cgx::backend::registry

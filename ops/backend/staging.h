@@ -1,0 +1,64 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Types.hpp>
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+namespace cgx::backend {
+
+// Gives an inner backend the tensors of one collective in a form that it handles correctly, and afterwards
+// puts the results where the user wants them. Gloo needs contiguous CPU tensors of a few dtypes, and cannot
+// average integers. Most tensors pass through untouched.
+class Staging {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+
+  // For a backend that takes everything as it is.
+  static Staging none(const std::optional<c10d::ReduceOp>& op) { return {false, op, 1}; }
+  // `op` is absent for a collective that only moves values.
+  static Staging for_gloo(const std::optional<c10d::ReduceOp>& op, int group_size) {
+    return {true, op, group_size};
+  }
+
+  at::Tensor input(const at::Tensor& tensor) const;
+  at::Tensor output(const at::Tensor& tensor);
+  at::Tensor in_place(const at::Tensor& tensor);
+
+  Tensors inputs(const Tensors& tensors) const;
+  Tensors outputs(const Tensors& tensors);
+  Tensors in_place(const Tensors& tensors);
+
+  // The user's options, as the inner backend should get them.
+  template <typename Options>
+  Options options(Options options) const {
+    if (!active_) return options;
+    options.timeout = c10d::kUnsetTimeout;  // the monitor keeps the time, and can say who is late
+    options.asyncOp = true;
+    if constexpr (requires { options.reduceOp; }) options.reduceOp = inner_op();
+    return options;
+  }
+
+  bool is_active() const { return active_; }
+
+  // Once the inner backend's work is complete.
+  void finish();
+
+ private:
+  Staging(bool active, std::optional<c10d::ReduceOp> op, int group_size)
+      : active_(active), op_(std::move(op)), group_size_(group_size) {}
+
+  bool is(c10d::ReduceOp::RedOpType type) const { return op_ && op_->op_ == type; }
+  c10d::ReduceOp inner_op() const;
+  at::Tensor plain_view(const at::Tensor& tensor) const;
+  at::Tensor convert(const at::Tensor& view) const;
+  at::Tensor remember(const at::Tensor& tensor, at::Tensor staged);
+
+  bool active_;
+  std::optional<c10d::ReduceOp> op_;
+  int group_size_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> results_;  // the user's tensor, and the staged one
+};
+
+}  // namespace cgx::backend

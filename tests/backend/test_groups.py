@@ -1,0 +1,116 @@
+"""Subgroups, and the parts of torch that are built on them."""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import lightning_cgx
+from support.hosts import run_on_hosts
+from support.ranks import run_ranks
+
+SUBGROUPS = [[0, 2], [1, 3], [0, 1, 2], [1, 2, 3], [3]]
+
+
+def barrier_then_gather(rank):
+    groups = [(members, dist.new_group(members)) for members in SUBGROUPS]
+    for members, group in groups:
+        if rank not in members:
+            continue
+        dist.barrier(group)
+        dist.all_gather_into_tensor(gathered := torch.empty(len(members)), torch.tensor([float(rank)]), group)
+        assert gathered.tolist() == members
+        lightning_cgx.all_reduce(tensor := torch.full((5000,), float(rank)), group=group, codec="minmax")
+        assert (tensor == sum(members)).all()
+
+
+@pytest.mark.smoke
+def test_strided_and_overlapping_subgroups():
+    run_ranks(barrier_then_gather, 4)
+
+
+def test_subgroups_across_hosts():
+    run_on_hosts(barrier_then_gather, [2, 2])
+
+
+def make_and_destroy(rank):
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 2, rank == 0)
+    for backend in ["cgx", "cpu:cgx", "cpu:gloo,cuda:cgx", "cgx"]:
+        dist.init_process_group(backend, store=dist.PrefixStore(backend, store), rank=rank, world_size=2)
+        dist.all_reduce(tensor := torch.ones(3))
+        assert tensor.tolist() == [2, 2, 2]
+        dist.destroy_process_group(dist.new_group())
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+@pytest.mark.smoke
+def test_backend_strings_and_making_the_group_again():
+    run_ranks(make_and_destroy, 2, backend=None)
+
+
+def shard_a_model(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    def batch(rank):
+        return torch.randn(4, 16, generator=torch.Generator().manual_seed(rank))
+
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 6))
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    assert dist.get_backend(mesh.get_group("shard")) == "cgx"
+    sharded, whole = fully_shard(build(), mesh=mesh), build()
+    sharded(batch(rank)).square().mean().backward()
+    whole(torch.cat([batch(each) for each in range(4)])).square().mean().backward()
+    for ours, expected in zip(sharded.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.full_tensor(), expected.grad)
+
+
+def test_fsdp_on_a_device_mesh():
+    run_ranks(shard_a_model, 4)
+
+
+def stress(rank, calls):
+    """Blocks are constant, which minmax packs without loss, so every result is known exactly."""
+    groups = [([0, 1, 2, 3], None), *((members, dist.new_group(members)) for members in SUBGROUPS)]
+    choices, pending = random.Random(2024), []
+    for call in range(calls):
+        members, group = choices.choice(groups)
+        kind = choices.choice(["compressed", "compressed", "sum", "max", "broadcast", "barrier"])
+        numel = choices.choices([1, 700, 20_000, 1_200_000], [20, 20, 20, 1])[0]
+        bits, root = choices.randint(1, 8), choices.choice(members)
+        if rank not in members:
+            continue
+        pattern = (torch.arange(numel) // 512 + call) % 100
+        tensor = (pattern + rank).float()
+        expected = len(members) * pattern + sum(members)
+        options = {"group": group, "async_op": True}
+        if kind == "compressed":
+            work = lightning_cgx.all_reduce(tensor, bits=bits, codec="minmax", **options)
+        elif kind == "sum":
+            work = dist.all_reduce(tensor, **options)
+        elif kind == "max":
+            work, expected = dist.all_reduce(tensor, dist.ReduceOp.MAX, **options), pattern + max(members)
+        elif kind == "broadcast":
+            work, expected = dist.broadcast(tensor, root, **options), pattern + root
+        else:
+            work, expected = dist.barrier(**options), pattern + rank
+        pending.append((work, tensor, expected, (call, kind)))
+        # Each rank lets a different number of calls pile up.
+        while len(pending) > (3 + 7 * rank if call < calls - 50 else 0):
+            work, tensor, expected, label = pending.pop(0)
+            work.wait()
+            assert torch.equal(tensor, expected.float()), label
+
+
+def test_thousands_of_mixed_calls_in_flight():
+    run_ranks(stress, 4, 3000)
+
+
+def test_mixed_calls_in_flight_on_uneven_hosts():
+    run_on_hosts(stress, [3, 1], 2000)
