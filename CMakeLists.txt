@@ -36,6 +36,7 @@ set_target_properties(cgx PROPERTIES UNITY_BUILD "${CGX_UNITY}" UNITY_BUILD_BATC
 
 add_subdirectory(environments)
 add_subdirectory(ops)
+add_subdirectory(strategy)
 
 cgx_add_test_directories()
 include(cmake/package.cmake)

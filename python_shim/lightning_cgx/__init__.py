@@ -1,8 +1,24 @@
 """Compressed gradients and a launch that works anywhere, for PyTorch Lightning."""
 
-from lightning_cgx import _library
+import importlib as _importlib
+import typing as _typing
+
+from lightning_cgx import _backend, _library
+from lightning_cgx._collectives import all_reduce
+from lightning_cgx._hook import register_hook
 from lightning_cgx._library import library_path
 
-_library.load()
+if _typing.TYPE_CHECKING:
+    from lightning_cgx._pytorch import CgxEnvironment, CgxStrategy
 
-__all__ = ["library_path"]
+__all__ = ["CgxEnvironment", "CgxStrategy", "all_reduce", "library_path", "register_hook"]
+
+_library.load()
+_backend.register()
+
+
+def __getattr__(name: str) -> _typing.Any:
+    # Importing Lightning takes seconds, and plain PyTorch users need not have it.
+    if name in ("CgxEnvironment", "CgxStrategy"):
+        return getattr(_importlib.import_module("lightning_cgx._pytorch"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

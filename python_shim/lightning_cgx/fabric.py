@@ -4,6 +4,7 @@ from lightning.fabric.plugins.environments import ClusterEnvironment
 from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
 
+from lightning_cgx._lightning.compression import FabricCompression
 from lightning_cgx._lightning.environment import Environment
 from lightning_cgx._lightning.launch import FabricLaunch, SelfLaunch
 
@@ -18,7 +19,7 @@ class _ScriptLauncher(SelfLaunch, _SubprocessScriptLauncher):
     pass
 
 
-class CgxStrategy(FabricLaunch, DDPStrategy):
+class CgxStrategy(FabricCompression, FabricLaunch, DDPStrategy):
     """Data-parallel training that compresses gradients and starts correctly under any launcher."""
 
     _environment_class = CgxEnvironment

@@ -4,6 +4,7 @@ from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
 
+from lightning_cgx._lightning.compression import TrainerCompression
 from lightning_cgx._lightning.environment import Environment
 from lightning_cgx._lightning.launch import SelfLaunch, TrainerLaunch
 
@@ -19,7 +20,7 @@ class _ScriptLauncher(SelfLaunch, _SubprocessScriptLauncher):
     pass
 
 
-class CgxStrategy(TrainerLaunch, DDPStrategy):
+class CgxStrategy(TrainerCompression, TrainerLaunch, DDPStrategy):
     """Data-parallel training that compresses gradients and starts correctly under any launcher."""
 
     _environment_class = CgxEnvironment

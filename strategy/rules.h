@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/codec/settings.h"
+
+namespace cgx::strategy {
+
+// Decides how each parameter's gradient is packed. Bad arguments throw std::invalid_argument.
+class Rules {
+ public:
+  struct Arguments {
+    std::optional<std::int64_t> bits;
+    std::string codec;
+    std::optional<std::int64_t> block_size;
+    std::int64_t layer_min_size = 0;
+    std::vector<std::string> patterns;
+    std::vector<std::int64_t> pattern_bits;
+  };
+
+  // Absent arguments come from the CGX_ variables, and then from the defaults.
+  explicit Rules(const Arguments& arguments);
+
+  // The first pattern that matches wins, even for a parameter that is small or 1-D.
+  codec::Settings settings_for(const std::string& name, std::int64_t dimensions, std::int64_t numel) const;
+
+  // Refuses a pattern that matches none of the model's parameters.
+  void check_patterns(const std::vector<std::string>& names) const;
+
+ private:
+  struct Rule {
+    std::string pattern;
+    codec::Settings settings;
+  };
+
+  codec::Settings default_;
+  std::int64_t layer_min_size_;
+  std::vector<Rule> rules_;
+};
+
+}  // namespace cgx::strategy
