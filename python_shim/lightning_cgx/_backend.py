@@ -1,14 +1,12 @@
 """Registers the ``cgx`` backend with torch.distributed."""
 
-import atexit
-import signal
-import sys
-import threading
 import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from lightning_cgx import _ending
 
 NAME = "cgx"
 
@@ -20,15 +18,12 @@ def register() -> None:
     """Also the ``torch.distributed.backends`` entry point, by which torch finds the backend unaided."""
     if NAME not in dist.Backend.backend_list:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-        atexit.register(_shut_down)
+        _ending.shut_down_at_exit()
 
 
 def _create(options: Any, _backend_options: object) -> Any:
     _warn_about_variables()
-    if threading.current_thread() is threading.main_thread() and (
-        signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    ):
-        torch.ops.cgx._count_interrupts()
+    _ending.watch_for_interrupts()
 
     store, rank, size = options.store, options.group_rank, options.group_size
     carrier, result = dist.ProcessGroup(store, rank, size), dist.ProcessGroup(store, rank, size)
@@ -50,10 +45,3 @@ def _warn_about_variables() -> None:
         if message not in _warned:
             _warned.add(message)
             warnings.warn(message, stacklevel=2)
-
-
-def _shut_down() -> None:
-    """Ends the groups while their threads can still take the GIL."""
-    error = getattr(sys, "last_value", None)
-    failed = error is not None and dist.is_initialized() and not hasattr(sys, "ps1")
-    torch.ops.cgx._shut_down_groups(f"{type(error).__name__}: {error}" if failed else None)
