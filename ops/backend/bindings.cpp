@@ -58,12 +58,12 @@ class NewGroup final : public torch::CustomClassHolder {
                  std::chrono::milliseconds(timeout_ms)} {
     with_torch_errors(CompressionVariables::read);
     control::Roster roster = roster_of(*carrier_, std::move(name), std::move(ranks));
-    order_ = registry::prepare(roster);
+    process_ = registry::prepare(roster);
     const std::string group = roster.describe_group();
     TorchStore store(carrier_->getStore());
     try {
       meeting_ = control::meet(store, std::move(roster), group + " and " + setting_.config.describe(),
-                               setting_.timeout);
+                               setting_.timeout, *process_);
     } catch (const std::exception& error) {
       throw c10::DistBackendError("cgx: cannot create " + group + ": " + message_of(error));
     }
@@ -75,7 +75,7 @@ class NewGroup final : public torch::CustomClassHolder {
   // Takes Gloo from the carrier and puts the cgx backend in `result`.
   void finish(ProcessGroupPtr result) {
     auto group =
-        std::make_shared<Group>(std::move(meeting_), setting_, carrier_->getBackend(at::kCPU), order_);
+        std::make_shared<Group>(std::move(meeting_), setting_, carrier_->getBackend(at::kCPU), process_);
     if (setting_.config.wants_mpi() && group->roster().is_default) group->start_mpi();
     registry::add(group);
     result->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM,
@@ -85,7 +85,7 @@ class NewGroup final : public torch::CustomClassHolder {
  private:
   const ProcessGroupPtr carrier_;
   const Group::Setting setting_;
-  std::shared_ptr<control::CallOrder> order_;
+  std::shared_ptr<control::Process> process_;
   control::Meeting meeting_;
 };
 
@@ -122,6 +122,7 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def("_variable_warnings", [] { return with_torch_errors(variable_warnings); });
   library.def("_count_interrupts", control::count_interrupts);
   library.def("_keep_plain_calls_exact", registry::keep_plain_calls_exact);
+  library.def("_check_members", registry::check_members);
   library.def("_shut_down_groups", registry::shut_down_all);
 }
 

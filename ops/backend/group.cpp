@@ -29,10 +29,10 @@ at::Device device_of(const Operation& operation) {
 }  // namespace
 
 Group::Group(control::Meeting meeting, const Setting& setting, c10::intrusive_ptr<c10d::Backend> gloo,
-             std::shared_ptr<control::CallOrder> order)
+             std::shared_ptr<control::Process> process)
     : setting_(setting),
       monitor_(std::make_shared<control::Monitor>(
-          std::move(meeting.roster), std::move(meeting.sockets), std::move(order),
+          std::move(meeting.roster), std::move(meeting.sockets), std::move(process),
           control::Monitor::Options{setting.config.check_agreement, setting.config.liveness_timeout})),
       one_host_(roster().hosts().size() == 1),
       timeout_(setting.timeout),

@@ -35,7 +35,7 @@ class Group {
   };
 
   Group(control::Meeting meeting, const Setting& setting, c10::intrusive_ptr<c10d::Backend> gloo,
-        std::shared_ptr<control::CallOrder> order);
+        std::shared_ptr<control::Process> process);
   ~Group();
 
   const control::Roster& roster() const { return monitor_->roster(); }

@@ -11,7 +11,7 @@ struct State {
   pid_t process = getpid();
   std::mutex mutex;
   std::map<std::string, std::shared_ptr<Group>> groups;
-  std::shared_ptr<control::CallOrder> order;
+  std::shared_ptr<control::Process> order;
   std::atomic<bool> plain_calls_are_exact = false;
 };
 
@@ -24,7 +24,7 @@ State& state() {
 
 }  // namespace
 
-std::shared_ptr<control::CallOrder> prepare(const control::Roster& roster) {
+std::shared_ptr<control::Process> prepare(const control::Roster& roster) {
   if (roster.is_default) {
     shut_down_all(std::nullopt);
     state().plain_calls_are_exact = false;
@@ -32,8 +32,16 @@ std::shared_ptr<control::CallOrder> prepare(const control::Roster& roster) {
     shut_down(replaced);
   }
   const std::scoped_lock lock(state().mutex);
-  if (state().groups.empty()) state().order = std::make_shared<control::CallOrder>();
+  if (state().groups.empty()) state().order = std::make_shared<control::Process>();
   return state().order;
+}
+
+void check_members(const std::vector<std::int64_t>& /*ranks*/) {
+  std::unique_lock lock(state().mutex);
+  const std::shared_ptr<control::Process> process = state().order;
+  lock.unlock();
+  if (!process || process->first_fault().empty()) return;
+  throw c10::DistBackendError("cgx: cannot create a group: " + process->first_fault());
 }
 
 void add(std::shared_ptr<Group> group) {

@@ -11,7 +11,10 @@
 namespace cgx::backend::registry {
 
 // Before a group is made: shuts down what it replaces, and returns the order that its calls will join.
-std::shared_ptr<control::CallOrder> prepare(const control::Roster& roster);
+std::shared_ptr<control::Process> prepare(const control::Roster& roster);
+
+// While a group of these global ranks is being made: throws if that can no longer succeed.
+void check_members(const std::vector<std::int64_t>& ranks);
 
 void add(std::shared_ptr<Group> group);
 void shut_down(const std::shared_ptr<Group>& group);

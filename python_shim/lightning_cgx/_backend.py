@@ -1,5 +1,6 @@
 """Registers the ``cgx`` backend with torch.distributed."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -27,14 +28,16 @@ def _create(options: Any, _backend_options: object) -> Any:
 
     store, rank, size = options.store, options.group_rank, options.group_size
     carrier, result = dist.ProcessGroup(store, rank, size), dist.ProcessGroup(store, rank, size)
-    group = torch.classes.cgx._NewGroup(
+    watched = functools.partial(_ending.run_watched, options.global_ranks_in_group)
+    group = watched(
+        torch.classes.cgx._NewGroup,
         carrier.boxed(),
         options.group_id,
         options.global_ranks_in_group,
         dist.get_world_size() if dist.is_initialized() else size,
         round(options.timeout.total_seconds() * 1000),
     )
-    gloo = dist.ProcessGroupGloo(dist.PrefixStore(group.nonce(), store), rank, size, options.timeout)
+    gloo = watched(dist.ProcessGroupGloo, dist.PrefixStore(group.nonce(), store), rank, size, options.timeout)
     carrier._register_backend(_CPU, dist.ProcessGroup.BackendType.GLOO, gloo)
     group.finish(result.boxed())
     return result._get_backend(_CPU)

@@ -1,9 +1,15 @@
-"""Tells the process groups of what ends a Python program: Ctrl-C, an uncaught error and the exit itself."""
+"""Ends waits and process groups on what ends a program: Ctrl-C, a lost rank, an uncaught error, the exit."""
 
 import atexit
+import functools
+import multiprocessing.util
+import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,8 +27,41 @@ def watch_for_interrupts() -> None:
         torch.ops.cgx._count_interrupts()
 
 
+def run_watched(ranks: list[int], step: Callable[..., Any], *arguments: Any) -> Any:
+    """Takes a step in making a group of `ranks`, and gives up if one of them or the store's host is lost.
+
+    torch's store and Gloo's constructor cannot be interrupted, so the step gets a thread to be stuck on.
+    """
+    _shut_down_when_child_ends(os.getpid())
+    outcome: futures.Future[Any] = futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(step(*arguments))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="cgx-new-group", daemon=True)
+    thread.start()
+    try:
+        while not futures.wait([outcome], 0.2).done:
+            torch.ops.cgx._check_members(ranks)
+        return outcome.result()
+    finally:
+        thread.join(1)
+
+
+@functools.cache
+def _shut_down_when_child_ends(_process: int) -> None:
+    """multiprocessing's forked children skip atexit."""
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _shut_down, exitpriority=0)
+
+
 def _shut_down() -> None:
     """Ends the groups while their threads can still take the GIL."""
-    error = getattr(sys, "last_value", None)
+    error = sys.exc_info()[1] if multiprocessing.parent_process() else getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit) and not error.code:
+        error = None
     failed = error is not None and dist.is_initialized() and not hasattr(sys, "ps1")
-    torch.ops.cgx._shut_down_groups(f"{type(error).__name__}: {error}" if failed else None)
+    torch.ops.cgx._shut_down_groups(f"{type(error).__name__}: {error}".removesuffix(": ") if failed else None)

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/backend/control/call_order.h"
+#include "ops/backend/control/process.h"
 
 namespace cgx::control {
 namespace {
@@ -13,7 +13,7 @@ constexpr const char* kOrderAdvice =
     "\nEvery rank must create its groups, and call on them, in the same order";
 
 bool comparable(std::uint64_t position, std::uint64_t other) {
-  return position != CallOrder::kUnordered && other != CallOrder::kUnordered;
+  return position != Process::kUnordered && other != Process::kUnordered;
 }
 
 }  // namespace

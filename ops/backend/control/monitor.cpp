@@ -35,10 +35,10 @@ Monitor::Watch::~Watch() {
   monitor_.watched_.erase(entry_);
 }
 
-Monitor::Monitor(Roster roster, std::vector<Socket> sockets, std::shared_ptr<CallOrder> order,
+Monitor::Monitor(Roster roster, std::vector<Socket> sockets, std::shared_ptr<Process> process,
                  Options options)
     : roster_(std::move(roster)),
-      order_(std::move(order)),
+      process_(std::move(process)),
       options_(options),
       mesh_(std::move(sockets)),
       ledger_(roster_),
@@ -53,7 +53,7 @@ void Monitor::leave() {
   {
     const Lock lock(mutex_);
     if (std::exchange(leaving_, true)) return;
-    send_to_all({.kind = Kind::kGoodbye, .calls = calls_, .text = order_->first_fault()});
+    send_to_all({.kind = Kind::kGoodbye, .calls = calls_, .text = process_->first_fault()});
   }
   mesh_.wake();
   if (thread_.joinable()) thread_.join();
@@ -68,7 +68,7 @@ std::uint64_t Monitor::announce(const Call& call) {
   throw_if_broken(lock, call.text);
   ++calls_;
   if (options_.check_agreement) {
-    std::vector<std::uint64_t> positions = order_->record(roster_, call.text);
+    std::vector<std::uint64_t> positions = process_->record(roster_, call.text);
     Note note{.kind = Kind::kCall, .calls = calls_, .fingerprint = call.fingerprint, .text = call.text};
     for (int peer = 0; peer < roster_.size(); ++peer) {
       note.position = positions[peer];
@@ -129,7 +129,7 @@ void Monitor::throw_if_broken(const Lock& /*lock*/, const std::string& call) con
 void Monitor::break_group(const std::optional<std::string>& cause) {
   if (!cause || fault_) return;
   fault_ = printable(*cause);
-  order_->record_fault(*fault_);
+  process_->record_fault(*fault_);
   send_to_all({.kind = Kind::kFault, .text = *fault_});
   changed_.notify_all();
   mesh_.wake();
@@ -201,9 +201,9 @@ void Monitor::tick() {
   if (fault_) return;
   if (now_ >= next_heartbeat_) {
     next_heartbeat_ = now_ + std::min<Liveness::Time>(options_.liveness_timeout / 5, 1s);
-    Note heartbeat{.kind = Kind::kHeartbeat, .calls = calls_, .text = order_->latest_call()};
+    Note heartbeat{.kind = Kind::kHeartbeat, .calls = calls_, .text = process_->latest_call()};
     for (int peer = 0; peer < roster_.size(); ++peer) {
-      heartbeat.position = order_->position(roster_.members[peer].global_rank);
+      heartbeat.position = process_->position(roster_.members[peer].global_rank);
       if (!mesh_.has_backlog(peer)) mesh_.send(peer, heartbeat);
     }
   }

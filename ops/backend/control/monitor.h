@@ -12,10 +12,10 @@
 #include <string>
 #include <thread>
 
-#include "ops/backend/control/call_order.h"
 #include "ops/backend/control/ledger.h"
 #include "ops/backend/control/liveness.h"
 #include "ops/backend/control/mesh.h"
+#include "ops/backend/control/process.h"
 
 namespace cgx::control {
 
@@ -60,7 +60,7 @@ class Monitor {
     std::list<Watched>::iterator entry_;
   };
 
-  Monitor(Roster roster, std::vector<Socket> sockets, std::shared_ptr<CallOrder> order, Options options);
+  Monitor(Roster roster, std::vector<Socket> sockets, std::shared_ptr<Process> process, Options options);
   ~Monitor() { leave(); }
 
   // `on_fault` must make every wait of the group throw. It runs once, on the monitor's thread.
@@ -100,7 +100,7 @@ class Monitor {
   void throw_if_broken(const Lock& lock, const std::string& call) const;
 
   const Roster roster_;
-  const std::shared_ptr<CallOrder> order_;
+  const std::shared_ptr<Process> process_;
   const Options options_;
   std::function<void()> on_fault_;
 

@@ -22,7 +22,7 @@ struct Note {
 
   Kind kind = Kind::kHeartbeat;
   std::uint64_t calls = 0;
-  std::uint64_t position = 0;  // see CallOrder
+  std::uint64_t position = 0;  // see Process
   std::uint64_t fingerprint = 0;
   std::int64_t sent = 0;  // values for the receiver and expected from it, in an all-to-all
   std::int64_t expected = 0;

@@ -196,7 +196,8 @@ class Rendezvous {
 
 }  // namespace
 
-Meeting meet(Store& store, Roster roster, const std::string& terms, milliseconds timeout) {
+Meeting meet(Store& store, Roster roster, const std::string& terms, milliseconds timeout,
+             Process& /*process*/) {
   return Rendezvous(store, std::move(roster), timeout).run(terms);
 }
 

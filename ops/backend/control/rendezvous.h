@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/backend/control/process.h"
 #include "ops/backend/control/roster.h"
 #include "ops/backend/control/socket.h"
 
@@ -27,6 +28,7 @@ struct Meeting {
 
 // Introduces the members of a new group to each other. They must all bring the same `terms`. Throws
 // std::runtime_error with the rank at fault. No port stays open and nothing stays in the store.
-Meeting meet(Store& store, Roster roster, const std::string& terms, std::chrono::milliseconds timeout);
+Meeting meet(Store& store, Roster roster, const std::string& terms, std::chrono::milliseconds timeout,
+             Process& process);
 
 }  // namespace cgx::control

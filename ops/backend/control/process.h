@@ -17,7 +17,7 @@ namespace cgx::control {
 // Groups are named by the order of their creation. Ranks that create two groups in different orders agree on
 // every call within each, and still sum the wrong tensors; the only sign is that they use the groups in
 // different orders. So a call's position, for a peer, counts the calls on all the groups shared with it.
-class CallOrder {
+class Process {
  public:
   // The position of any call once there is no one order to compare: after a call from a second thread, or
   // after a fault.

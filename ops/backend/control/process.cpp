@@ -1,8 +1,8 @@
-#include "ops/backend/control/call_order.h"
+#include "ops/backend/control/process.h"
 
 namespace cgx::control {
 
-std::vector<std::uint64_t> CallOrder::record(const Roster& roster, const std::string& call) {
+std::vector<std::uint64_t> Process::record(const Roster& roster, const std::string& call) {
   const std::scoped_lock lock(mutex_);
   if (!thread_) thread_ = std::this_thread::get_id();
   ordered_ = ordered_ && thread_ == std::this_thread::get_id();
@@ -16,24 +16,24 @@ std::vector<std::uint64_t> CallOrder::record(const Roster& roster, const std::st
   return positions;
 }
 
-void CallOrder::record_fault(const std::string& cause) {
+void Process::record_fault(const std::string& cause) {
   const std::scoped_lock lock(mutex_);
   ordered_ = false;
   if (first_fault_.empty()) first_fault_ = cause;
 }
 
-std::uint64_t CallOrder::position(int global_rank) const {
+std::uint64_t Process::position(int global_rank) const {
   const std::scoped_lock lock(mutex_);
   if (!ordered_) return kUnordered;
   return global_rank < std::ssize(counts_) ? counts_[global_rank] : 0;
 }
 
-std::string CallOrder::latest_call() const {
+std::string Process::latest_call() const {
   const std::scoped_lock lock(mutex_);
   return latest_call_;
 }
 
-std::string CallOrder::first_fault() const {
+std::string Process::first_fault() const {
   const std::scoped_lock lock(mutex_);
   return first_fault_;
 }
