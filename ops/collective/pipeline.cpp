@@ -60,7 +60,8 @@ SegmentLimits Pipeline::fit(const Topology& topology, SegmentLimits wanted, std:
   const auto scaled = [scale](std::int64_t bytes) {
     return static_cast<std::int64_t>(scale * static_cast<double>(bytes));
   };
-  return {std::max(scaled(wanted.raw_bytes), kOneBlock.raw_bytes),
+  // Only neighbours exchange raw values. Without any, the raw size costs no memory.
+  return {std::max(topology.is_flat() ? wanted.raw_bytes : scaled(wanted.raw_bytes), kOneBlock.raw_bytes),
           std::max(scaled(wanted.packed_bytes), kOneBlock.packed_bytes)};
 }
 
