@@ -1,0 +1,31 @@
+"""Makes the Gloo backend that a cgx group sends through."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+
+def make_gloo(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    with _new_threads_do_not_preempt():
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+@contextlib.contextmanager
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """Gloo's I/O thread spins while a sender holds the connection's lock. If cores are short and it has
+    preempted that sender, it spins for a whole time slice. A SCHED_BATCH thread waits for its turn instead.
+    """
+    changed = False
+    with contextlib.suppress(OSError):  # some sandboxes forbid these calls, which costs only speed
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
