@@ -191,10 +191,7 @@ class Environment : public torch::CustomClassHolder {
     return devices;
   }
 
-  bool can_requeue() const {
-    return problem_.empty() && (launch_.launcher == "slurm" || launch_.launcher == "self") &&
-           in_slurm_step(variables_);
-  }
+  bool can_requeue() const { return problem_.empty() && environments::can_requeue(launch_, variables_); }
 
   Texts for_self_launch() const { return to_dict(self_launch_variables(checked_launch())); }
   Texts for_interface() const { return to_dict(interface_variables(variables_, meeting_->interface)); }
@@ -215,11 +212,14 @@ class Environment : public torch::CustomClassHolder {
     appointment.self =
         introduce(*launch, request_, variables_, {std::move(uuids), {chosen.begin(), chosen.end()}});
     if (problem_.empty()) problem_ = appointment.self.problem;
+    const bool nobody_to_tell = launch->starts_others && launch->local_size == launch->world_size;
+    if (!problem_.empty() && nobody_to_tell) throw Refusal(problem_);
     appointment.self.problem = problem_;
     appointment.timeout = problem_.empty() ? duration(timeout) : std::min(duration(timeout), kFarewell);
     appointment.settle = duration(launch->ranks_set_by_hand && !group ? settle : 0);
     appointment.stores = {TorchStore::serve, TorchStore::connect};
-    if (group) appointment.group_store = std::make_shared<TorchStore>((*group)->getStore());
+    // A connection of our own: a wait blocks every other user of the one that it is made on.
+    if (group) appointment.group_store = std::make_shared<TorchStore>((*group)->getStore()->clone());
     task_.emplace(
         [appointment, meeting = meeting_](Task::Context& context) { *meeting = meet(appointment, context); });
   }

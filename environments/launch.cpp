@@ -174,6 +174,7 @@ Venue choose_venue(const Launch& launch, const Clues& clues, const Variables& va
     venue.on_main_host = venue.loopback_only = true;
   } else if (!clues.hosts.empty()) {
     venue.addresses = {clues.hosts[0]};
+    venue.stand_in = clues.likely_main_address;
     venue.on_main_host = clues.on_main_host;
   }
 

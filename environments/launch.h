@@ -25,6 +25,7 @@ struct Request {
 // Where the processes of a job meet: at a store, which the first process of the main host serves.
 struct Venue {
   std::vector<std::string> addresses;  // of the main host, best first; empty if nothing tells
+  std::string stand_in;                // tried while none of those resolves
   int port = 0;                        // 0 if a self-launch has yet to choose one
   std::optional<bool> on_main_host;    // unset: find out from the address
   bool loopback_only = false;
@@ -62,7 +63,7 @@ void check_launcher_name(const std::string& name);
 // The variables that make processes part of a launch with `starts_others`, all but LOCAL_RANK.
 Variables::Map self_launch_variables(const Launch& launch);
 
-// Whether the process belongs to a Slurm step that can be requeued.
-bool in_slurm_step(const Variables& variables);
+// Whether Slurm's warning signal would reach every process of the launch, and only once.
+bool can_requeue(const Launch& launch, const Variables& variables);
 
 }  // namespace cgx::environments

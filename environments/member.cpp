@@ -20,10 +20,12 @@ std::vector<int> first_numbers(std::size_t count) {
   return numbers;
 }
 
-std::vector<int> usable_gpus(const Request& request, const Devices& devices) {
+std::vector<int> usable_gpus(const Launch& launch, const Request& request, const Devices& devices) {
   const int visible = static_cast<int>(devices.uuids.size());
   if (visible == 0) return {};
-  if (std::ranges::any_of(devices.chosen, [&](int index) { return index >= visible; })) {
+  // Lightning checks `devices` against the visible GPUs, except where torchrun shows each process one.
+  const bool is_virtual = visible == 1 && launch.launcher == "torchrun";
+  if (!is_virtual && std::ranges::any_of(devices.chosen, [&](int index) { return index >= visible; })) {
     throw Refusal("devices=", devices.chosen.size(), " asks for more than the ", count_of(visible, "GPU"),
                   " that this process sees, which Lightning rejects. Leave `devices` out.");
   }
@@ -33,7 +35,8 @@ std::vector<int> usable_gpus(const Request& request, const Devices& devices) {
                   count_of(visible, "GPU"), ". It counts from 0 among the visible ones.");
   }
   // A count gives way to the launcher's. A list, as in devices=[2, 3], is kept.
-  return devices.chosen == first_numbers(devices.chosen.size()) ? first_numbers(visible) : devices.chosen;
+  const bool is_count = devices.chosen == first_numbers(devices.chosen.size());
+  return is_count || is_virtual ? first_numbers(visible) : devices.chosen;
 }
 
 }  // namespace
@@ -52,7 +55,8 @@ Member introduce(const Launch& launch, const Request& request, const Variables& 
   self.machine = trim(read_file("/proc/sys/kernel/random/boot_id"));
   try {
     const auto names = name_gpus(variables, devices.uuids, launch.rank);
-    for (const int index : usable_gpus(request, devices)) self.gpus.push_back({index, names.at(index)});
+    for (const int index : usable_gpus(launch, request, devices))
+      self.gpus.push_back({index, names.at(index)});
   } catch (const Refusal& refusal) {
     self.problem = refusal.what();
   }

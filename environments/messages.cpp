@@ -64,8 +64,7 @@ class Parser {
     if (condition) return;
     throw Refusal(
         "The roll call's store holds bytes that this version of lightning-cgx did not write. Install the "
-        "same "
-        "version on every host, and give this job its own MASTER_PORT.");
+        "same version on every host, and give this job its own MASTER_PORT.");
   }
 
  private:

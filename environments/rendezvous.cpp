@@ -39,6 +39,12 @@ class History {
     return servers_.contains(key(launch));
   }
 
+  bool serves_any() {
+    const std::lock_guard lock(mutex_);
+    return std::ranges::any_of(
+        servers_, [](const auto& entry) { return entry.second && entry.first.starts_with(process()); });
+  }
+
   void add(const Launch& launch, std::shared_ptr<Store> server) {
     const std::lock_guard lock(mutex_);
     servers_.emplace(key(launch), std::move(server));
@@ -46,9 +52,8 @@ class History {
 
  private:
   // A forked child inherits the entries, but not the threads that serve them.
-  static std::string key(const Launch& launch) {
-    return join(getpid(), " ", launch.venue.port, " ", launch.job);
-  }
+  static std::string process() { return join(getpid(), " "); }
+  static std::string key(const Launch& launch) { return join(process(), launch.venue.port, " ", launch.job); }
 
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Store>> servers_;
@@ -95,7 +100,7 @@ class Rendezvous {
   // Returns an address at which something accepts connections.
   std::string find_store() {
     Reminder reminder;
-    for (Duration pause = 10ms;; pause = std::min<Duration>(pause * 3 / 2, 500ms)) {
+    for (Duration pause = 10ms;; pause = std::min<Duration>(pause * 3 / 2, 200ms)) {
       std::vector<std::string> addresses;
       for (const auto& host : venue_.addresses) {
         for (auto& address : resolve(host)) addresses.push_back(std::move(address));
@@ -111,6 +116,7 @@ class Rendezvous {
         if (error == 0) return address;
         obstacle = join(address, ": ", std::generic_category().message(error));
       }
+      if (addresses.empty() && knock(venue_.stand_in, venue_.port) == 0) return venue_.stand_in;
       if (Clock::now() >= deadline_) throw nobody_answers(obstacle, is_here);
       if (reminder.is_due() && launch_.local_rank <= 0) {
         context_.log(
@@ -194,7 +200,7 @@ class Rendezvous {
     options.timeout = appointment_.timeout;
     options.settle = appointment_.settle;
     options.store_is_reused = store_is_reused;
-    options.serves_store = server_ != nullptr;
+    options.serves_store = server_ || (store_is_reused && History::instance().serves_any());
     options.hosts = launch_.hosts;
     options.advice = launch_.advice;
     options.log = [&](const std::string& line) { context_.log(line); };

@@ -28,10 +28,10 @@ class RollCall {
       Layout layout = decode_verdict(report());
       check_own_seat(layout);
       confirm(layout);
-      leave(false);
+      leave(nullptr);
       return {std::move(layout), prefix_ + "group"};
-    } catch (const Refusal&) {
-      leave(true);
+    } catch (const Refusal& refusal) {
+      leave(&refusal);
       throw;
     }
   }
@@ -172,7 +172,8 @@ class RollCall {
 
   // The store dies with the process that serves it, and the door closes with its keeper. So those two stay
   // until the others have the verdict, even others that have yet to arrive.
-  void leave(bool refused) {
+  void leave(const Refusal* refusal) {
+    const bool refused = refusal != nullptr;
     const auto patience = std::min<Duration>(gave_up_ ? 2s : kLinger, options_.timeout);
     options_.expect(patience + options_.settle);
     try {
@@ -180,10 +181,15 @@ class RollCall {
       if (!options_.serves_store && !keeps_door_) return;
       if (refused && !gave_up_) options_.sleep(options_.settle);
       const std::int64_t expected = refused ? expected_after_refusal() : self_.world_size;
-      poll(Clock::now() + patience, [&] {
+      const auto all_left = [&] {
         if (refused) keep_door();
         return store_.add(key("departures"), 0) >= expected;
-      });
+      };
+      const auto end = Clock::now() + patience;
+      if (refused && !gave_up_ && !poll(std::min(end, Clock::now() + 2s), all_left)) {
+        options_.log(join("Staying a moment to tell those that have yet to arrive: ", refusal->what()));
+      }
+      poll(end, all_left);
     } catch (const StoreLost&) {
       // The verdict stands: whoever served the store has left with it.
     }

@@ -12,11 +12,9 @@ namespace cgx::environments {
 // The roll call has no leader, so it can name any rank that is absent, rank 0 too.
 //
 // 1. Each process appends itself to the list of members and claims its rank. One that finds its rank taken,
-// or
-//    disagrees with the first to arrive, refuses for everybody at once.
+//    or disagrees with the first to arrive, refuses for everybody at once.
 // 2. The last to arrive reads the list and publishes the verdict. If the deadline comes first, whoever
-// notices
-//    publishes who is absent. Only the first verdict counts.
+//    notices publishes who is absent. Only the first verdict counts.
 // 3. Each process confirms the verdict, which shows that none has died while it waited.
 //
 // Apart from the verdict, which everybody reads, and the list, which one process reads, a process moves a

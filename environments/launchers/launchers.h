@@ -22,6 +22,7 @@ struct Clues {
   std::vector<std::string> hosts;         // the main host first
   std::vector<std::string> unused_hosts;  // of the allocation, but not of this launch
   std::optional<bool> on_main_host;
+  std::string likely_main_address;
   std::optional<int> port;
   std::optional<int> ignored_port;  // a MASTER_PORT that is known not to be the user's choice
   std::string advice;
@@ -50,6 +51,9 @@ Allocation lsf_allocation(const Variables& variables);
 
 // Completes the clues of an MPI launcher, which names no hosts itself, from the scheduler around it.
 Clues within_allocation(Clues clues, const Variables& variables);
+
+// Whether srun started this process, or a script that did. An interactive shell does not count.
+bool in_slurm_step(const Variables& variables);
 
 // Throws a Refusal if a batch script that asked for several tasks or nodes runs this process by itself.
 void check_srun_not_forgotten(const Variables& variables);

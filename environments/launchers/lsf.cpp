@@ -48,12 +48,11 @@ std::optional<Clues> read_blaunch(const Variables& variables, const Request& /*r
   Clues clues;
   clues.job = allocation.job;
   clues.rank = *task - 1;
-  clues.world_size = variables.count("LSB_DJOB_NUMPROC");
+  // Slots are processors, so their number is only a guess at the number of tasks.
+  clues.world_size = variables.count(variables.count("WORLD_SIZE") > 1 ? "WORLD_SIZE" : "LSB_DJOB_NUMPROC");
   clues.hosts = allocation.hosts;
   if (!clues.hosts.empty()) clues.num_nodes = clues.hosts.size();
-  clues.advice =
-      "Every slot of the LSF job was taken to run one task. If blaunch starts fewer, pass "
-      "CgxEnvironment(world_size=...).";
+  clues.advice = "If blaunch starts fewer tasks than the LSF job has slots, export WORLD_SIZE.";
   return clues;
 }
 

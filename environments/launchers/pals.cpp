@@ -2,10 +2,23 @@
 #include "environments/launchers/launchers.h"
 
 namespace cgx::environments {
+namespace {
+
+// On a Cray, Slurm and Flux set PALS's variables for their own tasks, of which they know more.
+bool is_imitated(const Variables& variables) {
+  const auto agrees = [&](std::string_view rank, std::string_view size) {
+    return variables.text(rank) == variables.text("PALS_RANKID") &&
+           (!variables.has("PMI_SIZE") || variables.text(size) == variables.text("PMI_SIZE"));
+  };
+  return agrees("FLUX_TASK_RANK", "FLUX_JOB_SIZE") ||
+         (in_slurm_step(variables) && agrees("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"));
+}
+
+}  // namespace
 
 // Cray's mpiexec, usually under PBS.
-std::optional<Clues> read_pals(const Variables& variables, const Request& /*request*/) {
-  if (!variables.has("PALS_RANKID")) return std::nullopt;
+std::optional<Clues> read_pals(const Variables& variables, const Request& request) {
+  if (!variables.has("PALS_RANKID") || (!request.launcher && is_imitated(variables))) return std::nullopt;
   Clues clues;
   clues.job = "PALS " + variables.text("PALS_APID").value_or("job");
   clues.rank = variables.index("PALS_RANKID");

@@ -50,6 +50,10 @@ bool typed_in_shell(const Variables& variables) {
          std::all_of(words.begin() + 1, words.end(), [](const auto& word) { return word.starts_with('-'); });
 }
 
+bool in_batch_script(const Variables& variables) {
+  return variables.has("SLURM_PROCID") && !step_id(variables);
+}
+
 // Counts that are packed as in "2(x3),1".
 std::vector<int> tasks_per_node(const Variables& variables) {
   constexpr std::string_view kName = "SLURM_STEP_TASKS_PER_NODE";
@@ -106,6 +110,9 @@ std::optional<Clues> read_slurm(const Variables& variables, const Request& reque
   if (const auto node = variables.text("SLURMD_NODENAME"); node && std::ranges::binary_search(used, *node)) {
     clues.on_main_host = *node == clues.hosts[0];
   }
+  // A node's name need not resolve. In a batch job srun runs on the first node, and tells its address.
+  if (clues.unused_hosts.empty())
+    clues.likely_main_address = variables.text("SLURM_LAUNCH_NODE_IPADDR").value_or("");
 
   // Not a hash: neighbouring jobs, steps and array tasks are then certain to differ.
   clues.port = 15000 + (job * 97 + step) % 14000;
@@ -120,9 +127,15 @@ Allocation slurm_allocation(const Variables& variables) {
           hosts_of(variables, variables.first_of({"SLURM_JOB_NODELIST", "SLURM_NODELIST"}))};
 }
 
+bool can_requeue(const Launch& launch, const Variables& variables) {
+  // Without SLURM_NTASKS Lightning would not resume, and the job would start afresh for ever.
+  if (!variables.has("SLURM_NTASKS") || variables.has("TORCHELASTIC_RUN_ID")) return false;
+  if (in_slurm_step(variables)) return launch.launcher == "slurm" || launch.launcher == "self";
+  return in_batch_script(variables) && (launch.launcher == "slurm" || launch.world_size == 1);
+}
+
 void check_srun_not_forgotten(const Variables& variables) {
-  const bool in_batch_script = variables.has("SLURM_PROCID") && !step_id(variables);
-  if (!in_batch_script) return;
+  if (!in_batch_script(variables)) return;
   const int nodes = variables.count(variables.first_of({"SLURM_JOB_NUM_NODES", "SLURM_NNODES"})).value_or(1);
   const int per_node = variables.count("SLURM_NTASKS_PER_NODE").value_or(1);
   const std::int64_t tasks = variables.count("SLURM_NTASKS").value_or(0);

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -121,14 +122,19 @@ class _Launch(_Base):
             self._requested_devices or self.parallel_devices
         )
         self._set_ranks()
-        timeout = min(self._timeout or _roll_call.DEFAULT_TIMEOUT, _roll_call.DEFAULT_TIMEOUT)
-        self._seat = seat = self._own_environment()._call_roll(self._gpus(devices), timeout)
+        self._seat = seat = self._own_environment()._call_roll(self._gpus(devices), self._roll_call_timeout())
         rank_zero_only.rank = seat.global_rank
         # One entry per process of this host, as Lightning expects. Each index is as its own process counts.
         self.parallel_devices = [
             devices[0] if index < 0 else torch.device(devices[0].type, index) for index in seat.local_devices
         ]
         rank_zero_info(seat.summary)
+
+    def _roll_call_timeout(self) -> timedelta:
+        timeout = self._timeout or dist.default_pg_timeout
+        # Before a second Trainer a rank may be late for the same good reasons as before any collective.
+        is_chosen = timeout != dist.default_pg_timeout
+        return timeout if is_chosen or dist.is_initialized() else _roll_call.DEFAULT_TIMEOUT
 
     def _own_environment(self) -> Environment:
         """Returns the environment, or one of ours that gives the same answers."""
@@ -146,7 +152,7 @@ class _Launch(_Base):
         if devices[0].type == "cpu":
             return Gpus()
         chosen = [device.index or 0 for device in devices]
-        count = max(self.accelerator.auto_device_count(), max(chosen) + 1)
+        count = self.accelerator.auto_device_count()
         return Gpus(_roll_call.cuda_uuids(count) if devices[0].type == "cuda" else [""] * count, chosen)
 
     def _make_group(self) -> None:
@@ -159,6 +165,19 @@ class _Launch(_Base):
 
 
 class TrainerLaunch(_Launch):
+    _saved_for_requeue = False
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        self._saved_for_requeue = os.path.basename(filepath).startswith("hpc_ckpt_")
+
+    def barrier(self, name: str | None = None) -> None:
+        # Lightning saves for a requeue inside a signal handler, which interrupts each rank somewhere else. A
+        # barrier there would meet another rank's all-reduce. Only rank 0 writes, and it needs none.
+        skip, self._saved_for_requeue = self._saved_for_requeue and name == "Trainer.save_checkpoint", False
+        if not skip:
+            super().barrier(name)
+
     def set_world_ranks(self) -> None:
         self._settle_ranks(super().set_world_ranks)
 
