@@ -1,0 +1,111 @@
+#include "environments/layout.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+#include <set>
+
+#include "environments/member.h"
+#include "environments/messages.h"
+#include "tests/launch/refusal.h"
+
+namespace cgx::environments {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+struct Process {
+  Variables::Map variables;
+  Devices devices;
+};
+
+// The device of each process of one host, or the refusal.
+std::string devices_of(const std::vector<Process>& processes) {
+  std::vector<Member> members;
+  Launch launch;
+  launch.world_size = std::ssize(processes);
+  for (const Process& process : processes) {
+    members.push_back(introduce(launch, {}, Variables(process.variables), process.devices));
+    ++launch.rank;
+  }
+  std::string devices;
+  const auto refusal = refusal_of([&] {
+    for (const Seat& seat : arrange(members).seats) devices += std::to_string(seat.device);
+  });
+  return devices.empty() ? refusal : devices;
+}
+
+Process seeing(const std::string& list, Variables::Map more = {}) {
+  more["CUDA_VISIBLE_DEVICES"] = list;
+  return {more, {std::vector<std::string>(split(list, ",").size()), {0}}};
+}
+
+TEST(Gpus, SharedOnesGoInOrderAndOwnOnesFirst) {
+  EXPECT_EQ(devices_of({seeing("4, 5,6"), seeing("4,5,6")}), "01");
+  EXPECT_EQ(devices_of({seeing("0,1"), seeing("0,1"), seeing("2,3"), seeing("2,3")}), "0101");
+  EXPECT_EQ(devices_of({seeing("0,1"), seeing("0")}), "10");
+  EXPECT_EQ(devices_of({seeing("MIG-aa"), seeing("MIG-bb")}), "00");
+}
+
+TEST(Gpus, OneGpuIsNeverGivenTwice) {
+  EXPECT_THAT(devices_of({seeing("1"), seeing("1")}), AllOf(HasSubstr("same GPU"), HasSubstr("ranks 0-1")));
+  EXPECT_THAT(devices_of({seeing("GPU-1a2b"), seeing("GPU-1a2b3c4d")}), HasSubstr("same GPU"));
+  EXPECT_THAT(devices_of({seeing("0,1"), seeing("0,1"), seeing("0,1")}), HasSubstr("3 processes for 2 GPUs"));
+  EXPECT_THAT(devices_of({seeing("0"), {}}), HasSubstr("no GPU for rank 1"));
+}
+
+TEST(Gpus, RenumberingByControlGroupsIsSeenThrough) {
+  const auto task = [](const char* gpus) { return seeing("0", {{"SLURM_STEP_GPUS", gpus}}); };
+  EXPECT_EQ(devices_of({task("0"), task("1")}), "00");
+  EXPECT_EQ(devices_of({task("2,3"), task("2,3")}), "00");
+  EXPECT_THAT(devices_of({task("2"), task("2")}), HasSubstr("same GPU"));
+}
+
+TEST(Gpus, TheDriversWordOutranksTheVariables) {
+  const auto with_uuid = [](const char* list, const char* uuid) {
+    return Process{{{"CUDA_VISIBLE_DEVICES", list}}, {{uuid}, {0}}};
+  };
+  EXPECT_EQ(devices_of({with_uuid("0", "GPU-a"), with_uuid("0", "GPU-b")}), "00");
+  EXPECT_EQ(devices_of({with_uuid("MIG-1", "GPU-a"), with_uuid("MIG-2", "GPU-a")}), "00");
+  EXPECT_THAT(devices_of({with_uuid("0", "GPU-a"), with_uuid("1", "GPU-a")}), HasSubstr("same GPU (GPU-a)"));
+}
+
+TEST(Gpus, AListOfDevicesIsKept) {
+  const Process process = {{}, {{"", "", "", ""}, {3, 1}}};
+  EXPECT_EQ(devices_of({process, process}), "31");
+  EXPECT_THAT(devices_of({process, process, process}), HasSubstr("3 processes for 2 GPUs"));
+}
+
+TEST(Layout, AnyPlacementGivesDenseNodesAndLocalRanksInAnyOrderOfArrival) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 300; ++trial) {
+    std::vector<Member> members(1 + random() % 24);
+    for (int rank = 0; Member & member : members) {
+      member.rank = rank++;
+      member.world_size = std::ssize(members);
+      member.local_rank = static_cast<int>(random() % 3) - 1;  // missing, virtual or by chance true
+      member.host = join("n", random() % 3);
+      member.machine = join(random() % 2);
+      for (int index = 0; index < member.world_size; ++index) member.gpus.push_back({index, join(index)});
+      ASSERT_EQ(decode_members(encode(member)), std::vector{member});
+    }
+    const Layout layout = arrange(members);
+    ASSERT_EQ(decode_verdict(encode(layout)), layout);
+    std::set<std::string> machines;
+    for (int node = 0; node < std::ssize(layout.hosts); ++node) {
+      const auto ranks = layout.ranks_on(node);
+      const auto machine_of = [&](int rank) { return members[rank].host + members[rank].machine; };
+      ASSERT_TRUE(machines.insert(machine_of(ranks.at(0))).second);
+      for (int place = 0; place < std::ssize(ranks); ++place) {
+        ASSERT_EQ(layout.seats[ranks[place]], (Seat{node, place, place}));
+        ASSERT_EQ(machine_of(ranks[place]), machine_of(ranks[0]));
+      }
+    }
+    std::ranges::shuffle(members, random);
+    ASSERT_EQ(arrange(members), layout);
+  }
+}
+
+}  // namespace
+}  // namespace cgx::environments
