@@ -66,10 +66,11 @@ def read_launch(arguments: Mapping[str, object]) -> Any:
 
 
 def place_in(launch: Any) -> Place:
-    facts = {**launch.numbers(), **launch.texts(), "local_devices": launch.local_devices()}
+    facts: dict[str, Any] = {**launch.numbers(), **launch.texts(), "local_devices": launch.local_devices()}
     if facts["device_index"] < 0:
         facts["device_index"] = None
-    return Place(**facts | {flag: bool(facts[flag]) for flag in ("starts_others", "needs_mpi")})
+    facts |= {flag: bool(facts[flag]) for flag in ("starts_others", "needs_mpi")}
+    return Place(**facts)
 
 
 def call_roll(launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.5) -> Place:

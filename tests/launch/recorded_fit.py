@@ -105,15 +105,15 @@ def attempt():
 
 
 class Mishap(pl.Callback):
-    """Strikes the first attempt as its second epoch begins, when the other ranks wait in a collective."""
+    """Strikes the first attempt in its second epoch, while the other ranks wait in a collective."""
 
     def __init__(self, kind):
         self.kind = kind
 
-    def on_train_epoch_start(self, trainer, module):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if attempt() > 0 or trainer.current_epoch == 0:
             return
-        if self.kind == "death" and trainer.global_rank == 1:
+        if self.kind == "death" and trainer.global_rank == 1 and batch_idx == 2:
             os.kill(os.getpid(), signal.SIGKILL)
         if self.kind == "requeue" and trainer.is_global_zero:
             time.sleep(0.5)

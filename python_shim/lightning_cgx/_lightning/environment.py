@@ -1,6 +1,5 @@
 """CgxEnvironment, less its base class, which differs between the flavours of Lightning."""
 
-import functools
 import inspect
 import math
 import os
@@ -40,6 +39,7 @@ class Environment:
     # Defaults, which also serve a subclass that does not call __init__.
     _arguments: Mapping[str, object] = MappingProxyType({})
     _timeout: timedelta | None = None
+    _auto_requeue: bool | None = None
     _devices = 1
     _num_nodes = 1
     _counts_are_final = False
@@ -95,10 +95,14 @@ class Environment:
         self._chosen_port = self._place().main_port or self._chosen_port or torch.ops.cgx._free_port()
         return self._chosen_port
 
-    @functools.cached_property
+    @property
     def auto_requeue(self) -> bool:
         """Whether `requeue_signal` makes Lightning save a checkpoint and requeue the Slurm job."""
-        return self._read().can_requeue()
+        return self._read().can_requeue() if self._auto_requeue is None else self._auto_requeue
+
+    @auto_requeue.setter
+    def auto_requeue(self, wanted: bool) -> None:
+        self._auto_requeue = wanted
 
     def world_size(self) -> int:
         return self._place().world_size

@@ -32,6 +32,7 @@ class _Launch(_Base):
     _environment_class: type[Environment]
     _script_launcher_class: Any
 
+    parallel_devices: Any
     _cluster_environment: Any = None
     _requested_devices: list[torch.device] | None = None
     _spawn_variables: dict[str, str] | None = None
@@ -99,7 +100,7 @@ class _Launch(_Base):
             self._environment_has_counts = True
             if environment._read().is_refused():
                 environment._call_roll(Gpus(), _roll_call.DEFAULT_TIMEOUT)  # tells the others, and raises
-        rank_zero_only.rank = self.global_rank
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     def _configure_launcher(self) -> None:
         environment = self.cluster_environment
@@ -123,7 +124,7 @@ class _Launch(_Base):
         )
         self._set_ranks()
         self._seat = seat = self._own_environment()._call_roll(self._gpus(devices), self._roll_call_timeout())
-        rank_zero_only.rank = seat.global_rank
+        rank_zero_only.rank = seat.global_rank  # type: ignore[attr-defined]
         # One entry per process of this host, as Lightning expects. Each index is as its own process counts.
         self.parallel_devices = [
             devices[0] if index < 0 else torch.device(devices[0].type, index) for index in seat.local_devices

@@ -1,0 +1,1 @@
+from support.slurm import cluster, login  # noqa: F401
