@@ -174,7 +174,7 @@ c10::SymInt symbolic_packed_size(const Settings& settings, const c10::SymInt& nu
 }
 
 at::Tensor quantize_meta(const at::Tensor& x, std::int64_t bits, std::int64_t block_size,
-                         std::string_view codec, std::int64_t /*seed*/) {
+                         std::string_view codec, c10::SymInt /*seed*/) {
   checked_dtype(x.scalar_type(), "x");
   const c10::SymInt size = symbolic_packed_size(checked_settings(bits, block_size, codec), x.sym_numel());
   return at::empty_symint({size + kHeaderSize}, x.options().dtype(at::kByte));
@@ -242,14 +242,13 @@ std::vector<std::string> vector_paths() {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(cgx, library) {
-  library.def("quantize(Tensor x, int bits, int block_size, str codec, int seed) -> Tensor",
+  library.def("quantize(Tensor x, int bits, int block_size, str codec, SymInt seed) -> Tensor",
               {at::Tag::pt2_compliant_tag});
   library.def("dequantize(Tensor packed, SymInt numel, ScalarType dtype) -> Tensor",
               {at::Tag::pt2_compliant_tag});
   library.def(
-      "_combine(Tensor[] sources, Tensor(a!) destination, int[] numels, int[] bits, int block_size, str "
-      "codec, "
-      "ScalarType dtype, float divisor=1., str? path=None) -> ()");
+      "_combine(Tensor[] sources, Tensor(a!) destination, int[] numels, int[] bits, int block_size, "
+      "str codec, ScalarType dtype, float divisor=1., str? path=None) -> ()");
   library.def("_vector_path", [] { return std::string(vector_path()); });
   library.def("_vector_paths", &vector_paths);
 

@@ -28,35 +28,40 @@ CGX_DEVICE void decode_hadamard(const std::byte* block, std::uint64_t seed, cons
   QuadCodes codes;
   load_codes(block + hadamard::kHeaderBytes, chunk.bits, chunk.padded_count(), chunk.group, codes);
   const hadamard::Levels levels = hadamard::levels_for(chunk.bits);
-  CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) {
+  CGX_UNROLL
+  for (int i = 0; i < kThreadValues; ++i) {
     values[i] = hadamard::signed_level(levels, chunk.bits, code_of(codes, i, chunk.bits));
   }
 
-  CGX_KEEP_LOOP for (int round = any_in_warp(header < 0) ? 1 : 0; round >= 0; --round) {
+  CGX_KEEP_LOOP
+  for (int round = any_in_warp(header < 0) ? 1 : 0; round >= 0; --round) {
     const bool active = round == 0 || header < 0;
     transform(values, chunk.group, active);
     flip_signs(values, chunk.group, seed, round, active);
   }
 
   if (header == 0 || !is_finite(header)) {
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) values[i] = header == 0 ? 0 : NAN;
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) values[i] = header == 0 ? 0 : NAN;
   } else {
     const float limit = largest_finite(chunk.dtype);
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) values[i] = saturate(values[i] * fabsf(header), limit);
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) values[i] = saturate(values[i] * fabsf(header), limit);
   }
 }
 
 CGX_DEVICE hadamard::Energy energy_of(const Values& values, const Group& group) {
   ProductSum squares;
-  CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) squares.add(i, values[i], values[i]);
+  CGX_UNROLL
+  for (int i = 0; i < kThreadValues; ++i) squares.add(i, values[i], values[i]);
   return {squares.total(group), squares.peak(group)};
 }
 
 CGX_DEVICE void encode_hadamard(Values& values, std::uint64_t seed, const Chunk& chunk, std::byte* block) {
   const Group& group = chunk.group;
   if (chunk.count < group.size * kThreadValues) {
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) values[i] =
-        group.holds(i, chunk.count) ? values[i] : 0;
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) values[i] = group.holds(i, chunk.count) ? values[i] : 0;
   }
 
   hadamard::Energy energy = energy_of(values, group);
@@ -65,18 +70,21 @@ CGX_DEVICE void encode_hadamard(Values& values, std::uint64_t seed, const Chunk&
   bool has_codes = true;
   if (any_in_warp(!hadamard::is_ordinary(energy, chunk.dtype))) {
     float largest = 0;
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) largest = larger(fabsf(values[i]), largest);
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) largest = larger(fabsf(values[i]), largest);
     largest = group.largest(largest);
     overflows = hadamard::overflows(energy, largest, chunk.dtype);
     has_codes = !overflows && largest != 0;
     prescale = hadamard::prescale_for(energy);
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) values[i] *= prescale;
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) values[i] *= prescale;
     energy = energy_of(values, group);
   }
 
   const int rounds = hadamard::rounds_for(energy);
   const int warp_rounds = any_in_warp(rounds == 2) ? 2 : 1;
-  CGX_KEEP_LOOP for (int round = 0; round < warp_rounds; ++round) {
+  CGX_KEEP_LOOP
+  for (int round = 0; round < warp_rounds; ++round) {
     flip_signs(values, group, seed, round, round < rounds);
     transform(values, group, round < rounds);
   }
@@ -87,7 +95,8 @@ CGX_DEVICE void encode_hadamard(Values& values, std::uint64_t seed, const Chunk&
   QuadCodes codes = {};
   ProductSum overlap;
   if (has_codes) {
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) {
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) {
       const int magnitude = quantizer.magnitude(values[i]);
       const unsigned sign = __float_as_uint(values[i]) >> 31 << (chunk.bits - 1);
       codes[i / 4] |= (sign | magnitude) << (i % 4 * chunk.bits);
@@ -104,7 +113,8 @@ CGX_DEVICE void decode_minmax(const std::byte* block, const Chunk& chunk, Values
   QuadCodes codes;
   load_codes(block + chunk.minmax_codes_offset(), chunk.bits, chunk.count, chunk.group, codes);
   const float limit = largest_finite(chunk.dtype);
-  CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) {
+  CGX_UNROLL
+  for (int i = 0; i < kThreadValues; ++i) {
     const float value = saturate(minmax::value_of(header, code_of(codes, i, chunk.bits)), limit);
     values[i] = minmax::is_finite(header) ? value : NAN;
   }
@@ -112,7 +122,8 @@ CGX_DEVICE void decode_minmax(const std::byte* block, const Chunk& chunk, Values
 
 // `range` is that of this thread's values alone.
 CGX_DEVICE void widen_range(const Values& values, const Chunk& chunk, minmax::Range& range) {
-  CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) {
+  CGX_UNROLL
+  for (int i = 0; i < kThreadValues; ++i) {
     if (!chunk.group.holds(i, chunk.count)) continue;
     range = {smaller(values[i], range.low), larger(values[i], range.high),
              range.has_nan || !is_finite(values[i])};
@@ -126,7 +137,8 @@ CGX_DEVICE void encode_minmax(const Values& values, const minmax::Range& own_ran
                                group.largest(own_range.has_nan ? 1 : 0) != 0};
   const minmax::Quantizer quantizer = minmax::quantizer_for(chunk.bits, range, chunk.dtype);
   QuadCodes codes = {};
-  CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) {
+  CGX_UNROLL
+  for (int i = 0; i < kThreadValues; ++i) {
     if (quantizer.needs_codes() && group.holds(i, chunk.count))
       codes[i / 4] |= quantizer.code(values[i]) << (i % 4 * chunk.bits);
   }

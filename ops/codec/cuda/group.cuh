@@ -67,16 +67,19 @@ class ProductSum {
 
   CGX_DEVICE float total(const Group& group) const {
     float quad[4];
-    CGX_UNROLL for (int i = 0; i < 4; ++i) quad[i] = sums_[i] + sums_[i + 4];
+    CGX_UNROLL
+    for (int i = 0; i < 4; ++i) quad[i] = sums_[i] + sums_[i + 4];
     for (int stride = group.size / 2; stride > 0; stride /= 2) {
-      CGX_UNROLL for (int i = 0; i < 4; ++i) quad[i] += __shfl_xor_sync(kWholeWarp, quad[i], stride);
+      CGX_UNROLL
+      for (int i = 0; i < 4; ++i) quad[i] += __shfl_xor_sync(kWholeWarp, quad[i], stride);
     }
     return (quad[0] + quad[2]) + (quad[1] + quad[3]);
   }
 
   CGX_DEVICE float peak(const Group& group) const {
     float peak = 0;
-    CGX_UNROLL for (int i = 0; i < kTerms; ++i) peak = larger(sums_[i], peak);
+    CGX_UNROLL
+    for (int i = 0; i < kTerms; ++i) peak = larger(sums_[i], peak);
     return group.largest(peak);
   }
 
@@ -90,7 +93,8 @@ class ProductSum {
 template <int Stride, int End>
 CGX_DEVICE void transform_in_thread(Values& values) {
   if constexpr (Stride < End) {
-    CGX_UNROLL for (int pair = 0; pair < kThreadValues / 2; ++pair) {
+    CGX_UNROLL
+    for (int pair = 0; pair < kThreadValues / 2; ++pair) {
       const int i = pair / Stride * 2 * Stride + pair % Stride;
       const float low = values[i];
       const float high = values[i + Stride];
@@ -104,9 +108,11 @@ CGX_DEVICE void transform_in_thread(Values& values) {
 // The Walsh-Hadamard transform, from the shortest stride to the longest like the reference.
 CGX_DEVICE void transform(Values& values, const Group& group, bool active) {
   if (active) transform_in_thread<1, 4>(values);
-  CGX_KEEP_LOOP for (int stride = 1; stride < group.size; stride *= 2) {
+  CGX_KEEP_LOOP
+  for (int stride = 1; stride < group.size; stride *= 2) {
     const float sign = (group.lane & stride) == 0 ? 1 : -1;
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) {
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) {
       const float other = __shfl_xor_sync(kWholeWarp, values[i], stride);
       if (active) values[i] = fmaf(values[i], sign, other);
     }
@@ -119,10 +125,12 @@ CGX_DEVICE void flip_signs(Values& values, const Group& group, std::uint64_t blo
                            bool active) {
   const std::uint64_t word = hadamard::sign_word(block_seed, round, group.lane / 2);
   const unsigned drawn = active ? static_cast<unsigned>(word >> (group.lane % 2 * 32)) : 0;
-  CGX_UNROLL for (int own = 0; own < kQuads; ++own) {
+  CGX_UNROLL
+  for (int own = 0; own < kQuads; ++own) {
     const int quad = group.quad(own);
     const unsigned signs = __shfl_sync(kWholeWarp, drawn, quad / 8, group.size) >> (quad % 8 * 4);
-    CGX_UNROLL for (int i = 0; i < 4; ++i) {
+    CGX_UNROLL
+    for (int i = 0; i < 4; ++i) {
       float& value = values[4 * own + i];
       value = __uint_as_float(__float_as_uint(value) ^ ((signs << (31 - i)) & 0x80000000));
     }

@@ -23,7 +23,8 @@ CGX_DEVICE bool moves_in_quads(const void* address, Dtype dtype, int count, cons
 
 template <typename Element>
 CGX_DEVICE void load_singly(const std::byte* from, int count, const Group& group, Elements& elements) {
-  CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) {
+  CGX_UNROLL
+  for (int i = 0; i < kThreadValues; ++i) {
     elements[i] =
         group.holds(i, count) ? (reinterpret_cast<const Element*>(from) + 4 * group.quad(i / 4))[i % 4] : 0;
   }
@@ -31,7 +32,8 @@ CGX_DEVICE void load_singly(const std::byte* from, int count, const Group& group
 
 template <typename Element>
 CGX_DEVICE void store_singly(const Elements& elements, int count, const Group& group, std::byte* to) {
-  CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) {
+  CGX_UNROLL
+  for (int i = 0; i < kThreadValues; ++i) {
     if (group.holds(i, count))
       (reinterpret_cast<Element*>(to) + 4 * group.quad(i / 4))[i % 4] = static_cast<Element>(elements[i]);
   }
@@ -50,10 +52,11 @@ CGX_DEVICE void load_elements(const std::byte* from, Dtype dtype, int count, con
     elements[4 * own + 3] = quad.w;
   };
   if (dtype == Dtype::kFloat32) {
-    CGX_UNROLL for (int own = 0; own < kQuads; ++own)
-        unpack(own, reinterpret_cast<const uint4*>(from)[group.quad(own)]);
+    CGX_UNROLL
+    for (int own = 0; own < kQuads; ++own) unpack(own, reinterpret_cast<const uint4*>(from)[group.quad(own)]);
   } else {
-    CGX_UNROLL for (int own = 0; own < kQuads; ++own) {
+    CGX_UNROLL
+    for (int own = 0; own < kQuads; ++own) {
       const uint2 pairs = reinterpret_cast<const uint2*>(from)[group.quad(own)];
       unpack(own, {pairs.x & 0xffff, pairs.x >> 16, pairs.y & 0xffff, pairs.y >> 16});
     }
@@ -66,7 +69,8 @@ CGX_DEVICE void store_elements(const Elements& elements, Dtype dtype, int count,
     if (dtype == Dtype::kFloat32) return store_singly<std::uint32_t>(elements, count, group, to);
     return store_singly<std::uint16_t>(elements, count, group, to);
   }
-  CGX_UNROLL for (int own = 0; own < kQuads; ++own) {
+  CGX_UNROLL
+  for (int own = 0; own < kQuads; ++own) {
     const uint4 quad = {elements[4 * own], elements[4 * own + 1], elements[4 * own + 2],
                         elements[4 * own + 3]};
     if (dtype == Dtype::kFloat32) {
@@ -79,23 +83,26 @@ CGX_DEVICE void store_elements(const Elements& elements, Dtype dtype, int count,
 
 CGX_DEVICE void widen(const Elements& elements, Dtype dtype, Values& values) {
   if (dtype == Dtype::kFloat16) {
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) values[i] =
-        __half2float(__ushort_as_half(elements[i]));
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) values[i] = __half2float(__ushort_as_half(elements[i]));
   } else {
     const int shift = dtype == Dtype::kBFloat16 ? 16 : 0;
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) values[i] = __uint_as_float(elements[i] << shift);
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) values[i] = __uint_as_float(elements[i] << shift);
   }
 }
 
 CGX_DEVICE void narrow(const Values& values, Dtype dtype, Elements& elements) {
   if (dtype == Dtype::kFloat16) {
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) elements[i] =
-        __half_as_ushort(__float2half_rn(values[i]));
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) elements[i] = __half_as_ushort(__float2half_rn(values[i]));
   } else if (dtype == Dtype::kBFloat16) {
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) elements[i] =
-        __bfloat16_as_ushort(__float2bfloat16_rn(values[i]));
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i)
+      elements[i] = __bfloat16_as_ushort(__float2bfloat16_rn(values[i]));
   } else {
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) elements[i] = __float_as_uint(values[i]);
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) elements[i] = __float_as_uint(values[i]);
   }
 }
 
@@ -103,7 +110,8 @@ CGX_DEVICE void narrow(const Values& values, Dtype dtype, Elements& elements) {
 CGX_DEVICE void load_codes(const std::byte* from, int bits, int count, const Group& group, QuadCodes& codes) {
   const auto* words = reinterpret_cast<const unsigned*>(from);
   const auto word_count = static_cast<unsigned>(code_bytes(count, bits) / 4);
-  CGX_UNROLL for (int own = 0; own < kQuads; ++own) {
+  CGX_UNROLL
+  for (int own = 0; own < kQuads; ++own) {
     const unsigned start = group.quad(own) * 4 * bits;
     const unsigned word = start / 32;
     const bool straddles = start % 32 + 4 * bits > 32;
@@ -120,14 +128,16 @@ CGX_DEVICE unsigned code_of(const QuadCodes& codes, int own_value, int bits) {
 CGX_DEVICE void store_codes(const QuadCodes& codes, int bits, int count, const Group& group, std::byte* to) {
   __shared__ unsigned traded[kWarpsPerLaunchBlock * kWarpSize * kQuads];
   unsigned* const of_group = traded + (threadIdx.x - group.lane) * kQuads;
-  CGX_UNROLL for (int own = 0; own < kQuads; ++own) of_group[group.quad(own)] = codes[own];
+  CGX_UNROLL
+  for (int own = 0; own < kQuads; ++own) of_group[group.quad(own)] = codes[own];
   __syncwarp();
 
   const auto word_count = static_cast<int>(code_bytes(count, bits) / 4);
   int word = group.lane * bits;
   std::uint64_t pending = 0;
   int pending_bits = 0;
-  CGX_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+  CGX_UNROLL
+  for (int quad = 0; quad < kQuads; ++quad) {
     pending |= std::uint64_t{of_group[group.lane * kQuads + quad]} << pending_bits;
     pending_bits += 4 * bits;
     if (pending_bits < 32) continue;

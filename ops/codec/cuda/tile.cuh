@@ -39,9 +39,10 @@ class TileCombiner {
     // A block that is longer than a tile is evaluated twice: for its range, then for its codes.
     const bool two_passes = encodes && count_ > kTileValues;
     minmax::Range range;
-    CGX_KEEP_LOOP for (int pass = two_passes ? 0 : 1; pass < 2; ++pass) {
-      CGX_KEEP_LOOP for (chunk_.start = 0; chunk_.start == 0 || chunk_.start < count_;
-                         chunk_.start += kTileValues) {
+    CGX_KEEP_LOOP
+    for (int pass = two_passes ? 0 : 1; pass < 2; ++pass) {
+      CGX_KEEP_LOOP
+      for (chunk_.start = 0; chunk_.start == 0 || chunk_.start < count_; chunk_.start += kTileValues) {
         chunk_.count = count_ - chunk_.start < kTileValues ? count_ - chunk_.start : kTileValues;
         Values values;
         evaluate(values);
@@ -65,9 +66,10 @@ class TileCombiner {
   }
 
   CGX_DEVICE void evaluate(Values& sums) {
-    CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) sums[i] =
-        -0.0F;  // adding to -0 changes nothing, not even a zero
-    CGX_KEEP_LOOP for (int index = 0; index < job_.sources.size; ++index) {
+    CGX_UNROLL
+    for (int i = 0; i < kThreadValues; ++i) sums[i] = -0.0F;  // adding to -0 changes nothing, not even a zero
+    CGX_KEEP_LOOP
+    for (int index = 0; index < job_.sources.size; ++index) {
       const Source& source = job_.sources[index];
       chunk_.group = chunk_.group.opaque();
       Values values;
@@ -81,17 +83,21 @@ class TileCombiner {
         decode_minmax(block_in(source), chunk_, values);
       }
       if (job_.unchanged) {
-        CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) sums[i] = values[i];
+        CGX_UNROLL
+        for (int i = 0; i < kThreadValues; ++i) sums[i] = values[i];
       } else {
         const float weight = source.weight;
-        CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) sums[i] += weight * values[i];
+        CGX_UNROLL
+        for (int i = 0; i < kThreadValues; ++i) sums[i] += weight * values[i];
       }
     }
     if (job_.divisor == 1) return;
     if (job_.reciprocal != 0) {
-      CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) sums[i] *= job_.reciprocal;
+      CGX_UNROLL
+      for (int i = 0; i < kThreadValues; ++i) sums[i] *= job_.reciprocal;
     } else {
-      CGX_UNROLL for (int i = 0; i < kThreadValues; ++i) sums[i] /= job_.divisor;
+      CGX_UNROLL
+      for (int i = 0; i < kThreadValues; ++i) sums[i] /= job_.divisor;
     }
   }
 

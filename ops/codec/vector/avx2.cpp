@@ -44,10 +44,24 @@ Floats look_up(Floats table, Words indices) {
   return _mm256_permutevar8x32_ps(table, as<__m256i>(indices));
 }
 
-Words narrow(Words first, Words second, Words third, Words fourth) {
-  const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(as<__m256i>(first), as<__m256i>(second)),
-                                            _mm256_packus_epi32(as<__m256i>(third), as<__m256i>(fourth)));
-  return as<Words>(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+Words narrow(const Words (&words)[4]) {
+  return as<Words>(_mm256_packus_epi16(_mm256_packus_epi32(as<__m256i>(words[0]), as<__m256i>(words[1])),
+                                       _mm256_packus_epi32(as<__m256i>(words[2]), as<__m256i>(words[3]))));
+}
+
+Words narrow_signs(const Words (&words)[4]) {
+  return as<Words>(_mm256_packs_epi16(_mm256_packs_epi32(as<__m256i>(words[0]), as<__m256i>(words[1])),
+                                      _mm256_packs_epi32(as<__m256i>(words[2]), as<__m256i>(words[3]))));
+}
+
+Words untangle(Words bytes) {
+  return as<Words>(
+      _mm256_permutevar8x32_epi32(as<__m256i>(bytes), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
+Words join_pairs(Words bytes, int bits) {
+  return as<Words>(
+      _mm256_maddubs_epi16(_mm256_set1_epi16(static_cast<short>(1 | 256 << bits)), as<__m256i>(bytes)));
 }
 
 Words shuffle_bytes(Words bytes, Words indices) {

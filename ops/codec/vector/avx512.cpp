@@ -53,11 +53,24 @@ Floats look_up(Floats table, Words indices) {
   return _mm512_permutexvar_ps(as<__m512i>(indices), table);
 }
 
-Words narrow(Words first, Words second, Words third, Words fourth) {
-  const __m512i bytes = _mm512_packus_epi16(_mm512_packus_epi32(as<__m512i>(first), as<__m512i>(second)),
-                                            _mm512_packus_epi32(as<__m512i>(third), as<__m512i>(fourth)));
+Words narrow(const Words (&words)[4]) {
+  return as<Words>(_mm512_packus_epi16(_mm512_packus_epi32(as<__m512i>(words[0]), as<__m512i>(words[1])),
+                                       _mm512_packus_epi32(as<__m512i>(words[2]), as<__m512i>(words[3]))));
+}
+
+Words narrow_signs(const Words (&words)[4]) {
+  return as<Words>(_mm512_packs_epi16(_mm512_packs_epi32(as<__m512i>(words[0]), as<__m512i>(words[1])),
+                                      _mm512_packs_epi32(as<__m512i>(words[2]), as<__m512i>(words[3]))));
+}
+
+Words untangle(Words bytes) {
   const Words order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-  return as<Words>(_mm512_permutexvar_epi32(as<__m512i>(order), bytes));
+  return as<Words>(_mm512_permutexvar_epi32(as<__m512i>(order), as<__m512i>(bytes)));
+}
+
+Words join_pairs(Words bytes, int bits) {
+  return as<Words>(
+      _mm512_maddubs_epi16(_mm512_set1_epi16(static_cast<short>(1 | 256 << bits)), as<__m512i>(bytes)));
 }
 
 Words shuffle_bytes(Words bytes, Words indices) {

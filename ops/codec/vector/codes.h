@@ -61,19 +61,29 @@ class CodeWriter {
   explicit CodeWriter(int bits)
       : compaction_(load_in_every_part(kLayouts[bits - 1].compaction)), bits_(bits) {}
 
-  // Returns the place of the next batch.
-  std::byte* write(Words first, Words second, Words third, Words fourth, std::byte* to) const {
-    Words codes = narrow(first, second, third, fourth);
-    if (bits_ % 8 != 0) codes = close_gaps<Shorts>(codes);
-    if (bits_ % 4 != 0) codes = close_gaps<Words>(codes);
-    if (bits_ % 2 != 0) codes = close_gaps<Longs>(codes);
-    store_parts(shuffle_bytes(codes, compaction_), bits_, to);
-    return to + kBatchCodes / 8 * bits_;
+  // Takes batches as `narrow` leaves them, and returns the place of the next.
+  [[gnu::always_inline]] std::byte* write(std::span<const Words> batches, std::byte* to) const {
+    if (bits_ == 8) return write_joined<0>(batches, to);
+    if (bits_ == 4) return write_joined<1>(batches, to);
+    return bits_ % 2 == 0 ? write_joined<2>(batches, to) : write_joined<3>(batches, to);
   }
 
  private:
-  using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Words))));
   using Longs = std::uint64_t __attribute__((vector_size(sizeof(Words))));
+
+  // Joins neighbours until they fill whole bytes.
+  template <int Joins>
+  [[gnu::always_inline]] std::byte* write_joined(std::span<const Words> batches, std::byte* to) const {
+    for (const Words batch : batches) {
+      Words codes = untangle(batch);
+      if constexpr (Joins > 0) codes = join_pairs(codes, bits_);
+      if constexpr (Joins > 1) codes = close_gaps<Words>(codes);
+      if constexpr (Joins > 2) codes = close_gaps<Longs>(codes);
+      store_parts(shuffle_bytes(codes, compaction_), bits_, to);
+      to += kBatchCodes / 8 * bits_;
+    }
+    return to;
+  }
 
   // Moves the codes in the upper half of each element down against those in its lower half.
   template <typename Elements>

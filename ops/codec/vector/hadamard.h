@@ -44,15 +44,21 @@ class LevelFormula {
   std::uint32_t top_;
 };
 
-inline void prefetch_upcoming(std::uintptr_t upcoming, int vector) {
-  if (vector * kLanes % kLineFloats == 0) prefetch(upcoming + vector * sizeof(Floats));
+// Called for each vector of a pass, this fetches its share of upcoming values, if `Passes` split the work.
+template <int Passes = 1>
+void prefetch_upcoming(std::uintptr_t upcoming, std::size_t vector) {
+  if (vector * kLanes % (Passes * kLineFloats) == 0) prefetch(upcoming + vector * sizeof(Floats) / Passes);
 }
 
 template <int Size>
 [[gnu::flatten]] hadamard::Energy energy_of(const float* values) {
   ProductSum<Size> squares;
-  CGX_UNROLL for (int vector = 0; vector < Size / kLanes; ++vector) {
-    squares.add(vector, load(values + vector * kLanes), load(values + vector * kLanes));
+  CGX_UNROLL
+  for (int quarter = 0; quarter < hadamard::kQuarters; ++quarter) {
+    CGX_UNROLL
+    for (int vector = 0; vector < Size / hadamard::kQuarters / kLanes; ++vector, values += kLanes) {
+      squares.add(vector, load(values), load(values));
+    }
   }
   return {squares.total(), squares.peak()};
 }
@@ -63,35 +69,42 @@ template <int Size>
                                             std::uintptr_t upcoming, float* to) {
   Grid<Size> grid;
   grid.transform_rows([&](int vector) {
-    prefetch_upcoming(upcoming, vector);
+    prefetch_upcoming<2>(upcoming, vector);
     return signs.flip(vector, load(values + vector * kLanes));
   });
   grid.transform_columns([&](int vector, Floats rotated) { store(rotated, to + vector * kLanes); });
 }
 
-// Writes the codes and returns the overlap.
+// Finds the codes, a byte each, and returns the overlap.
 template <int Size, typename Level>
-[[gnu::flatten]] float round_to_levels(const float* rotated, const hadamard::Quantizer quantizer, int bits,
-                                       std::byte* to) {
+[[gnu::noinline, gnu::flatten]] float round_to_levels(const float* rotated,
+                                                      const hadamard::Quantizer& original, int bits,
+                                                      std::uintptr_t upcoming, Words* batches) {
+  using Bytes = std::int8_t __attribute__((vector_size(sizeof(Words))));
   constexpr int kBatch = CodeWriter::kBatchVectors;
+  constexpr int kBatches = Size / CodeWriter::kBatchCodes;
   constexpr int kStep = std::max(kBatch, ProductSum<Size>::kTerms);
+  const hadamard::Quantizer quantizer = original;
   const Level level(bits);
-  const CodeWriter writer(bits);
-  const Words sign_bit = Words{} + (1U << (bits - 1));
+  const Words sign_bits = Words{} + (0x01010101U << (bits - 1));
   ProductSum<Size> overlap;
-  for (const float* const end = rotated + Size; rotated < end; rotated += kStep * kLanes) {
-    CGX_UNROLL for (int first = 0; first < kStep; first += kBatch) {
-      Words codes[kBatch];
-      CGX_UNROLL for (int i = 0; i < kBatch; ++i) {
-        const Floats values = load(rotated + (first + i) * kLanes);
-        const Floats size = magnitude_of(values);
+  // Staying with a few terms of the sum through all quarters keeps them in registers.
+  CGX_UNROLL
+  for (int term = 0; term < kStep; term += kBatch) {
+    CGX_KEEP_LOOP
+    for (std::size_t batch = term / kBatch; batch < kBatches; batch += kStep / kBatch) {
+      Words values[kBatch];
+      Words magnitudes[kBatch];
+      CGX_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        prefetch_upcoming<2>(upcoming, batch * kBatch + i);
+        values[i] = load<Words>(rotated + (batch * kBatch + i) * kLanes);
+        const Floats size = magnitude_of(as<Floats>(values[i]));
         const Floats coarse = multiply_add(size, splat(quantizer.coarse), splat(quantizer.coarse_start));
-        const Words magnitudes =
-            truncate(minimum(minimum(size * quantizer.fine, splat(quantizer.top)), coarse));
-        codes[i] = magnitudes | (as<Words>(as<Ints>(values) >> 31) & sign_bit);
-        overlap.add(first + i, size, level(magnitudes));
+        magnitudes[i] = truncate(minimum(minimum(size * quantizer.fine, splat(quantizer.top)), coarse));
+        overlap.add(term + i, size, level(magnitudes[i]));
       }
-      to = writer.write(codes[0], codes[1], codes[2], codes[3], to);
+      batches[batch] = narrow(magnitudes) | (as<Words>(as<Bytes>(narrow_signs(values)) < 0) & sign_bits);
     }
   }
   return overlap.total();
@@ -106,6 +119,7 @@ struct Plan {
   int rounds;
   hadamard::Quantizer quantizer;
   Signs<Size> signs;
+  float overlap;
 };
 
 // Prescales the block into `scratch`, or finds that it is all zeros or overflows; `energy.total` is then its
@@ -131,11 +145,13 @@ template <int Size>
 // done for all blocks before the next begins.
 template <int Size, typename Level>
 void encode_run(const float* values, const HadamardRun& original, std::byte* to) {
-  const HadamardRun run =
-      original;  // a store through `to` could change the original, for all the compiler knows
+  // A store through `to` could change the original, for all the compiler knows.
+  const HadamardRun run = original;
   const hadamard::Levels levels = hadamard::levels_for(run.bits);
   Plan<Size> plans[kChunk / Size];
   alignas(Floats) float rotated[kChunk / Size][Size];
+  constexpr std::size_t kFetchedBytes = sizeof rotated[0] / 2;  // by each of the two long phases
+  std::uintptr_t upcoming = run.upcoming;
 
   for (int block = 0; block < run.blocks; ++block) {
     Plan<Size>& plan = plans[block];
@@ -149,7 +165,6 @@ void encode_run(const float* values, const HadamardRun& original, std::byte* to)
     Plan<Size>& plan = plans[block];
     if (!hadamard::is_ordinary(plan.energy, run.dtype)) plan_unusual_block(plan, run.dtype, rotated[block]);
     if (plan.values == nullptr) continue;
-    const std::uintptr_t upcoming = run.upcoming + block * sizeof rotated[0];
     plan.rounds = hadamard::rounds_for(plan.energy);
     plan.quantizer = hadamard::quantizer_for(levels, run.bits, plan.energy, Size, plan.rounds);
     rotate(plan.values, plan.signs, upcoming, rotated[block]);
@@ -157,8 +172,19 @@ void encode_run(const float* values, const HadamardRun& original, std::byte* to)
       plan.signs.draw(run.seed_of(block), 1);
       rotate(rotated[block], plan.signs, upcoming, rotated[block]);
     }
+    upcoming += kFetchedBytes;
   }
 
+  Words batches[kChunk / Size][Size / CodeWriter::kBatchCodes];
+  for (int block = 0; block < run.blocks; ++block) {
+    Plan<Size>& plan = plans[block];
+    if (plan.values == nullptr) continue;
+    plan.overlap =
+        round_to_levels<Size, Level>(rotated[block], plan.quantizer, run.bits, upcoming, batches[block]);
+    upcoming += kFetchedBytes;
+  }
+
+  const CodeWriter writer(run.bits);
   for (int block = 0; block < run.blocks; ++block, to += run.stride()) {
     const Plan<Size>& plan = plans[block];
     std::byte* codes = to + hadamard::kHeaderBytes;
@@ -166,8 +192,8 @@ void encode_run(const float* values, const HadamardRun& original, std::byte* to)
       store(plan.energy.total, to);
       std::memset(codes, 0, code_bytes(Size, run.bits));
     } else {
-      const float overlap = round_to_levels<Size, Level>(rotated[block], plan.quantizer, run.bits, codes);
-      store(hadamard::header_for(plan.energy, overlap, plan.prescale, plan.rounds), to);
+      store(hadamard::header_for(plan.energy, plan.overlap, plan.prescale, plan.rounds), to);
+      writer.write(batches[block], codes);
     }
   }
 }

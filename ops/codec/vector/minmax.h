@@ -13,7 +13,8 @@ inline void widen_range(const float* values, int count, minmax::Range& range) {
   int index = 0;
   for (; index + 4 * kLanes <= count; index += 4 * kLanes) {
     Floats four[4];
-    CGX_UNROLL for (int i = 0; i < 4; ++i) four[i] = load(values + index + i * kLanes);
+    CGX_UNROLL
+    for (int i = 0; i < 4; ++i) four[i] = load(values + index + i * kLanes);
     low = minimum(low, minimum(minimum(four[0], four[1]), minimum(four[2], four[3])));
     high = maximum(high, maximum(maximum(four[0], four[1]), maximum(four[2], four[3])));
     poison += four[0] * 0.0F * four[1] * four[2] * four[3];
@@ -41,7 +42,8 @@ inline void encode_minmax(const float* values, int count, int bits, const minmax
       if (vector * kLanes % kLineFloats == 0) prefetch_beyond(batch + vector * kLanes);
       return truncate((load(batch + vector * kLanes) - low) * steps_per_unit + 0.5F);
     };
-    return writer.write(code(0), code(1), code(2), code(3), to);
+    const Words bytes = narrow({code(0), code(1), code(2), code(3)});
+    return writer.write({&bytes, 1}, to);
   };
 
   std::byte* const end = codes + code_bytes(count, bits);

@@ -42,10 +42,25 @@ Floats look_up(Floats table, Words indices) {
   return as<Floats>(shuffle_bytes(as<Words>(table), (indices & 3) * 0x04040404 + 0x03020100));
 }
 
-Words narrow(Words first, Words second, Words third, Words fourth) {
-  const uint16x8_t low = vuzp1q_u16(as<uint16x8_t>(first), as<uint16x8_t>(second));
-  const uint16x8_t high = vuzp1q_u16(as<uint16x8_t>(third), as<uint16x8_t>(fourth));
+Words narrow(const Words (&words)[4]) {
+  const uint16x8_t low = vuzp1q_u16(as<uint16x8_t>(words[0]), as<uint16x8_t>(words[1]));
+  const uint16x8_t high = vuzp1q_u16(as<uint16x8_t>(words[2]), as<uint16x8_t>(words[3]));
   return as<Words>(vuzp1q_u8(as<uint8x16_t>(low), as<uint8x16_t>(high)));
+}
+
+Words narrow_signs(const Words (&words)[4]) {
+  const uint16x8_t low = vuzp2q_u16(as<uint16x8_t>(words[0]), as<uint16x8_t>(words[1]));
+  const uint16x8_t high = vuzp2q_u16(as<uint16x8_t>(words[2]), as<uint16x8_t>(words[3]));
+  return as<Words>(vuzp2q_u8(as<uint8x16_t>(low), as<uint8x16_t>(high)));
+}
+
+Words untangle(Words bytes) {
+  return bytes;
+}
+
+Words join_pairs(Words bytes, int bits) {
+  const auto pairs = as<uint16x8_t>(bytes);
+  return as<Words>(vmlaq_n_u16(pairs & 0xff, pairs >> 8, 1 << bits));
 }
 
 Words shuffle_bytes(Words bytes, Words indices) {

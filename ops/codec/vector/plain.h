@@ -102,18 +102,22 @@ std::int64_t sum_vectors(const Piece& original, std::span<const Source> sources,
   for (std::int64_t offset = 0; offset < strips * kVectors * kVectorBytes;
        offset += kVectors * kVectorBytes) {
     Floats sums[kVectors];
-    CGX_UNROLL for (Floats& sum : sums) sum = splat(-0.0F);  // adding to -0 changes nothing, not even a zero
+    CGX_UNROLL
+    for (Floats& sum : sums) sum = splat(-0.0F);  // adding to -0 changes nothing, not even a zero
     for (const Source& source : sources) {
       const std::byte* from = locate(source, piece) + offset;
-      CGX_UNROLL for (int i = 0; i < kVectors; ++i) sums[i] +=
-          load_as<Type>(from + i * kVectorBytes) * source.weight;
+      CGX_UNROLL
+      for (int i = 0; i < kVectors; ++i) sums[i] += load_as<Type>(from + i * kVectorBytes) * source.weight;
     }
     if (reciprocal != 0) {
-      CGX_UNROLL for (Floats& sum : sums) sum *= reciprocal;
+      CGX_UNROLL
+      for (Floats& sum : sums) sum *= reciprocal;
     } else {
-      CGX_UNROLL for (Floats& sum : sums) sum /= divisor;
+      CGX_UNROLL
+      for (Floats& sum : sums) sum /= divisor;
     }
-    CGX_UNROLL for (int i = 0; i < kVectors; ++i) store_as<Type>(sums[i], to + offset + i * kVectorBytes);
+    CGX_UNROLL
+    for (int i = 0; i < kVectors; ++i) store_as<Type>(sums[i], to + offset + i * kVectorBytes);
   }
   return strips * kVectors * kLanes;
 }

@@ -25,8 +25,13 @@ inline Floats flip_signs(Floats values, const std::uint8_t* signs, int vector);
 // Lane i takes table[indices[i] % kLanes].
 inline Floats look_up(Floats table, Words indices);
 
-// Four vectors of words below 256, as one of bytes.
-inline Words narrow(Words first, Words second, Words third, Words fourth);
+// These two make a byte of each word of four vectors, in an order that `untangle` puts right: a word below
+// 256 itself, or any byte with the word's sign.
+inline Words narrow(const Words (&words)[4]);
+inline Words narrow_signs(const Words (&words)[4]);
+inline Words untangle(Words bytes);
+// Makes each pair of bytes, both below 2^bits, into one number of 2 * `bits` bits. Not for 8 bits.
+inline Words join_pairs(Words bytes, int bits);
 // Byte i takes byte indices[i] of the same part.
 inline Words shuffle_bytes(Words bytes, Words indices);
 inline Words load_in_every_part(const void* from);

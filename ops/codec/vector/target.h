@@ -35,6 +35,8 @@
 #else
 #define CGX_UNROLL CGX_PRAGMA(GCC unroll 16)
 #endif
+// Unrolled, some loops are reordered by GCC until they spill.
+#define CGX_KEEP_LOOP CGX_PRAGMA(GCC unroll 1)
 
 namespace cgx::codec {
 

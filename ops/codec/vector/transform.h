@@ -19,7 +19,8 @@ template <int Count, int Stride = 1>
       for (int lane = 0; lane < kLanes; ++lane) signs[lane] = (lane & Stride) == 0 ? 1 : -1;
       return signs;
     }();
-    CGX_UNROLL for (int i = 0; i < Count; ++i) {
+    CGX_UNROLL
+    for (int i = 0; i < Count; ++i) {
       vectors[i] = multiply_add(vectors[i], load(&kSigns), exchange<Stride>(vectors[i]));
     }
     transform_lanes<Count, 2 * Stride>(vectors);
@@ -30,7 +31,8 @@ template <int Count, int Stride = 1>
 template <int Count, int Stride = 1>
 [[gnu::always_inline]] inline void transform_vectors(Floats* vectors) {
   if constexpr (Stride < Count) {
-    CGX_UNROLL for (int pair = 0; pair < Count / 2; ++pair) {
+    CGX_UNROLL
+    for (int pair = 0; pair < Count / 2; ++pair) {
       const int i = pair / Stride * 2 * Stride + pair % Stride;
       const Floats low = vectors[i];
       const Floats high = vectors[i + Stride];
@@ -63,10 +65,12 @@ struct Grid {
   [[gnu::always_inline]] void transform_rows(Input input) {
     for (int first = 0; first < kVectors; first += kColumns) {
       Floats row[kColumns];
-      CGX_UNROLL for (int i = 0; i < kColumns; ++i) row[i] = input(first + i);
+      CGX_UNROLL
+      for (int i = 0; i < kColumns; ++i) row[i] = input(first + i);
       transform_lanes<kColumns>(row);
       transform_vectors<kColumns>(row);
-      CGX_UNROLL for (int i = 0; i < kColumns; ++i) vectors[first + i] = row[i];
+      CGX_UNROLL
+      for (int i = 0; i < kColumns; ++i) vectors[first + i] = row[i];
     }
   }
 
@@ -75,12 +79,15 @@ struct Grid {
   [[gnu::always_inline]] void transform_columns(Output output) {
     const auto transform_column = [&](int first) {
       Floats column[kRows];
-      CGX_UNROLL for (int i = 0; i < kRows; ++i) column[i] = vectors[first + i * kColumns];
+      CGX_UNROLL
+      for (int i = 0; i < kRows; ++i) column[i] = vectors[first + i * kColumns];
       transform_vectors<kRows>(column);
-      CGX_UNROLL for (int i = 0; i < kRows; ++i) output(first + i * kColumns, column[i]);
+      CGX_UNROLL
+      for (int i = 0; i < kRows; ++i) output(first + i * kColumns, column[i]);
     };
     if constexpr (kRows == 1) {
-      CGX_UNROLL for (int column = 0; column < kColumns; ++column) transform_column(column);
+      CGX_UNROLL
+      for (int column = 0; column < kColumns; ++column) transform_column(column);
     } else {
       for (int column = 0; column < kColumns; ++column) transform_column(column);
     }
