@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "ops/codec/cuda/combine.h"
+#include "ops/codec/cuda/companion.h"
 #include "tests/codec/cases.h"
 
 namespace cgx::codec::testing {
@@ -79,6 +80,13 @@ TEST(CudaEmulation, NamesTheFixForAGpuThatTheBuildLeftOut) {
         cuda::combine({&piece, 1}, Dtype::kFloat32, {&source, 1}, 1, {}, &stream);
       },
       ::testing::ThrowsMessage<std::runtime_error>(::testing::HasSubstr("TORCH_CUDA_ARCH_LIST")));
+}
+
+TEST(CudaCompanion, NamesTheRebuildCommandWhereItIsMissing) {
+  using ::testing::HasSubstr;
+  EXPECT_THAT([] { cuda::companion_symbol("cgx_cuda_combine"); },
+              ::testing::ThrowsMessage<std::runtime_error>(
+                  ::testing::AllOf(HasSubstr("built without CUDA"), HasSubstr("CGX_CUDA=ON pip install"))));
 }
 
 }  // namespace

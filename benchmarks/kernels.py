@@ -1,0 +1,146 @@
+"""Times the codecs against a plain copy, on one core or one GPU, and prints Markdown tables.
+
+    python benchmarks/kernels.py [--device cuda] [--codecs hadamard] [--bits 4] [--dtypes float32]
+
+Each run of a kernel follows a run of the copy, and a figure is the median of their ratios, so that a busy
+host slows both alike.
+"""
+
+import argparse
+import ctypes
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+import lightning_cgx  # noqa: F401 (loads the ops)
+
+BLOCK_SIZES = {"hadamard": 256, "minmax": 512}
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+Work = Callable[[], object]
+
+
+def seconds_on_cpu(work: Work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def seconds_on_gpu(work: Work, launches: int = 10) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    work()  # keeps the GPU busy while the timed launches are queued
+    start.record()
+    for _ in range(launches):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / launches
+
+
+class Benchmark:
+    def __init__(self, device: torch.device, mebibytes: int, runs: int, path: str | None) -> None:
+        self.values = torch.randn(mebibytes << 18, device=device)
+        self.copied = torch.empty_like(self.values)
+        self.on_gpu = device.type == "cuda"
+        self.runs = runs
+        self.path = path
+
+    def copy(self) -> None:
+        if self.on_gpu:
+            self.copied.copy_(self.values)
+        else:
+            ctypes.memmove(self.copied.data_ptr(), self.values.data_ptr(), self.values.nbytes)
+
+    def compare(self, work: Work, peer: Work) -> tuple[float, float]:
+        """Returns the work's values per second, and its speed over the peer's."""
+        seconds = seconds_on_gpu if self.on_gpu else seconds_on_cpu
+        pairs = [(seconds(peer), seconds(work)) for _ in range(1 + self.runs)][1:]
+        rate = self.values.numel() / statistics.median(ours for _, ours in pairs)
+        return rate, statistics.median(theirs / ours for theirs, ours in pairs)
+
+    def kernels(self, codec: str, bits: int, dtype: torch.dtype) -> list[str]:
+        """Encode, decode and decode-sum-encode between existing buffers, as the collective runs them."""
+        plain = self.values.to(dtype, copy=True)
+        packed = torch.ops.cgx.quantize(plain, bits, BLOCK_SIZES[codec], codec, 0)
+        decoded, repacked = torch.empty_like(plain), torch.empty_like(packed)
+
+        def cell(sources: list[torch.Tensor], destination: torch.Tensor) -> str:
+            arguments = (sources, destination, [plain.numel()], [bits], BLOCK_SIZES[codec], codec, dtype)
+            rate, ratio = self.compare(lambda: torch.ops.cgx._combine(*arguments, path=self.path), self.copy)
+            if self.on_gpu:
+                ratio *= sum(tensor.nbytes for tensor in [*sources, destination]) / (2 * self.values.nbytes)
+            return f"{ratio:.2f}x ({rate / 1e9:.2f})"
+
+        return [cell([plain], packed), cell([packed], decoded), cell([packed, plain], repacked)]
+
+    def ops(self, codec: str) -> list[str]:
+        """The public ops at 4 bits, which allocate their result."""
+
+        def quantize() -> torch.Tensor:
+            return torch.ops.cgx.quantize(self.values, 4, BLOCK_SIZES[codec], codec, 0)
+
+        def dequantize() -> torch.Tensor:
+            return torch.ops.cgx.dequantize(packed, self.values.numel(), torch.float32)
+
+        packed = quantize()
+        peers = (self.copy, self.values.clone)
+        return [f"{self.compare(op, peer)[1]:.2f}x" for peer in peers for op in (quantize, dequantize)]
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_head(caption: str, *cells: str) -> None:
+    print(f"\n{caption}\n")
+    print_row(*cells)
+    print("|" + "---|" * len(cells))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--path", choices=torch.ops.cgx._vector_paths(), help="default: the fastest")
+    parser.add_argument("--codecs", nargs="+", choices=BLOCK_SIZES, default=list(BLOCK_SIZES))
+    parser.add_argument("--bits", nargs="+", type=int, choices=range(1, 9), default=range(1, 9))
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--mebibytes", type=int, help="of float32; default: 64, or 512 on a GPU")
+    parser.add_argument("--runs", type=int, default=9)
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+    if arguments.mebibytes is None:
+        arguments.mebibytes = 512 if arguments.device == "cuda" else 64
+    if min(arguments.mebibytes, arguments.runs) < 1:
+        parser.error("--mebibytes and --runs must be at least 1")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    benchmark = Benchmark(torch.device(arguments.device), arguments.mebibytes, arguments.runs, arguments.path)
+    if benchmark.on_gpu:
+        hardware, measure = torch.cuda.get_device_name(), "Bytes read and written"
+    else:
+        hardware, measure = f"One core, {arguments.path or torch.ops.cgx._vector_path()}", "Values"
+    copy_rate, _ = benchmark.compare(benchmark.copy, benchmark.copy)
+    print(f"{hardware}: copies {arguments.mebibytes} MiB of float32 at {4 * copy_rate / 1e9:.1f} GB/s.")
+
+    caption = f"{measure} per second over the copy's, and in brackets billions of values per second:"
+    print_head(caption, "Codec", "Bits", "Dtype", "Encode", "Decode", "Decode, sum, encode")
+    for codec, bits, dtype in itertools.product(arguments.codecs, arguments.bits, arguments.dtypes):
+        print_row(codec, bits, dtype, *benchmark.kernels(codec, bits, DTYPES[dtype]))
+
+    columns = [f"`{op}` over {peer}" for peer in ("the copy", "`clone`") for op in ("quantize", "dequantize")]
+    print_head("The ops' speed at 4 bits on float32, with the allocation of the result:", "Codec", *columns)
+    for codec in arguments.codecs:
+        print_row(codec, *benchmark.ops(codec))
+
+
+if __name__ == "__main__":
+    main()
