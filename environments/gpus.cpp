@@ -47,6 +47,8 @@ Names name_gpus(const Variables& variables, const Names& uuids, int rank) {
   for (std::size_t index = 0; index < names.size(); ++index) {
     // The instances of a partitioned GPU may all report its UUID.
     if (!uuids[index].empty() && !names[index].starts_with("MIG-")) names[index] = uuids[index];
+    // Processes that may share a GPU each count it as their own.
+    if (variables.text("CGX_SHARE_GPU") == "1") names[index] = join("rank ", rank, "'s ", names[index]);
     names[index] = printable(names[index]);
   }
   return names;

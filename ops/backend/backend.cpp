@@ -1,5 +1,6 @@
 #include "ops/backend/backend.h"
 
+#include "ops/backend/cuda/kernel.h"
 #include "ops/backend/description.h"
 #include "ops/backend/registry.h"
 #include "ops/backend/torch_cgx_mode.h"
@@ -28,8 +29,7 @@ TensorLists output_lists(Staging& staging, const TensorLists& lists) {
 }
 
 // Gloo cuts a whole along its first dimension, and so refuses parts that are stacked.
-Tensors flattened(const Staging& staging, const Tensors& staged) {
-  if (!staging.is_active()) return staged;
+Tensors flattened(const Tensors& staged) {
   return c10::fmap(staged, [](const at::Tensor& tensor) { return tensor.view(-1); });
 }
 
@@ -46,6 +46,17 @@ void exchange_lists(c10d::Backend& gloo, const Tensors& outputs, const Tensors& 
   const Tensors parts = output.split_with_sizes(expected);
   gloo.alltoall_base(output, input, expected, sent)->wait();  // moves from the sizes
   for (std::size_t i = 0; i < parts.size(); ++i) outputs[i].copy_(parts[i]);
+}
+
+// torch's NCCL backends lack this form, or lay it out differently from Gloo.
+WorkPtr gather_each(c10d::Backend& nccl, const TensorLists& outputs, const Tensors& inputs,
+                    const c10d::AllgatherOptions& options) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    TensorLists to = {c10::fmap(outputs, [i](const Tensors& of_rank) { return of_rank.at(i); })};
+    Tensors from = {inputs[i]};
+    if (const WorkPtr work = nccl.allgather(to, from, options)) work->wait();
+  }
+  return nullptr;
 }
 
 void check_tag(int tag) {
@@ -77,6 +88,11 @@ void Backend::abort() {
 
 void Backend::shutdown() {
   registry::shut_down(group_);
+}
+
+// NCCL needs batch_isend_irecv as one batch. Without GPUs it returns a work for each call, as with Gloo.
+bool Backend::supportsCoalescing() const {
+  return host_has_gpus();
 }
 
 std::string Backend::describe_rank(const char* role, std::int64_t rank) const {
@@ -168,8 +184,8 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
        .op = options.reduceOp,
        .timeout = options.timeout,
        .issue = [=](c10d::Backend& inner, Staging& staging) {
-         auto from = flattened(staging, staging.inputs(inputs));
-         auto to = flattened(staging, staging.outputs(outputs));
+         auto from = flattened(staging.inputs(inputs));
+         auto to = flattened(staging.outputs(outputs));
          if (from.size() == 1) return inner._reduce_scatter_base(to[0], from[0], staging.options(options));
          return inner.reduce_scatter_tensor_coalesced(to, from, staging.options(options));
        }});
@@ -218,6 +234,8 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                       .issue = [=](c10d::Backend& inner, Staging& staging) {
                         auto from = staging.inputs(inputs);
                         auto to = output_lists(staging, outputs);
+                        if (!staging.is_for_gloo())
+                          return gather_each(inner, to, from, staging.options(options));
                         return inner.allgather_coalesced(to, from, staging.options(options));
                       }});
 }
@@ -231,10 +249,10 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
                       .outputs = outputs,
                       .timeout = options.timeout,
                       .issue = [=](c10d::Backend& inner, Staging& staging) -> WorkPtr {
-                        auto from = flattened(staging, staging.inputs(inputs));
-                        auto to = flattened(staging, staging.outputs(outputs));
-                        if (from.size() > 1 && !staging.is_active()) {
-                          return inner.allgather_into_tensor_coalesced(to, from, options);
+                        auto from = flattened(staging.inputs(inputs));
+                        auto to = flattened(staging.outputs(outputs));
+                        if (from.size() > 1 && !staging.is_for_gloo()) {
+                          return inner.allgather_into_tensor_coalesced(to, from, staging.options(options));
                         }
                         // One at a time, as Gloo's coalesced form needs tensors of one dtype.
                         WorkPtr work;
@@ -331,9 +349,9 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
                       .outputs = outputs,
                       .timeout = options.timeout,
                       .issue = [=](c10d::Backend& inner, Staging& staging) -> WorkPtr {
-                        auto from = flattened(staging, staging.inputs(inputs));
-                        auto to = flattened(staging, staging.outputs(outputs));
-                        if (!staging.is_active()) return inner.alltoall(to, from, options);
+                        auto from = flattened(staging.inputs(inputs));
+                        auto to = flattened(staging.outputs(outputs));
+                        if (!staging.is_for_gloo()) return inner.alltoall(to, from, staging.options(options));
                         exchange_lists(inner, to, from);
                         return nullptr;
                       }});
@@ -374,7 +392,8 @@ WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
                                                     }});
 }
 
-// The ranks meet on the CPU, whatever device the options name. So no GPU is ever guessed from a rank.
+// The ranks meet on the CPU, whatever device the options name. So no GPU is ever guessed from a rank: the
+// only one waited for is the one that this group has used.
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   return group_->run({.call = {"barrier()"},
                       .type = OpType::BARRIER,

@@ -30,6 +30,10 @@ class Backend final : public c10d::Backend {
   void abort() override;
   void shutdown() override;
 
+  bool supportsCoalescing() const override;
+  void startCoalescing() override { group_->start_batch(); }
+  WorkPtr endCoalescing() override { return group_->end_batch(); }
+
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override;

@@ -74,8 +74,8 @@ class NewGroup final : public torch::CustomClassHolder {
 
   // Takes Gloo from the carrier and puts the cgx backend in `result`.
   void finish(ProcessGroupPtr result) {
-    auto group =
-        std::make_shared<Group>(std::move(meeting_), setting_, carrier_->getBackend(at::kCPU), process_);
+    auto group = std::make_shared<Group>(std::move(meeting_), setting_, carrier_->getStore(),
+                                         carrier_->getBackend(at::kCPU), process_);
     if (setting_.config.wants_mpi() && group->roster().is_default) group->start_mpi();
     registry::add(group);
     result->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM,
@@ -119,6 +119,9 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def("nonce", &NewGroup::nonce)
       .def("finish", &NewGroup::finish);
   library.def("_all_reduce", all_reduce_op);
+  library.def(
+      "_add_nccl(__torch__.torch.classes.c10d.ProcessGroup carrier, str name, int[] ranks, "
+      "int timeout_ms) -> ()");  // the shim implements it
   library.def("_variable_warnings", [] { return with_torch_errors(variable_warnings); });
   library.def("_count_interrupts", control::count_interrupts);
   library.def("_keep_plain_calls_exact", registry::keep_plain_calls_exact);

@@ -2,6 +2,7 @@
 
 #include <ATen/MemoryOverlap.h>
 
+#include "ops/backend/cuda/gpu_engine.h"
 #include "ops/backend/description.h"
 #include "ops/backend/host_engine.h"
 #include "ops/backend/work.h"
@@ -28,8 +29,8 @@ at::Device device_of(const Operation& operation) {
 
 }  // namespace
 
-Group::Group(control::Meeting meeting, const Setting& setting, c10::intrusive_ptr<c10d::Backend> gloo,
-             std::shared_ptr<control::Process> process)
+Group::Group(control::Meeting meeting, const Setting& setting, c10::intrusive_ptr<c10d::Store> store,
+             c10::intrusive_ptr<c10d::Backend> gloo, std::shared_ptr<control::Process> process)
     : setting_(setting),
       monitor_(std::make_shared<control::Monitor>(
           std::move(meeting.roster), std::move(meeting.sockets), std::move(process),
@@ -37,9 +38,14 @@ Group::Group(control::Meeting meeting, const Setting& setting, c10::intrusive_pt
       one_host_(roster().hosts().size() == 1),
       timeout_(setting.timeout),
       host_engine_(std::make_shared<HostEngine>(
-          monitor_, std::move(gloo),
-          HostPipelines::Setting{setting.config, setting.world_size, meeting.nonce})) {
-  monitor_->start([engine = host_engine_.get()] { engine->abort(); });
+          monitor_, gloo, HostPipelines::Setting{setting.config, setting.world_size, meeting.nonce})),
+      gpu_context_(std::make_unique<GpuContext>(GpuContext{setting.config, setting.world_size, meeting.nonce,
+                                                           std::move(store), std::move(gloo), monitor_,
+                                                           host_engine_})) {
+  monitor_->start([this, host = host_engine_.get()] {
+    host->abort();
+    if (const std::shared_ptr<GpuEngine> gpu = gpu_engine_if_any()) gpu->abort();
+  });
 }
 
 Group::~Group() {
@@ -49,9 +55,13 @@ Group::~Group() {
 void Group::shut_down() {
   std::call_once(shutting_down_, [this] {
     host_engine_->finish();
+    const std::shared_ptr<GpuEngine> gpu = gpu_engine_if_any();
+    if (gpu) gpu->finish();
     monitor_->leave();
+    if (gpu) gpu->close();
     std::unique_lock lock(mutex_);
-    const std::shared_ptr<HostEngine> last_reference = std::move(host_engine_);
+    const std::tuple last_references(std::move(host_engine_), std::move(gpu_context_),
+                                     std::move(gpu_engine_));
     lock.unlock();
   });
 }
@@ -62,9 +72,23 @@ std::shared_ptr<HostEngine> Group::host_engine(const std::string& call) const {
   return host_engine_;
 }
 
-std::shared_ptr<Engine> Group::engine_for(const at::Device& device, const std::string& call) const {
-  TORCH_CHECK_VALUE(device.is_cpu(), "cgx takes CPU tensors, but ", call, " has one on ", device);
-  return host_engine(call);
+std::shared_ptr<GpuEngine> Group::gpu_engine(const at::Device& device, const std::string& call) {
+  TORCH_CHECK_VALUE(is_gpu(device.type()), "cgx takes CPU and CUDA tensors, but ", call, " has one on ",
+                    device);
+  const std::scoped_lock lock(mutex_);
+  if (!host_engine_) monitor_->throw_if_broken(call);
+  if (!gpu_engine_) gpu_engine_ = std::make_shared<GpuEngine>(*gpu_context_, device);
+  return gpu_engine_;
+}
+
+std::shared_ptr<GpuEngine> Group::gpu_engine_if_any() const {
+  const std::scoped_lock lock(mutex_);
+  return gpu_engine_;
+}
+
+std::shared_ptr<Engine> Group::engine_for(const at::Device& device, const std::string& call) {
+  if (device.is_cpu()) return host_engine(call);
+  return gpu_engine(device, call);
 }
 
 std::chrono::milliseconds Group::or_default(std::chrono::milliseconds timeout) const {
@@ -76,16 +100,51 @@ WorkPtr Group::run(Operation operation) {
     operation.timeout = or_default(operation.timeout);
     const std::shared_ptr<Engine> engine = engine_for(device_of(operation), operation.call.text);
     ++calls_;
-    return engine->run(std::move(operation));
+    const std::shared_ptr<GpuEngine> gpu =
+        operation.type == c10d::OpType::BARRIER ? gpu_engine_if_any() : nullptr;
+    return add_to_batch(gpu ? gpu->barrier(std::move(operation)) : engine->run(std::move(operation)));
   });
 }
 
 WorkPtr Group::run_with(int peer, Operation operation) {
   return with_torch_errors([&] {
     operation.timeout = timeout_;
-    const std::shared_ptr<Engine> engine = engine_for(device_of(operation), operation.call.text);
-    return engine->run_with(peer, std::move(operation));
+    const at::Device device = device_of(operation);
+    const std::shared_ptr<Engine> engine = engine_for(device, operation.call.text);
+    if (const std::scoped_lock lock(mutex_); batch_ && !device.is_cpu()) {
+      batch_->transfers.push_back({peer, std::move(operation)});
+      return WorkPtr(batch_->work);
+    }
+    return add_to_batch(engine->run_with(peer, std::move(operation)));
   });
+}
+
+// A batch that is still open was left by an exception, after which torch does not end it.
+void Group::start_batch() {
+  std::optional<Batch> batch = Batch{c10::make_intrusive<BatchWork>(roster().rank)};
+  const std::scoped_lock lock(mutex_);
+  batch_.swap(batch);
+}
+
+WorkPtr Group::add_to_batch(WorkPtr work) {
+  const std::scoped_lock lock(mutex_);
+  if (batch_) batch_->started.push_back(work);
+  return work;
+}
+
+WorkPtr Group::end_batch() {
+  std::unique_lock lock(mutex_);
+  std::optional<Batch> batch = std::exchange(batch_, std::nullopt);
+  lock.unlock();
+  TORCH_CHECK(batch, "no batch of calls has been started on this group");
+  if (!batch->transfers.empty()) {
+    const Operation& first = batch->transfers[0].operation;
+    const std::vector<WorkPtr> works = with_torch_errors(
+        [&] { return gpu_engine(device_of(first), first.call.text)->run_together(batch->transfers); });
+    batch->started.insert(batch->started.end(), works.begin(), works.end());
+  }
+  batch->work->start(std::move(batch->started));
+  return batch->work;
 }
 
 void Group::monitored_barrier(c10d::BarrierOptions options, bool wait_all_ranks) {
@@ -137,11 +196,16 @@ WorkPtr Group::all_reduce(const at::Tensor& tensor, Compression compression,
       collective::check_block_size(parameter.settings.block_size);
       if (!compresses()) parameter.settings = {};
     }
+    // On the links for which one turns compression off, nothing beats NCCL's own all-reduce.
+    if (!compresses() && !tensor.is_cpu() && !compression.over_mpi) {
+      return all_reduce_exactly(
+          {tensor}, {.reduceOp = compression.average ? ReduceOp::AVG : ReduceOp::SUM, .timeout = timeout});
+    }
     control::Call call = describe(tensor, reduction, compression.over_mpi);
     const std::shared_ptr<Engine> engine = engine_for(tensor.device(), call.text);
     ++calls_;
-    return engine->run(PipelinedOperation{std::move(call), tensor, std::move(reduction), compression.over_mpi,
-                                          or_default(timeout)});
+    return add_to_batch(engine->run(PipelinedOperation{std::move(call), tensor, std::move(reduction),
+                                                       compression.over_mpi, or_default(timeout)}));
   });
 }
 

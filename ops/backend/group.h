@@ -7,13 +7,16 @@
 #include <string>
 #include <vector>
 
+#include "ops/backend/batch_work.h"
 #include "ops/backend/control/monitor.h"
 #include "ops/backend/control/rendezvous.h"
+#include "ops/backend/cuda/context.h"
 #include "ops/backend/engine.h"
 #include "ops/backend/variables.h"
 
 namespace cgx::backend {
 
+class GpuEngine;
 class HostEngine;
 
 // How to reduce one tensor with the pipeline.
@@ -34,8 +37,8 @@ class Group {
     std::chrono::milliseconds timeout{};
   };
 
-  Group(control::Meeting meeting, const Setting& setting, c10::intrusive_ptr<c10d::Backend> gloo,
-        std::shared_ptr<control::Process> process);
+  Group(control::Meeting meeting, const Setting& setting, c10::intrusive_ptr<c10d::Store> store,
+        c10::intrusive_ptr<c10d::Backend> gloo, std::shared_ptr<control::Process> process);
   ~Group();
 
   const control::Roster& roster() const { return monitor_->roster(); }
@@ -47,6 +50,10 @@ class Group {
   WorkPtr run(Operation operation);
   WorkPtr run_with(int peer, Operation operation);
   void monitored_barrier(c10d::BarrierOptions options, bool wait_all_ranks);
+
+  // The calls in between are waited for as one. Sends and receives on a GPU start together, at the end.
+  void start_batch();
+  WorkPtr end_batch();
 
   // For any op and dtype.
   WorkPtr all_reduce_exactly(const std::vector<at::Tensor>& tensors, const c10d::AllreduceOptions& options);
@@ -73,8 +80,17 @@ class Group {
   void shut_down();
 
  private:
+  struct Batch {
+    c10::intrusive_ptr<BatchWork> work;
+    std::vector<WorkPtr> started{};
+    std::vector<Transfer> transfers{};
+  };
+
   std::shared_ptr<HostEngine> host_engine(const std::string& call) const;
-  std::shared_ptr<Engine> engine_for(const at::Device& device, const std::string& call) const;
+  std::shared_ptr<GpuEngine> gpu_engine(const at::Device& device, const std::string& call);
+  std::shared_ptr<GpuEngine> gpu_engine_if_any() const;
+  std::shared_ptr<Engine> engine_for(const at::Device& device, const std::string& call);
+  WorkPtr add_to_batch(WorkPtr work);
   std::chrono::milliseconds or_default(std::chrono::milliseconds timeout) const;
 
   const Setting setting_;
@@ -87,6 +103,9 @@ class Group {
   std::once_flag shutting_down_;
   mutable std::mutex mutex_;
   std::shared_ptr<HostEngine> host_engine_;  // null after shutting down
+  std::unique_ptr<GpuContext> gpu_context_;  // likewise
+  std::shared_ptr<GpuEngine> gpu_engine_;    // from the first tensor on a GPU
+  std::optional<Batch> batch_;
 };
 
 }  // namespace cgx::backend

@@ -2,12 +2,14 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
+
 namespace cgx::backend {
 namespace {
 
 using c10d::ReduceOp;
 
-bool gloo_computes_in(at::ScalarType type) {
+bool backends_compute_in(at::ScalarType type) {
   return type == at::kFloat || type == at::kDouble || type == at::kHalf || type == at::kBFloat16 ||
          type == at::kChar || type == at::kByte || type == at::kInt || type == at::kLong;
 }
@@ -20,11 +22,20 @@ at::ScalarType carrier_of(at::ScalarType type) {
 
 }  // namespace
 
+// NCCL's own average saves a pass, and does not overflow in half precision.
+Staging Staging::for_nccl(const std::optional<ReduceOp>& op, int group_size, const Tensors& tensors) {
+  const bool averages =
+      op && op->op_ == ReduceOp::AVG && group_size > 1 &&
+      std::ranges::all_of(tensors, [](const at::Tensor& each) { return each.is_floating_point(); });
+  return {false, op, group_size, averages};
+}
+
 ReduceOp Staging::inner_op() const {
+  if (inner_averages_) return ReduceOp::AVG;
   return is(ReduceOp::AVG) || is(ReduceOp::PREMUL_SUM) ? ReduceOp(ReduceOp::SUM) : op_.value_or(ReduceOp());
 }
 
-// The same memory, in a dtype that is neither complex nor, if values only move, unknown to Gloo.
+// The same memory, in a dtype that is neither complex nor, if values only move, unknown to the backend.
 at::Tensor Staging::plain_view(const at::Tensor& tensor) const {
   if (tensor.is_sparse()) return tensor;
   if (tensor.is_complex()) {
@@ -32,8 +43,8 @@ at::Tensor Staging::plain_view(const at::Tensor& tensor) const {
                       " values");
     return at::view_as_real(tensor);
   }
-  return op_ || gloo_computes_in(tensor.scalar_type()) ? tensor
-                                                       : tensor.view(carrier_of(tensor.scalar_type()));
+  return op_ || backends_compute_in(tensor.scalar_type()) ? tensor
+                                                          : tensor.view(carrier_of(tensor.scalar_type()));
 }
 
 at::Tensor Staging::convert(const at::Tensor& view) const {
@@ -42,15 +53,14 @@ at::Tensor Staging::convert(const at::Tensor& view) const {
   TORCH_CHECK_VALUE(type != at::kUInt64 || !(is(ReduceOp::MIN) || is(ReduceOp::MAX) || is(ReduceOp::AVG)),
                     "cgx has no MIN, MAX or AVG for uint64; convert the tensor to int64");
   if (view.is_floating_point()) {
-    if (!gloo_computes_in(type)) type = at::kFloat;
-  } else if (is(ReduceOp::AVG) || !gloo_computes_in(type)) {
+    if (!backends_compute_in(type)) type = at::kFloat;
+  } else if (is(ReduceOp::AVG) || !backends_compute_in(type)) {
     type = at::kLong;
   }
-  return view.resolve_neg().to(at::kCPU, type).contiguous();
+  return view.resolve_neg().to(for_gloo_ ? at::Device(at::kCPU) : view.device(), type).contiguous();
 }
 
 at::Tensor Staging::input(const at::Tensor& tensor) const {
-  if (!active_) return tensor;
   at::Tensor staged = convert(plain_view(tensor.resolve_conj()));
   if (!is(ReduceOp::PREMUL_SUM)) return staged;
   const auto& factor =
@@ -60,11 +70,11 @@ at::Tensor Staging::input(const at::Tensor& tensor) const {
 }
 
 at::Tensor Staging::output(const at::Tensor& tensor) {
-  return active_ ? remember(tensor, convert(plain_view(tensor))) : tensor;
+  return remember(tensor, convert(plain_view(tensor)));
 }
 
 at::Tensor Staging::in_place(const at::Tensor& tensor) {
-  return active_ ? remember(tensor, input(tensor)) : tensor;
+  return remember(tensor, input(tensor));
 }
 
 at::Tensor Staging::remember(const at::Tensor& tensor, at::Tensor staged) {
@@ -86,8 +96,9 @@ Staging::Tensors Staging::in_place(const Tensors& tensors) {
 
 void Staging::finish() {
   for (auto& [result, staged] : std::exchange(results_, {})) {
-    if (is(ReduceOp::AVG) && staged.is_floating_point()) staged.div_(group_size_);
-    if (is(ReduceOp::AVG) && !staged.is_floating_point()) staged.div_(group_size_, "trunc");
+    const bool divides = is(ReduceOp::AVG) && !inner_averages_;
+    if (divides && staged.is_floating_point()) staged.div_(group_size_);
+    if (divides && !staged.is_floating_point()) staged.div_(group_size_, "trunc");
     const bool same = staged.is_sparse() ? staged.is_same(result) : staged.data_ptr() == result.data_ptr();
     if (!same) result.copy_(staged);
   }

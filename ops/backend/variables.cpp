@@ -24,13 +24,14 @@ constexpr const char* kWithinHost = "CGX_INNER_COMMUNICATOR_TYPE";
 constexpr const char* kBetweenHosts = "CGX_CROSS_COMMUNICATOR_TYPE";
 constexpr const char* kHierarchy = "CGX_INTRA_BROADCAST";
 constexpr const char* kCompressWithinHost = "CGX_INTRA_COMPRESS";
+constexpr const char* kShareGpu = "CGX_SHARE_GPU";
 constexpr const char* kCheckAgreement = "CGX_CHECK_AGREEMENT";
 constexpr const char* kLivenessTimeout = "CGX_LIVENESS_TIMEOUT";
 
 constexpr std::array kKnownVariables = {
-    kBits,         kBlockSize,       kMinimalSize,        kSkipIncomplete, kScratch,         kWithinHost,
-    kBetweenHosts, kHierarchy,       kCompressWithinHost, kCheckAgreement, kLivenessTimeout, "CGX_CUDA",
-    "CGX_MPI",     "CGX_SELF_LAUNCH"};
+    kBits,         kBlockSize, kMinimalSize,        kSkipIncomplete, kScratch,         kWithinHost,
+    kBetweenHosts, kHierarchy, kCompressWithinHost, kCheckAgreement, kLivenessTimeout, kShareGpu,
+    "CGX_CUDA",    "CGX_MPI",  "CGX_SELF_LAUNCH"};
 
 constexpr std::array<std::string_view, 4> kCommunicatorNames = {"unset", "SHM", "MPI", "NCCL"};
 
@@ -85,6 +86,7 @@ Config Config::read() {
   config.between_hosts = communicator(kBetweenHosts, false);
   config.hierarchy = flag(kHierarchy).value_or(true);
   config.compress_within_host = flag(kCompressWithinHost);
+  config.share_gpu = flag(kShareGpu).value_or(false);
   config.check_agreement = flag(kCheckAgreement).value_or(true);
   if (const auto seconds = integer(kLivenessTimeout, 1, 1'000'000'000)) {
     config.liveness_timeout = std::chrono::seconds(*seconds);
@@ -102,6 +104,7 @@ std::string Config::describe() const {
   add(kBetweenHosts, kCommunicatorNames[static_cast<int>(between_hosts)]);
   add(kHierarchy, hierarchy ? "1" : "0");
   add(kCompressWithinHost, !compress_within_host ? "unset" : *compress_within_host ? "1" : "0");
+  add(kShareGpu, share_gpu ? "1" : "0");
   add(kCheckAgreement, check_agreement ? "1" : "0");
   add(kLivenessTimeout, std::to_string(liveness_timeout.count() / 1000));
   return text;

@@ -20,6 +20,7 @@ struct Config {
   Communicator between_hosts = Communicator::kDefault;
   bool hierarchy = true;
   std::optional<bool> compress_within_host;
+  bool share_gpu = false;
   bool check_agreement = true;
   std::chrono::milliseconds liveness_timeout = std::chrono::seconds(40);
 

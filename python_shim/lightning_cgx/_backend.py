@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_cgx import _ending
+from lightning_cgx import _ending, _nccl
 
 NAME = "cgx"
 
@@ -19,6 +19,7 @@ def register() -> None:
     """Also the ``torch.distributed.backends`` entry point, by which torch finds the backend unaided."""
     if NAME not in dist.Backend.backend_list:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+        _nccl.register()
         _ending.shut_down_at_exit()
 
 

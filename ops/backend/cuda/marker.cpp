@@ -1,0 +1,55 @@
+#include "ops/backend/cuda/marker.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+#include <tuple>
+
+namespace cgx::backend {
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+c10::Stream side_stream(c10::Device device) {
+  const c10::DeviceGuard guard(device);
+  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
+}
+
+Marker::Marker(c10::Stream stream)
+    : device_(stream.device()), event_(std::make_unique<c10::Event>(stream.device_type())) {
+  const c10::DeviceGuard guard(device_);
+  event_->record(stream);
+}
+
+Marker::~Marker() {
+  try {
+    const c10::DeviceGuard guard(device_);
+    event_.reset();
+  } catch (const std::exception&) {
+    std::ignore = event_.release();  // CUDA has ended, or this is a forked child
+  }
+}
+
+void Marker::hold_back(c10::Stream stream) const {
+  const c10::DeviceGuard guard(device_);
+  event_->block(stream);
+}
+
+bool Marker::is_reached() const {
+  const c10::DeviceGuard guard(device_);
+  return event_->query();
+}
+
+void Marker::await(const std::function<void()>& check) const {
+  constexpr std::chrono::microseconds kLongestPause(500);
+  for (std::chrono::microseconds pause(20); !is_reached(); pause = std::min(2 * pause, kLongestPause)) {
+    check();
+    std::this_thread::sleep_for(pause);
+  }
+  check();  // an aborted kernel ends too
+}
+
+}  // namespace cgx::backend
