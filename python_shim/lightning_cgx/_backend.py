@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_cgx import _ending, _nccl
+from lightning_cgx import _ending, _gloo, _nccl
 
 NAME = "cgx"
 
@@ -38,7 +38,7 @@ def _create(options: Any, _backend_options: object) -> Any:
         dist.get_world_size() if dist.is_initialized() else size,
         round(options.timeout.total_seconds() * 1000),
     )
-    gloo = watched(dist.ProcessGroupGloo, dist.PrefixStore(group.nonce(), store), rank, size, options.timeout)
+    gloo = watched(_gloo.make_gloo, dist.PrefixStore(group.nonce(), store), rank, size, options.timeout)
     carrier._register_backend(_CPU, dist.ProcessGroup.BackendType.GLOO, gloo)
     group.finish(result.boxed())
     return result._get_backend(_CPU)
