@@ -10,6 +10,9 @@ target_compile_options(cgx_codec PRIVATE ${CGX_EXACT_MATH})
 if(CGX_SANITIZE)
   target_compile_definitions(cgx_codec PRIVATE CGX_SANITIZED)
 endif()
+if(CGX_FUZZERS) # with coverage on top of the sanitizers, optimising these takes longer than all the fuzzing
+  set_source_files_properties(vector/avx2.cpp vector/avx512.cpp vector/neon.cpp PROPERTIES COMPILE_OPTIONS -O0)
+endif()
 
 target_sources(cgx PRIVATE ops.cpp cuda/companion.cpp)
 target_link_libraries(cgx PRIVATE cgx_codec ${CMAKE_DL_LIBS})
