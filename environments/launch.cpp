@@ -259,6 +259,7 @@ std::optional<Launch> salvage(const Variables& variables, const Request& request
 
 void check_launcher_name(const std::string& name) {
   std::vector<std::string> names;
+  names.reserve(kLaunchers.size());
   for (const auto& launcher : kLaunchers) names.emplace_back(launcher.name);
   if (std::ranges::count(names, name) > 0) return;
   std::string choices;

@@ -118,8 +118,8 @@ std::vector<std::string> resolve(const std::string& host) {
     addresses.push_back(number_of(entry->ai_addr));
   }
   // IPv4 first: hosts that chose different families could not reach each other.
-  std::ranges::stable_partition(addresses,
-                                [](const auto& address) { return address.find(':') == std::string::npos; });
+  std::stable_partition(addresses.begin(), addresses.end(),
+                        [](const auto& address) { return address.find(':') == std::string::npos; });
   return addresses;
 }
 

@@ -69,10 +69,12 @@ std::vector<int> tasks_per_node(const Variables& variables) {
 }
 
 std::optional<int> local_size(const Variables& variables) {
-  if (const auto ranks = variables.text("SLURM_GTIDS")) return split(*ranks, ",").size();
+  const auto ranks = split(variables.text("SLURM_GTIDS").value_or(""), ",");
+  if (!ranks.empty()) return ranks.size();
   // A heterogeneous job sorts the counts but not SLURM_NODEID, so only equal counts can be trusted.
   const auto counts = tasks_per_node(variables);
-  if (counts.empty() || std::ranges::min(counts) != std::ranges::max(counts)) return std::nullopt;
+  if (counts.empty() || counts[0] == 0) return std::nullopt;
+  if (std::ranges::min(counts) != std::ranges::max(counts)) return std::nullopt;
   return counts[0];
 }
 

@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = doctor.add_argument
     add("--json", action="store_true", help="print a line of JSON from each process")
+    add("--bandwidth", action="store_true", help="time an all-reduce, exact and compressed")
     add("--devices", type=_devices, metavar="N", help="as given to the Trainer (default: all visible GPUs)")
     add("--num-nodes", type=_whole_number(1, 1 << 17), default=1, metavar="N", help="as given to the Trainer")
     add("--assume-gpus", type=_whole_number(0, 1024), metavar="N", help="plan as if each process saw N GPUs")

@@ -10,7 +10,7 @@ from typing import TextIO
 
 import torch
 
-from lightning_cgx import _roll_call
+from lightning_cgx import _backend, _bandwidth, _roll_call
 from lightning_cgx._lightning.environment import Environment
 from lightning_cgx._roll_call import Gpus, Place
 
@@ -51,6 +51,8 @@ def _run_process(options: argparse.Namespace, variables: dict[str, str]) -> int:
         gpus = Gpus(uuids, range(devices))
         place = environment._call_roll(gpus, _roll_call.DEFAULT_TIMEOUT, settle=_SETTLE_SECONDS)
         _report(place, options)
+        if options.bandwidth:
+            _measure_bandwidth(place, options)
         status = 0
     except (RuntimeError, ValueError) as error:
         _write(sys.stderr, f"lightning-cgx: {error}")
@@ -82,12 +84,27 @@ def _run_child(options: argparse.Namespace, local_rank: int) -> None:
 
 
 def _report(place: Place, options: argparse.Namespace) -> None:
-    prose = sys.stderr if options.json else sys.stdout
-    _write(prose, place.summary)
+    _write(_prose(options), place.summary)
     if options.json:
         facts = {name: getattr(place, name) for name in _REPORTED}
         facts |= {"host": socket.gethostname(), "interface": os.environ.get("GLOO_SOCKET_IFNAME")}
         _write(sys.stdout, json.dumps(facts))
+
+
+def _measure_bandwidth(place: Place, options: argparse.Namespace) -> None:
+    device = torch.device("cpu")
+    if place.device_index is not None and options.assume_gpus is None:
+        device = torch.device("cuda", place.device_index)
+        torch.cuda.set_device(device)
+    _roll_call.make_group(place, _backend.NAME, None, device)
+    text = _bandwidth.report(device)
+    torch.distributed.destroy_process_group()
+    if place.global_rank == 0:
+        _write(_prose(options), text)
+
+
+def _prose(options: argparse.Namespace) -> TextIO:
+    return sys.stderr if options.json else sys.stdout
 
 
 def _write(stream: TextIO, text: str) -> None:

@@ -179,6 +179,12 @@ TEST(Lsf, AnExportedSizeOutranksTheSlots) {
   EXPECT_EQ(outcome(blaunch + "WORLD_SIZE=2"), "lsf 1/2 a");
 }
 
+TEST(Slurm, NeverCountsNoTaskOnItsOwnNode) {
+  for (const char* counts : {"SLURM_GTIDS=,", "SLURM_STEP_TASKS_PER_NODE=0(x2)"}) {
+    EXPECT_EQ(launch_of(kStep + counts).local_size, std::nullopt) << counts;
+  }
+}
+
 TEST(Slurm, RequeuesWhereEveryProcessGetsTheSignal) {
   const auto requeues = [](const std::string& text, int devices = 1) {
     return can_requeue(launch_of(text, counts(devices)), variables_of(text));

@@ -1,6 +1,6 @@
 """A small fit that reports where it ran and which samples it saw, and the check of those reports.
 
-python recorded_fit.py DIRECTORY [--devices N] [--start-method METHOD] [--plan-gpus] [--mishap requeue|death]
+python recorded_fit.py DIRECTORY [OPTION...]
 """
 
 import argparse
@@ -55,6 +55,7 @@ class Recorder(pl.LightningModule):
 
     def on_train_epoch_end(self):
         if self.directory:
+            self.directory.mkdir(exist_ok=True)
             path = self.directory / f"epoch{self.current_epoch}-{socket.gethostname()}-{os.getpid()}.json"
             path.write_text(json.dumps(self.report()))
 
@@ -125,22 +126,26 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("directory", type=Path)
     parser.add_argument("--devices", default="auto")
-    parser.add_argument("--start-method", default="popen")
+    parser.add_argument("--again", action="store_true", help="then fit again, and once more on rank 0 alone")
     parser.add_argument(
         "--plan-gpus", action="store_true", help="then run doctor on the GPUs that Slurm gave"
     )
     parser.add_argument("--mishap", choices=["requeue", "death"])
     options = parser.parse_args()
-    options.directory.mkdir(exist_ok=True)
 
     settings = {"devices": options.devices, "default_root_dir": options.directory}
     if options.mishap:
         settings |= {"max_epochs": 2, "callbacks": [Mishap(options.mishap)]}
     if options.mishap == "death":
         settings["enable_checkpointing"] = True
-    trainer = make_trainer(lightning_cgx.CgxStrategy(start_method=options.start_method), **settings)
+    trainer = make_trainer(**settings)
     trainer.fit(Recorder(options.directory), ckpt_path=next(options.directory.glob("checkpoints/*"), None))
 
+    if options.again:
+        make_trainer(**settings).fit(Recorder(options.directory / "again"))
+        torch.distributed.destroy_process_group()
+        if trainer.is_global_zero:
+            make_trainer(devices=1).fit(Recorder(options.directory / "alone"))
     if options.plan_gpus:
         torch.distributed.destroy_process_group()
         visible = len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))

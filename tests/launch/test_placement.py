@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
-from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from recorded_fit import SAMPLES, Recorder, check_reports, make_trainer, read_reports
 
@@ -120,7 +120,7 @@ def test_overrides_by_argument_subclass_and_own_environment():
 
 def test_lightning_takes_no_environment_among_the_plugins():
     with pytest.raises(MisconfigurationException, match="set through both strategy class and plugins"):
-        make_trainer(plugins=[SLURMEnvironment()])
+        make_trainer(plugins=[LightningEnvironment()])
 
 
 @pytest.mark.parametrize(
@@ -211,14 +211,18 @@ def test_torchrun_with_a_virtual_local_rank():
     assert run_ranks(choose_gpu_under_torchrun, 2, backend=None) == [(0, 0), (1, 0)]
 
 
-def fit_and_test_in_forks(_rank, directory):
-    model, trainer = Recorder(directory), make_trainer(CgxStrategy(start_method="fork"), devices=2)
+def fit_and_test_in_forks(_rank, directory, environment_class):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    strategy = CgxStrategy(start_method="fork", cluster_environment=environment_class())
+    model, trainer = Recorder(directory), make_trainer(strategy, devices=2)
     trainer.fit(model)
     trainer.test(model, verbose=False)
 
 
-def test_a_lone_process_forks_the_others(tmp_path):
-    run_ranks(fit_and_test_in_forks, 1, tmp_path, backend=None)
+@pytest.mark.parametrize("environment_class", [CgxEnvironment, LightningEnvironment])
+def test_a_lone_process_forks_the_others(tmp_path, environment_class):
+    run_ranks(fit_and_test_in_forks, 1, tmp_path, environment_class, backend=None)
     check_reports(read_reports(tmp_path), [socket.gethostname()] * 2)
 
 

@@ -114,5 +114,6 @@ def test_torchrun_restarts_after_a_death(tmp_path):
 
 
 def test_a_lone_process_starts_the_others(tmp_path):
-    run_script(f"{FIT} out --devices 2", tmp_path)
-    check_reports(read_reports(tmp_path / "out"), [socket.gethostname()] * 2)
+    run_script(f"{FIT} out --devices 2 --again", tmp_path)
+    for directory, ranks in (("out", 2), ("out/again", 2), ("out/alone", 1)):
+        check_reports(read_reports(tmp_path / directory), [socket.gethostname()] * ranks)

@@ -165,6 +165,14 @@ def test_doctor_prints_the_layout():
     assert re.search(r"2 processes on 2 nodes.*\n.*\n +0 +node0 +0 +GPU 0\n +1 +node1 +1 +GPU 0\n", table)
 
 
+@pytest.mark.slow
+def test_doctor_measures_the_links():
+    (status, output, errors), other = run_on_hosts(doctor, [1, 1], "--bandwidth", "--json", backend=None)
+    assert (status, other[0], other[2]) == (0, 0, "")
+    assert json.loads(output)["world_size"] == 2
+    assert re.search(r"on 2 ranks:\n +exact +[\d.]+ ms.*\n +4 bits +[\d.]+ ms", errors)
+
+
 ALONE = {"WORLD_SIZE": "1"}
 MPICH = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "0", "MASTER_ADDR": ""}
 

@@ -37,6 +37,7 @@ class _Launch(_Base):
     _requested_devices: list[torch.device] | None = None
     _spawn_variables: dict[str, str] | None = None
     _environment_has_counts = False
+    _tells_rank = False
     _seat: Place | None = None  # from the roll call
 
     @property
@@ -91,9 +92,8 @@ class _Launch(_Base):
         environment = self.cluster_environment
         if not isinstance(environment, Environment):
             # One that knows of no other process, as LightningEnvironment, waits to be told its rank.
-            if not self._seat and not (
-                environment.creates_processes_externally and environment.world_size() > 1
-            ):
+            self._tells_rank |= not environment.creates_processes_externally or environment.world_size() <= 1
+            if self._tells_rank and not self._seat:
                 lightnings_way()
         elif not self._seat:
             environment._set_counts(len(self.parallel_devices or [None]), self._num_nodes)
