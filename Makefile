@@ -2,8 +2,9 @@
 # make test [SLOW=1] [ARGS=...]  runs the tests; SLOW=1 includes the slow ones, and ARGS goes to pytest
 # make build                     builds the libraries in place, in python_shim/
 # make lint                      checks format, style and types
+# make gpu-check                 builds, tests and benchmarks on this machine's GPUs, and installs nothing
 #
-# Each installs what it needs into VENV. CMAKE_ARGS goes to CMake.
+# The others install what they need into VENV. CMAKE_ARGS goes to CMake.
 
 VENV ?= .venv
 BUILD ?= build
@@ -16,7 +17,7 @@ export PYTHONPATH := $(CURDIR)/python_shim$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: build configure demo test lint clean needs-run needs-test needs-lint
+.PHONY: build configure demo test gpu-check lint clean needs-run needs-test needs-lint
 
 build: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries
@@ -31,6 +32,9 @@ test: needs-test $(VENV)/optional configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries cgx_tests
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	$(PYTHON) -m pytest $(if $(filter-out 0,$(SLOW)),,-m "not slow") $(ARGS)
+
+gpu-check:
+	tests/tools/gpu-check
 
 lint: needs-lint
 	$(SOURCES) '*.cpp' '*.h' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror

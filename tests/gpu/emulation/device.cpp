@@ -1,0 +1,259 @@
+// torch's PrivateUse1 device as two GPUs with deferred streams. Ranks use number 1, so that whatever falls
+// back on a thread's first device shows. Copies and the codec's kernel are queued; other ops run on the CPU.
+
+#include "tests/gpu/emulation/device.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/native/CPUFallback.h>
+#include <torch/library.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "ops/backend/cuda/kernel.h"
+
+namespace emulated {
+namespace {
+
+constexpr c10::DeviceType kType = c10::kPrivateUse1;
+constexpr c10::DeviceIndex kOwnDevice = 1;
+
+thread_local c10::DeviceIndex thread_device = 0;
+thread_local StreamId thread_stream = kDefaultStream;
+
+void use_current_device(const char* what) {
+  if (thread_device != kOwnDevice) note(std::string("wrong device: ") + what);
+}
+
+// Never gives memory back. Where a caching allocator could reuse a block, this one spoils it.
+class Memory final : public c10::Allocator {
+ public:
+  struct Block {
+    std::size_t size = 0;
+    StreamId stream = kDefaultStream;
+    bool kept = false;
+  };
+
+  explicit Memory(bool pinned) : pinned_(pinned) {}
+
+  c10::DataPtr allocate(std::size_t size) override {
+    void* data = std::memset(operator new (size + 1, std::align_val_t{512}), kSpoiled, size);
+    const std::scoped_lock lock(mutex);
+    blocks[data] = {size, thread_stream, pinned_};
+    return {data, data, release, pinned_ ? c10::Device(c10::kCPU) : c10::Device(kType, thread_device)};
+  }
+
+  void copy_data(void* to, const void* from, std::size_t size) const override { std::memcpy(to, from, size); }
+
+  static bool holds(const void* data) {
+    const std::scoped_lock lock(mutex);
+    const auto after = blocks.upper_bound(data);
+    if (after == blocks.begin()) return false;
+    const auto& [start, block] = *std::prev(after);
+    return data <= static_cast<const std::byte*>(start) + block.size;
+  }
+
+  static inline std::mutex mutex;
+  static inline std::map<const void*, Block> blocks;
+
+ private:
+  static constexpr int kSpoiled = 0x5a;
+
+  static void release(void* data) {
+    const std::scoped_lock lock(mutex);
+    const Block block = blocks.extract(data).mapped();
+    if (!block.kept) queue(block.stream, nullptr, [=] { std::memset(data, kSpoiled, block.size); });
+  }
+
+  const bool pinned_;
+};
+
+Memory device_memory(false);
+Memory pinned_memory(true);
+
+c10::Stream wrap(StreamId id, c10::Device device) {
+  return c10::Stream(c10::Stream::UNSAFE, {kType, device.has_index() ? device.index() : thread_device}, id);
+}
+
+struct Streams final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kType; }
+  c10::DeviceIndex deviceCount() const noexcept override { return 2; }
+  c10::Device getDevice() const override { return {kType, thread_device}; }
+  void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index()) thread_device = device.index();
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device before = getDevice();
+    setDevice(device);
+    return before;
+  }
+
+  c10::Stream getStream(c10::Device device) const override { return wrap(thread_stream, device); }
+  c10::Stream getDefaultStream(c10::Device device) const override { return wrap(kDefaultStream, device); }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    return wrap(new_stream("caller"), device);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
+    static const StreamId for_callbacks = new_stream("callback");
+    return wrap(high_priority ? new_stream("side") : for_callbacks, device);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return wrap(std::exchange(thread_stream, stream.id()), stream.device());
+  }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {
+    use_current_device("an event was recorded");
+    if (*event == nullptr) *event = new Point;
+    *static_cast<Point*>(*event) = end_of(stream.id());
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    use_current_device("a stream was held back");
+    const Point point = *static_cast<Point*>(event);
+    if (point.stream == stream.id()) return;
+    if (grants(role_of(stream.id()) + " for " + role_of(point.stream))) queue_wait(stream.id(), point);
+  }
+  bool queryEvent(void* event) const override {
+    use_current_device("an event was queried");
+    return poll(*static_cast<Point*>(event));
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    use_current_device("an event was destroyed");
+    delete static_cast<Point*>(event);
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    const Point end = end_of(stream.id());
+    if (grants("host for " + role_of(stream.id()) + "'s " + last_name_on(stream.id()))) run_to(end);
+  }
+  void synchronizeDevice(c10::DeviceIndex /*index*/) const override { run_everything(); }
+
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    const std::scoped_lock lock(Memory::mutex);
+    Memory::Block& block = Memory::blocks.at(data.get());
+    if (block.stream != stream.id() && grants("allocator for " + role_of(stream.id()))) block.kept = true;
+  }
+};
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex index) const override { return index == kOwnDevice; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
+};
+
+// With the CUDA kernel's demands.
+void combine(std::span<const cgx::codec::Piece> pieces, cgx::codec::Dtype dtype,
+             std::span<const cgx::codec::Source> sources, float divisor,
+             const cgx::codec::Destination& destination) {
+  use_current_device("a kernel was launched");
+  const auto check = [&](const auto& operand) {
+    TORCH_CHECK(Memory::holds(operand.data), "the kernel was given memory that a GPU cannot reach");
+    for (const cgx::codec::Piece& piece : pieces) {
+      const auto address =
+          reinterpret_cast<std::intptr_t>(operand.data) + piece.packed_offset - operand.origin;
+      TORCH_CHECK(operand.form != cgx::codec::Form::kPacked || address % 4 == 0,
+                  "a packed piece is misaligned");
+    }
+  };
+  for (const cgx::codec::Source& source : sources) check(source);
+  check(destination);
+  queue(thread_stream, "kernel",
+        [=, pieces = std::vector(pieces.begin(), pieces.end()),
+         sources = std::vector(sources.begin(), sources.end())] {
+          cgx::codec::combine(pieces, dtype, sources, divisor, destination);
+        });
+}
+
+at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype,
+                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> device,
+                         std::optional<bool> /*pinned*/) {
+  const c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_strided_generic(size, stride, &device_memory,
+                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                           c10::dtype_or_default(dtype));
+}
+
+at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype,
+                 std::optional<at::Layout> /*layout*/, std::optional<at::Device> device,
+                 std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> format) {
+  const c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_generic(size, &device_memory, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                   c10::dtype_or_default(dtype), format);
+}
+
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
+  if (to.is_cpu()) {
+    note("the host read a tensor");
+    run_to(end_of(thread_stream));
+    on_host(to).copy_(on_host(from));
+  } else {
+    const at::Tensor source = from.is_cpu() ? on_host(from).clone() : on_host(from);
+    queue(thread_stream, "copy", [source, target = on_host(to)] { target.copy_(source); });
+  }
+  return to;
+}
+
+at::Tensor copy_from_and_resize(const at::Tensor& from, const at::Tensor& to) {
+  return copy_from(from, to.resize_(from.sizes()), false);
+}
+
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  at::native::cpu_fallback(op, stack, true);
+}
+
+void start() {
+  c10::impl::registerDeviceGuard(kType, new Streams);
+  c10::SetAllocator(kType, &device_memory);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  cgx::backend::emulate_gpu(combine);
+  thread_device = kOwnDevice;
+}
+
+}  // namespace
+
+StreamId current_stream() {
+  return thread_stream;
+}
+
+at::Tensor on_host(const at::Tensor& tensor) {
+  const c10::InferenceMode for_any_thread(false);
+  at::Tensor alias = at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.scalar_type());
+  alias._set_conj(tensor.is_conj());
+  alias._set_neg(tensor.is_neg());
+  return alias;
+}
+
+void keep_memory(const at::Tensor& tensor) {
+  const std::scoped_lock lock(Memory::mutex);
+  Memory::blocks.at(tensor.storage().data()).kept = true;
+}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("empty.memory_format", empty);
+  library.impl("empty_strided", empty_strided);
+  library.impl("_copy_from", copy_from);
+  library.impl("_copy_from_and_resize", copy_from_and_resize);
+  library.impl("as_strided", at::native::as_strided_tensorimpl);
+  library.impl("view", at::native::view);
+  library.impl("view_as_real", at::native::view_as_real);
+  library.impl("_reshape_alias", at::native::_reshape_alias);
+  library.impl("resize_", at::native::resize_);
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+}
+
+TORCH_LIBRARY_FRAGMENT(emulated, library) {
+  library.def("start", start);
+  library.def("hold", hold);
+  library.def("omit", omit);
+  library.def("take_notes", take_notes);
+  library.def("pending_work", pending_work);
+  library.def("run_everything", run_everything);
+}
+
+}  // namespace emulated

@@ -1,0 +1,117 @@
+"""A whole fit under CgxStrategy, and plain DDP with the hook."""
+
+import contextlib
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from gpu_routes import (
+    CUDA_LOOPBACK,
+    CUDA_NCCL,
+    CUDA_SHARED,
+    EMULATED_NCCL,
+    EMULATED_SHARED,
+    on_routes,
+    run_on_gpus,
+)
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import lightning_cgx
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(32, 256), nn.Tanh(), nn.Linear(256, 8))
+
+
+def examples(count, seed=0):
+    inputs = torch.randn(count, 32, generator=torch.Generator().manual_seed(seed))
+    return inputs, inputs[:, :8].clone()
+
+
+def error_of(model, inputs, targets):
+    return (model(inputs) - targets).square().mean()
+
+
+class Regression(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network = network()
+
+    def training_step(self, batch):
+        self.trained_on = batch[0].device
+        loss = error_of(self.network, *batch)
+        self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.2, foreach=False)
+
+
+class EmulatedAccelerator(pl.accelerators.CPUAccelerator):
+    def setup_device(self, device):
+        pass
+
+    @staticmethod
+    def get_parallel_devices(devices):
+        return [torch.device("emulated", 1)]
+
+    @staticmethod
+    def auto_device_count():
+        return 2
+
+
+def fit(rank, device, directory):
+    real = device.type == "cuda"
+    if not real:  # Lightning builds DDP under a CUDA stream on any accelerator
+        torch.cuda.Stream, torch.cuda.stream = lambda: None, contextlib.nullcontext
+    strategy, model = lightning_cgx.CgxStrategy(), Regression()
+    trainer = pl.Trainer(
+        accelerator="cuda" if real else EmulatedAccelerator(),
+        devices=1,  # the launcher's count prevails
+        strategy=strategy,
+        max_epochs=3,
+        default_root_dir=directory,
+        enable_checkpointing=real,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(model, DataLoader(TensorDataset(*examples(256 * trainer.world_size)), batch_size=32))
+    assert model.trained_on == device
+    weights = nn.utils.parameters_to_vector(model.parameters()).tolist()
+    return weights, error_of(model.network, *examples(256, seed=1)).item(), strategy.stats()
+
+
+@on_routes(EMULATED_SHARED, CUDA_SHARED, CUDA_NCCL)
+def test_a_fit_learns_and_its_replicas_stay_identical(route, tmp_path):
+    results = run_on_gpus(route, fit, tmp_path, backend=None)
+    weights, error, stats = results[0]
+    assert all(each[0] == weights for each in results)
+    assert error < 0.1 * error_of(network(), *examples(256, seed=1))
+    assert stats["steps"] == 24
+    assert stats["sent_bytes"] < stats["raw_bytes"] / 6
+
+
+def compare_gradients(rank, device):
+    models = [
+        nn.parallel.DistributedDataParallel(network().to(device), bucket_cap_mb=0.005) for _ in range(2)
+    ]
+    lightning_cgx.register_hook(models[1], bits=8)
+    for step in range(3):  # the buckets are rebuilt after the first
+        gradients = []
+        for model in models:
+            model.zero_grad()
+            error_of(model, *(each.to(device) for each in examples(32, 10 * step + rank))).backward()
+            gradients.append(torch.cat([each.grad.cpu().flatten() for each in model.parameters()]))
+        exact, compressed = gradients
+        assert (compressed - exact).norm() < 0.03 * exact.norm()
+        assert dist.get_world_size() == 1 or not torch.equal(compressed, exact)
+    return compressed.tolist()
+
+
+@on_routes(EMULATED_NCCL, CUDA_NCCL, CUDA_LOOPBACK)
+def test_ddp_with_and_without_the_hook(route):
+    results = run_on_gpus(route, compare_gradients)
+    assert all(each == results[0] for each in results)
