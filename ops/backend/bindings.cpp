@@ -73,7 +73,7 @@ class NewGroup final : public torch::CustomClassHolder {
   std::string nonce() const { return meeting_.nonce; }
 
   // Takes Gloo from the carrier and puts the cgx backend in `result`.
-  void finish(ProcessGroupPtr result) {
+  void finish(c10::intrusive_ptr<c10d::ProcessGroup> result) {
     auto group = std::make_shared<Group>(std::move(meeting_), setting_, carrier_->getStore(),
                                          carrier_->getBackend(at::kCPU), process_);
     if (setting_.config.wants_mpi() && group->roster().is_default) group->start_mpi();

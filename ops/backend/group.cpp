@@ -121,7 +121,7 @@ WorkPtr Group::run_with(int peer, Operation operation) {
 
 // A batch that is still open was left by an exception, after which torch does not end it.
 void Group::start_batch() {
-  std::optional<Batch> batch = Batch{c10::make_intrusive<BatchWork>(roster().rank)};
+  auto batch = std::make_unique<Batch>(Batch{c10::make_intrusive<BatchWork>(roster().rank)});
   const std::scoped_lock lock(mutex_);
   batch_.swap(batch);
 }
@@ -134,7 +134,7 @@ WorkPtr Group::add_to_batch(WorkPtr work) {
 
 WorkPtr Group::end_batch() {
   std::unique_lock lock(mutex_);
-  std::optional<Batch> batch = std::exchange(batch_, std::nullopt);
+  const std::unique_ptr<Batch> batch = std::move(batch_);
   lock.unlock();
   TORCH_CHECK(batch, "no batch of calls has been started on this group");
   if (!batch->transfers.empty()) {

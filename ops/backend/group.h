@@ -105,7 +105,7 @@ class Group {
   std::shared_ptr<HostEngine> host_engine_;  // null after shutting down
   std::unique_ptr<GpuContext> gpu_context_;  // likewise
   std::shared_ptr<GpuEngine> gpu_engine_;    // from the first tensor on a GPU
-  std::optional<Batch> batch_;
+  std::unique_ptr<Batch> batch_;
 };
 
 }  // namespace cgx::backend

@@ -46,8 +46,8 @@ WorkPtr GpuEngine::run(Operation operation) {
 WorkPtr GpuEngine::run(PipelinedOperation operation) {
   check_call(operation.call.text, {operation.tensor});
   operation.over_mpi = goes_over_mpi(operation);
-  if (context_.config.share_gpu) return staged_.run(std::move(operation));
-  if (operation.over_mpi) return remember_staged(staged_.run(std::move(operation)));
+  if (context_.config.share_gpu) return staged_.run(operation);
+  if (operation.over_mpi) return remember_staged(staged_.run(operation));
   await_staged();
   return nccl_.run(operation);
 }

@@ -28,7 +28,7 @@ WorkPtr StagedEngine::run(Operation operation) {
                                          stream_);
 }
 
-WorkPtr StagedEngine::run(PipelinedOperation operation) {
+WorkPtr StagedEngine::run(const PipelinedOperation& operation) {
   return run(Operation{.call = operation.call,
                        .type = c10d::OpType::ALLREDUCE,
                        .outputs = {operation.tensor},

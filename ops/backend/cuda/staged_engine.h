@@ -18,7 +18,7 @@ class StagedEngine {
   ~StagedEngine();
 
   WorkPtr run(Operation operation);
-  WorkPtr run(PipelinedOperation operation);
+  WorkPtr run(const PipelinedOperation& operation);
 
   void abort() noexcept;
 

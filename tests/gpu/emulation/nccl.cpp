@@ -166,7 +166,7 @@ class Nccl final : public c10d::Backend {
   }
 
   template <typename Options>
-  WorkPtr collective(const Options& options, Lists lists, std::function<WorkPtr(Gloo&, Lists&)> work) {
+  WorkPtr collective(const Options& options, Lists lists, const std::function<WorkPtr(Gloo&, Lists&)>& work) {
     TORCH_CHECK(!in_group_ && !options.asyncOp, "only collectives on the current stream are emulated");
     if constexpr (requires { options.reduceOp; }) {
       using Op = c10d::ReduceOp;
