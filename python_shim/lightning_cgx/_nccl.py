@@ -21,7 +21,7 @@ def _add_nccl(boxed_carrier: Any, name: str, ranks: list[int], timeout_ms: int) 
     if not dist.is_nccl_available():
         raise RuntimeError(f"torch {torch.__version__} was built without NCCL")
     carrier = dist.ProcessGroup.unbox(boxed_carrier)
-    device = carrier.bound_device_id
+    device: Any = carrier.bound_device_id
     backend: Any = dist.ProcessGroupNCCL
     options = backend.Options()
     options._timeout = timedelta(milliseconds=timeout_ms)
