@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "ops/transport/mpi/mpi.h"
+#include "tests/transport/suite.h"
 
 namespace cgx::transport {
 namespace {
@@ -71,6 +72,15 @@ void check_ring(const std::vector<int>& members, int label) {
 class Mpi : public testing::Test {
   void SetUp() override { start_mpi(kRank, kSize, 60s); }
 };
+
+TEST_F(Mpi, PassesTheSuite) {
+  suite::exercise(*connect_mpi(group_of(everyone(), "suite")), kRank, kSize);
+}
+
+TEST_F(Mpi, PassesTheSuiteInASubgroupOfAnotherOrder) {
+  if (kRank != 0 && kRank != 2) return;
+  suite::exercise(*connect_mpi(group_of({2, 0}, "suite")), kRank == 2 ? 0 : 1, 2);
+}
 
 TEST_F(Mpi, OverlappingGroupsConnectAndRunAtOnceInAnyOrder) {
   const std::vector<std::vector<int>> groups = {everyone(), everyone(), {0, 2}, {2, 1}, {2, 0, 1}, {0, 2}};
