@@ -2,13 +2,16 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from lightning_cgx import _library
 from support.ranks import free_port
 from support.requirements import require
 
+OPTIONAL = Path(sys.prefix, "optional")
 SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -23,18 +26,26 @@ def require_mpi_transport():
     require("mpi" in _library.build_record()["companions"], "a build with MPI (libopenmpi-dev)")
 
 
+def require_mpi4py():
+    require((OPTIONAL / "mpi4py").exists(), f"mpi4py in {OPTIONAL}, where `make test` puts it")
+
+
 def run_to_end(command, env=None, deadline=180, cwd=None):
     """Returns the finished command, with stdout and stderr as text. A launcher that hangs is stopped gently,
     so that it takes its ranks with it.
     """
     variables = {**os.environ, **SETTINGS, "MASTER_PORT": str(free_port()), **(env or {})}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(list(map(str, command)), env=variables, cwd=cwd, text=True, **pipes) as process:
+    options = {"env": variables, "cwd": cwd, "text": True, "preexec_fn": os.setpgrp, **pipes}
+    with subprocess.Popen(list(map(str, command)), **options) as process:
         try:
             output = process.communicate(timeout=deadline)
         except subprocess.TimeoutExpired:
-            process.terminate()
+            os.killpg(process.pid, signal.SIGTERM)
             raise AssertionError(f"no end in {deadline} s: {process.communicate(timeout=30)}") from None
+        except BaseException:
+            os.killpg(process.pid, signal.SIGTERM)  # Ctrl-C does not reach its group
+            raise
     return subprocess.CompletedProcess(command, process.returncode, *output)
 
 
