@@ -1,17 +1,12 @@
 """How MPI starts, refuses and ends in a Python process."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 import lightning_cgx  # noqa: F401
-from support.mpirun import mpirun, require_mpi_transport
+from support.mpirun import OPTIONAL, mpirun, require_mpi4py, require_mpi_transport
 from support.ranks import run_ranks
-from support.requirements import require
 
-OPTIONAL = Path(sys.prefix, "optional")
 PRELUDE = f"""
 import os, sys, time, torch, lightning_cgx
 sys.path.append({str(OPTIONAL)!r})
@@ -38,7 +33,7 @@ def _built_with_mpi():
 def succeeds(script, ranks=2):
     """mpirun itself fails a job in which a rank started MPI and did not finalize it, or finalized twice."""
     if "mpi4py" in script:
-        require((OPTIONAL / "mpi4py").exists(), f"mpi4py in {OPTIONAL}, where `make test` puts it")
+        require_mpi4py()
     result = mpirun(ranks, "-c", f"{PRELUDE}{script}\nos.write(1, b'finished')")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("finished") == ranks
