@@ -1,4 +1,4 @@
-"""Installs the project as its users do, into environments of their own, and uses it away from the checkout."""
+"""Installs the project as its users do, each time into a new environment, and uses it there."""
 
 import json
 import os
@@ -38,6 +38,7 @@ def run(*command, cwd, env=None, check=True):
     variables = {
         name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "CMAKE_ARGS")
     }
+    variables |= {"CGX_CUDA": "OFF", "CGX_MPI": "OFF"}  # one test builds the companions
     if shutil.which("ccache"):  # the builds differ only in how they are started
         variables |= {f"CMAKE_{language}_COMPILER_LAUNCHER": "ccache" for language in ("CXX", "CUDA")}
     variables |= env or {}
@@ -70,7 +71,7 @@ class Environment:
         assert installed == [f"lightning_cgx-{_library.build_record()['version']}.dist-info"]
         report = self.python("-c", USE).stdout
         assert f"built for torch    {torch.__version__}" in report
-        assert "Open MPI" in report or "mpi" not in _library.build_record()["companions"]
+        return report
 
     def refusal_when_built_for(self, version):
         record = self.packages / "lightning_cgx/_build.json"
@@ -115,10 +116,15 @@ def test_install_from_git(source, tmp_path):
 def test_a_wheel_built_from_the_source_archive(source, tmp_path):
     builder, user = Environment(tmp_path / "builder"), Environment(tmp_path / "user")
     builder.python("-c", f"from setuptools.build_meta import *; build_sdist({str(tmp_path)!r})", cwd=source)
-    builder.pip("wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", tmp_path, *tmp_path.glob("*.tar.gz"))
+    builder.pip(
+        *("wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", tmp_path, *tmp_path.glob("*.tar.gz")),
+        env={"CGX_CUDA": "AUTO", "CGX_MPI": "AUTO"},
+    )
     (wheel,) = tmp_path.glob("lightning_cgx-*-py3-none-linux_*.whl")
     user.pip("install", wheel)
-    user.check_works()
+    report = user.check_works()
+    for companion, line in {"mpi": "Open MPI", "cuda": "built with CUDA"}.items():
+        assert line in report or companion not in _library.build_record()["companions"]
 
 
 def torch_files(version):
