@@ -52,6 +52,16 @@ def test_backend_strings_and_making_the_group_again():
     run_ranks(make_and_destroy, 2, backend=None)
 
 
+def destroy_at_once(rank):
+    for _ in range(30):
+        dist.destroy_process_group(dist.new_group())
+
+
+@pytest.mark.smoke
+def test_a_group_can_be_destroyed_as_soon_as_it_is_made():
+    run_ranks(destroy_at_once, 3)
+
+
 def shard_a_model(rank):
     from torch.distributed.fsdp import fully_shard
 
