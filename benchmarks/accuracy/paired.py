@@ -1,0 +1,90 @@
+"""Trains each task with each method on the same seeds, and writes one JSON file a run.
+
+    python benchmarks/accuracy/paired.py RESULTS
+
+A run that is already in RESULTS is not repeated.
+"""
+
+import argparse
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch._dynamo  # noqa: F401  (every forked rank would import it again)
+import torch.distributed as dist
+from tasks import STEPS, TASKS
+from training import METHODS, train
+
+WORLD_SIZE = 2
+EVALUATED_STEPS = (STEPS // 2, STEPS * 2 // 3, STEPS * 5 // 6, STEPS)
+
+
+class Evaluation(lightning.Callback):
+    def __init__(self) -> None:
+        self.curve: list[dict[str, float]] = []
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, task: Any, *_: Any) -> None:
+        if trainer.is_global_zero and trainer.global_step in EVALUATED_STEPS:
+            loss, accuracy = task.held_out()
+            self.curve.append({"step": trainer.global_step, "loss": loss, "accuracy": accuracy})
+
+
+def rank_main(rank: int, port: int, task: str, method: str, seed: int, result: Path) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(WORLD_SIZE), LOCAL_WORLD_SIZE=str(WORLD_SIZE))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    evaluation = Evaluation()
+    train(task, method, seed, STEPS, evaluation)
+    dist.destroy_process_group()
+    if rank == 0:
+        result.write_text(
+            json.dumps({"task": task, "method": method, "seed": seed, "curve": evaluation.curve})
+        )
+
+
+def run(task: str, method: str, seed: int, results: Path) -> None:
+    result = results / f"{task}_{method}_{seed}.json"
+    if result.exists():
+        return
+    TASKS[task].data()  # once, before the forks
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    fork = multiprocessing.get_context("fork").Process
+    ranks = [
+        fork(target=rank_main, args=(rank, port, task, method, seed, result), daemon=True)
+        for rank in range(WORLD_SIZE)
+    ]
+    for rank in ranks:
+        rank.start()
+    while any(rank.is_alive() for rank in ranks) and not any(rank.exitcode for rank in ranks):
+        multiprocessing.connection.wait([rank.sentinel for rank in ranks if rank.is_alive()], timeout=1)
+    if any(rank.exitcode for rank in ranks):
+        for rank in ranks:
+            rank.kill()
+        raise SystemExit(f"{result.stem} failed")
+    print(result.stem, json.loads(result.read_text())["curve"][-1], flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
+    parser.add_argument("--seeds", type=int, default=12)
+    arguments = parser.parse_args()
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    for seed in range(arguments.seeds):
+        for task in arguments.tasks:
+            for method in arguments.methods:
+                run(task, method, seed, arguments.results)
+
+
+if __name__ == "__main__":
+    main()
