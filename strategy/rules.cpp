@@ -15,20 +15,42 @@ namespace {
 constexpr std::int64_t kDefaultBits = 4;
 constexpr std::size_t kSuggestions = 3;
 
-bool matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+bool matches_any(const std::string& pattern, const std::vector<std::string>& names) {
+  const std::string glob = plain_name(pattern);
+  return std::ranges::any_of(names,
+                             [&](const auto& name) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
 }
 
-std::string nearest_names(const std::string& pattern, std::vector<std::string> names) {
-  std::ranges::stable_sort(names, {},
-                           [&](const auto& name) { return backend::edit_distance(pattern, name); });
-  names.resize(std::min(names.size(), kSuggestions));
+std::string nearest_names(const std::string& pattern, const std::vector<std::string>& names) {
+  // Only as much of a name as the pattern spells out counts first, or short names would always be nearest.
+  std::string letters = pattern;
+  std::erase(letters, '*');
+  const auto distance = [&](const std::string& name) {
+    std::size_t best = letters.size();
+    for (std::size_t start = 0; start < name.size(); ++start) {
+      best = std::min(best, backend::edit_distance(letters, name.substr(start, letters.size())));
+    }
+    return std::pair(best, backend::edit_distance(pattern, name));
+  };
+  std::vector<std::pair<std::pair<std::size_t, std::size_t>, std::string>> ranked;
+  ranked.reserve(names.size());
+  for (const std::string& name : names) ranked.emplace_back(distance(name), name);
+  std::ranges::sort(ranked);
+  ranked.resize(std::min(ranked.size(), kSuggestions));
   std::string text;
-  for (const std::string& name : names) text += (text.empty() ? "'" : ", '") + name + "'";
+  for (const auto& [_, name] : ranked) text += (text.empty() ? "'" : ", '") + name + "'";
   return text;
 }
 
 }  // namespace
+
+std::string plain_name(std::string name) {
+  constexpr std::string_view kWrapper = "_orig_mod.";
+  for (auto at = name.find(kWrapper); at != std::string::npos; at = name.find(kWrapper)) {
+    name.erase(at, kWrapper.size());
+  }
+  return name;
+}
 
 Rules::Rules(const Arguments& arguments) : layer_min_size_(arguments.layer_min_size) {
   if (layer_min_size_ < 0) {
@@ -53,19 +75,19 @@ Rules::Rules(const Arguments& arguments) : layer_min_size_(arguments.layer_min_s
   }
 }
 
-codec::Settings Rules::settings_for(const std::string& name, std::int64_t dimensions,
+codec::Settings Rules::settings_for(const std::vector<std::string>& names, std::int64_t dimensions,
                                     std::int64_t numel) const {
   for (const Rule& rule : rules_) {
-    if (matches(rule.pattern, name)) return rule.settings;
+    if (matches_any(rule.pattern, names)) return rule.settings;
   }
   return dimensions < 2 || numel < layer_min_size_ ? codec::Settings{} : default_;
 }
 
 void Rules::check_patterns(const std::vector<std::string>& names) const {
   for (const Rule& rule : rules_) {
-    if (std::ranges::any_of(names, [&](const auto& name) { return matches(rule.pattern, name); })) continue;
+    if (matches_any(rule.pattern, names)) continue;
     throw std::invalid_argument("the pattern '" + rule.pattern +
-                                "' in layers matches no parameter. The nearest " + "names are " +
+                                "' in layers matches no parameter. The nearest names are " +
                                 nearest_names(rule.pattern, names));
   }
 }

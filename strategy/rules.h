@@ -9,6 +9,9 @@
 
 namespace cgx::strategy {
 
+// A parameter's name as it is without torch.compile, which wraps modules.
+std::string plain_name(std::string name);
+
 // Decides how each parameter's gradient is packed. Bad arguments throw std::invalid_argument.
 class Rules {
  public:
@@ -24,8 +27,10 @@ class Rules {
   // Absent arguments come from the CGX_ variables, and then from the defaults.
   explicit Rules(const Arguments& arguments);
 
-  // The first pattern that matches wins, even for a parameter that is small or 1-D.
-  codec::Settings settings_for(const std::string& name, std::int64_t dimensions, std::int64_t numel) const;
+  // The first pattern that matches wins, even for a parameter that is small or 1-D. A tied parameter has
+  // several names, and any of them will do.
+  codec::Settings settings_for(const std::vector<std::string>& names, std::int64_t dimensions,
+                               std::int64_t numel) const;
 
   // Refuses a pattern that matches none of the model's parameters.
   void check_patterns(const std::vector<std::string>& names) const;

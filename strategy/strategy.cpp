@@ -1,25 +1,14 @@
-// torch.classes.cgx.Strategy: turns each of DDP's buckets into one all-reduce.
+// torch.classes.cgx.Strategy, which holds a run's settings and statistics, and the _Replica that it makes of
+// each model.
 
 #include <torch/library.h>
 
-#include <unordered_map>
-
 #include "ops/backend/bindings.h"
 #include "ops/backend/work.h"
-#include "ops/codec/combine.h"
-#include "strategy/rules.h"
+#include "strategy/replica.h"
 
 namespace cgx::strategy {
 namespace {
-
-using backend::with_torch_errors;
-
-// Not std::hash, which may differ between the hosts' standard libraries.
-std::uint64_t key_for(const std::string& name) {
-  std::uint64_t key = 0;
-  for (const unsigned char letter : name) key = codec::mix(key, letter);
-  return key;
-}
 
 bool asks_for_mpi(const std::string& transport) {
   TORCH_CHECK_VALUE(transport == "auto" || transport == "mpi", "transport must be 'auto' or 'mpi', got '",
@@ -27,92 +16,88 @@ bool asks_for_mpi(const std::string& transport) {
   return transport == "mpi";
 }
 
-// DDP calls it from one thread at a time.
+Kind kind_named(const std::string& name) {
+  if (name == "dense") return Kind::kDense;
+  if (name == "table") return Kind::kTable;
+  if (name == "sparse") return Kind::kSparse;
+  TORCH_CHECK_VALUE(name == "absent", "there is no kind of parameter called '", name, "'");
+  return Kind::kAbsent;
+}
+
 class Strategy final : public torch::CustomClassHolder {
  public:
   Strategy(std::optional<std::int64_t> bits, std::string codec, std::optional<std::int64_t> block_size,
            std::int64_t layer_min_size, std::vector<std::string> patterns,
-           std::vector<std::int64_t> pattern_bits, const std::string& transport)
-      : rules_(with_torch_errors([&] {
-          return Rules({bits, std::move(codec), block_size, layer_min_size, std::move(patterns),
-                        std::move(pattern_bits)});
-        })),
-        over_mpi_(asks_for_mpi(transport)) {}
-
-  void bind(c10::intrusive_ptr<c10d::ProcessGroup> process_group, const std::vector<std::string>& names,
-            const std::vector<at::Tensor>& parameters) {
-    with_torch_errors([&] { rules_.check_patterns(names); });
-    group_ = backend::group_of(*process_group);
-    if (over_mpi_) group_->start_mpi();
-    names_ = names;
-    layers_.clear();
-    positions_.clear();
-    for (std::size_t i = 0; i < names.size(); ++i) {
-      const at::Tensor& parameter = parameters.at(i);
-      const codec::Settings settings = rules_.settings_for(names[i], parameter.dim(), parameter.numel());
-      const bool compressible = group_->compresses() && backend::Group::can_compress(parameter);
-      layers_.push_back({parameter.numel(), compressible ? settings : codec::Settings{}, key_for(names[i])});
-      positions_[parameter.unsafeGetTensorImpl()] = i;
-    }
+           std::vector<std::int64_t> pattern_bits, const std::string& transport) {
+    backend::with_torch_errors([&] {
+      const Rules rules(
+          {bits, std::move(codec), block_size, layer_min_size, std::move(patterns), std::move(pattern_bits)});
+      run_ = std::make_shared<Run>(Run{rules, asks_for_mpi(transport)});
+    });
   }
 
-  backend::WorkPtr reduce(const at::Tensor& buffer, const std::vector<at::Tensor>& parameters,
-                          std::int64_t /*bucket_index*/, bool is_last) {
-    const std::uint64_t seed = codec::mix(0, steps_);
-    if (is_last) ++steps_;
-    if (!backend::Group::can_compress(buffer)) return reduce_exactly(buffer, parameters);
+  // Forgets the models, the step and the statistics.
+  void restart() { run_ = std::make_shared<Run>(Run{run_->rules, run_->over_mpi}); }
 
-    backend::Compression compression{{}, true, seed, over_mpi_ || group_->config().wants_mpi()};
-    for (const at::Tensor& parameter : parameters) compression.parameters.push_back(layer_of(parameter));
-    const collective::Reduction sizes{.dtype = backend::Group::dtype_of(buffer),
-                                      .parameters = compression.parameters};
-    raw_bytes_ += static_cast<std::int64_t>(sizes.raw_bytes());
-    sent_bytes_ += static_cast<std::int64_t>(sizes.packed_bytes());
-    return group_->all_reduce(buffer, std::move(compression));
+  c10::intrusive_ptr<Replica> bind(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
+                                   const std::vector<std::vector<std::string>>& names,
+                                   const std::vector<at::Tensor>& parameters,
+                                   const std::vector<std::string>& kinds) {
+    std::shared_ptr<backend::Group> group = backend::group_of(*process_group);
+    if (run_->over_mpi) group->start_mpi();
+    std::vector<NamedParameter> named;
+    for (std::size_t i = 0; i < names.size(); ++i)
+      named.push_back({names[i], parameters.at(i), kind_named(kinds.at(i))});
+    return c10::make_intrusive<Replica>(run_, std::move(group), std::move(named));
   }
 
-  std::tuple<std::int64_t, std::int64_t, std::int64_t, std::vector<std::string>, std::vector<std::int64_t>>
-  stats() const {
-    return {steps_, raw_bytes_, sent_bytes_, names_,
-            c10::fmap(layers_, [](const auto& layer) { return std::int64_t{layer.settings.bits}; })};
+  void check_patterns() const {
+    backend::with_torch_errors([&] { run_->rules.check_patterns(run_->names); });
+  }
+
+  void begin_step(std::int64_t step) {
+    run_->step = step;
+    ++run_->step_changes;
+  }
+
+  std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t, double, std::optional<double>> totals()
+      const {
+    const auto [steps, raw_bytes, sent_bytes, waits, wait_seconds, error] = run_->statistics->totals();
+    return {steps, raw_bytes, sent_bytes, waits, wait_seconds, error};
+  }
+
+  std::vector<std::tuple<std::string, std::int64_t, std::optional<double>>> parameters() const {
+    return c10::fmap(run_->statistics->entries(), [](const Statistics::Entry& entry) {
+      return std::tuple(entry.name, entry.bits, entry.error());
+    });
   }
 
  private:
-  collective::Parameter& layer_of(const at::Tensor& parameter) {
-    const auto position = positions_.find(parameter.unsafeGetTensorImpl());
-    TORCH_CHECK(position != positions_.end(), "cgx got the gradient of a parameter of shape ",
-                parameter.sizes(), " that the model did not have when its hook was registered");
-    return layers_[position->second];
-  }
-
-  backend::WorkPtr reduce_exactly(const at::Tensor& buffer, const std::vector<at::Tensor>& parameters) {
-    for (const at::Tensor& parameter : parameters) layer_of(parameter).settings = {};
-    const auto bytes = static_cast<std::int64_t>((buffer.is_sparse() ? buffer._values() : buffer).nbytes());
-    raw_bytes_ += bytes;
-    sent_bytes_ += bytes;
-    return group_->all_reduce_exactly({buffer}, {.reduceOp = c10d::ReduceOp::AVG});
-  }
-
-  const Rules rules_;
-  const bool over_mpi_;
-  std::shared_ptr<backend::Group> group_;
-  std::vector<std::string> names_;
-  std::vector<collective::Parameter> layers_;
-  std::unordered_map<const c10::TensorImpl*, std::size_t> positions_;
-  std::int64_t steps_ = 0;
-  std::int64_t raw_bytes_ = 0;
-  std::int64_t sent_bytes_ = 0;
+  std::shared_ptr<Run> run_;
 };
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(cgx, library) {
+  using ReplicaPtr = c10::intrusive_ptr<Replica>;
+  library.class_<Replica>("_Replica")
+      .def("reduce", &Replica::reduce)
+      .def("summary", &Replica::summary)
+      .def("preconditioned_parameters",
+           [](const ReplicaPtr& self) { return self->second_moments().parameters(); })
+      .def("assign_second_moments",
+           [](const ReplicaPtr& self, const std::vector<std::optional<at::Tensor>>& moments) {
+             self->second_moments().assign(moments);
+           });
   library.class_<Strategy>("Strategy")
       .def(torch::init<std::optional<std::int64_t>, std::string, std::optional<std::int64_t>, std::int64_t,
                        std::vector<std::string>, std::vector<std::int64_t>, std::string>())
+      .def("restart", &Strategy::restart)
       .def("bind", &Strategy::bind)
-      .def("reduce", &Strategy::reduce)
-      .def("stats", &Strategy::stats);
+      .def("check_patterns", &Strategy::check_patterns)
+      .def("begin_step", &Strategy::begin_step)
+      .def("totals", &Strategy::totals)
+      .def("parameters", &Strategy::parameters);
 }
 
 }  // namespace cgx::strategy

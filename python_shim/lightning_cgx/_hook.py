@@ -1,18 +1,29 @@
 """Puts the C++ Strategy between DDP's backward pass and the process group."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from lightning_cgx import _parameters
 from lightning_cgx._arguments import check_type
 from lightning_cgx._collectives import boxed_group
 
 
+class Totals(NamedTuple):
+    steps: int = 0
+    raw_bytes: int = 0
+    sent_bytes: int = 0
+    waits: int = 0
+    wait_seconds: float = 0.0
+    error: float | None = None
+
+
 class GradientCompression:
-    """The compression of one model's gradients, and its statistics."""
+    """The compression of one run's gradients, and its statistics."""
 
     def __init__(
         self,
@@ -46,19 +57,48 @@ class GradientCompression:
         self._strategy = torch.classes.cgx.Strategy(*arguments)
 
     def stats(self) -> dict[str, Any]:
-        """Returns the steps taken, the gradient bytes before and after packing, and bits per parameter."""
-        steps, raw_bytes, sent_bytes, names, bits = self._strategy.stats()
-        parameters = {name: {"bits": each} for name, each in zip(names, bits, strict=True)}
-        return {"steps": steps, "raw_bytes": raw_bytes, "sent_bytes": sent_bytes, "parameters": parameters}
+        """Returns the steps, the gradient bytes before and after packing, and each parameter's bits and error."""
+        totals = self._totals()
+        return {
+            "steps": totals.steps,
+            "raw_bytes": totals.raw_bytes,
+            "sent_bytes": totals.sent_bytes,
+            "parameters": {
+                name: {"bits": bits, "error": error} for name, bits, error in self._strategy.parameters()
+            },
+        }
 
-    def _attach(self, model: DistributedDataParallel, parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
-        named = dict(parameters)
-        self._strategy.bind(boxed_group(model.process_group), [*named], [*named.values()])
-        model.register_comm_hook(self._strategy, reduce_bucket)
+    def _totals(self) -> Totals:
+        return Totals(*self._strategy.totals())
+
+    def _attach(
+        self,
+        model: DistributedDataParallel,
+        find_optimizers: Callable[[], Iterable[Optimizer]] = tuple,
+        *,
+        more_may_follow: bool = False,
+    ) -> str:
+        """Returns a summary of what will be sent."""
+        replica = self._strategy.bind(boxed_group(model.process_group), *_parameters.describe(model))
+        if not more_may_follow:
+            self._strategy.check_patterns()
+        state = _HookState(replica, replica.preconditioned_parameters(), find_optimizers)
+        model.register_comm_hook(state, reduce_bucket)
+        return replica.summary()
 
 
-def reduce_bucket(strategy: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    work = strategy.reduce(bucket.buffer(), bucket.parameters(), bucket.index(), bucket.is_last())
+class _HookState(NamedTuple):
+    replica: Any
+    preconditioned: list[torch.Tensor]
+    find_optimizers: Callable[[], Iterable[Optimizer]]
+
+
+def reduce_bucket(state: _HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    if state.preconditioned and bucket.index() == 0:
+        # Looked up each time, because loading a checkpoint replaces them.
+        moments = _parameters.second_moments(state.preconditioned, state.find_optimizers())
+        state.replica.assign_second_moments(moments)
+    work = state.replica.reduce(bucket.buffer(), bucket.parameters(), bucket.index(), bucket.is_last())
     # DDP takes only a future that holds a Python object.
     return dist.Work.unbox(work).get_future().then(lambda future: future.value()[0])
 
@@ -71,5 +111,5 @@ def register_hook(ddp_model: DistributedDataParallel, **compression_arguments: A
     """
     check_type("ddp_model", ddp_model, DistributedDataParallel)
     compression = GradientCompression(**compression_arguments)
-    compression._attach(ddp_model, ddp_model.module.named_parameters())
+    compression._attach(ddp_model)
     return compression

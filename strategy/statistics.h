@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "strategy/instant.h"
+
+namespace cgx::strategy {
+
+// What a run's reductions have cost and lost. Safe on any thread. Holds no parameter, so it may outlive a
+// model.
+class Statistics {
+ public:
+  struct Totals {
+    std::int64_t steps = 0;
+    std::int64_t raw_bytes = 0;
+    std::int64_t sent_bytes = 0;
+    std::int64_t waits = 0;
+    double wait_seconds = 0;
+    std::optional<double> error;  // of all compressed gradients together
+  };
+
+  struct Entry {
+    std::string name;
+    std::int64_t bits = 0;
+    double squared_error = 0;  // both from the last measurement
+    double squared_norm = 0;
+
+    std::optional<double> error() const;
+  };
+
+  // Returns the entry's number.
+  std::size_t add_entry(std::string name, std::int64_t bits);
+  void mark_exact(std::size_t entry);
+
+  // Several models count their steps side by side, and the largest count stands.
+  void reach_step(std::int64_t steps);
+  void add_bytes(std::int64_t raw, std::int64_t sent);
+  void add_wait(Instant begin, Instant end);
+  // `sums` has a squared error and a squared norm for each entry.
+  void add_errors(std::vector<std::size_t> entries, HostCopy sums);
+
+  // Never waits for a device: what is still on its way counts next time.
+  Totals totals();
+  // Waits for the measurements in flight.
+  std::vector<Entry> entries();
+
+ private:
+  void collect_waits();
+  void collect_errors(bool wait);
+
+  std::mutex mutex_;
+  Totals totals_;
+  std::vector<Entry> entries_;
+  std::deque<std::pair<Instant, Instant>> waits_;
+  std::deque<std::pair<std::vector<std::size_t>, HostCopy>> errors_;
+};
+
+}  // namespace cgx::strategy
