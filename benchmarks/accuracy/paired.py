@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import torch._dynamo  # noqa: F401  (every forked rank would import it again)
+import torch._dynamo
 import torch.distributed as dist
 from tasks import STEPS, TASKS
 from training import METHODS, train
 
 WORLD_SIZE = 2
-EVALUATED_STEPS = (STEPS // 2, STEPS * 2 // 3, STEPS * 5 // 6, STEPS)
+EVALUATED_STEPS = (STEPS * 2 // 5, STEPS * 3 // 5, STEPS * 4 // 5, STEPS)
 
 
 class Evaluation(lightning.Callback):

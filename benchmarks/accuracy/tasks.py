@@ -16,8 +16,8 @@ from torch import nn
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
-STEPS = 300
-WARM_UP_STEPS = 30
+STEPS = 200
+WARM_UP_STEPS = 20
 
 
 class Task(lightning.LightningModule):
@@ -91,15 +91,14 @@ class Gpt(Task):
         self.positions = nn.Embedding(self.context, self.width)
         self.blocks = nn.Sequential(Block(self.width, 4), Block(self.width, 4), nn.LayerNorm(self.width))
         self.head = nn.Linear(self.width, self.characters, bias=False)
-        for parameter in self.parameters():
-            if parameter.dim() == 2:
-                nn.init.normal_(parameter, std=0.02)
+        for table in self.tokens, self.positions:
+            nn.init.normal_(table.weight, std=0.2)
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
         return self.head(self.blocks(self.tokens(text.long()) + self.positions.weight))
 
     def optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+        return torch.optim.AdamW(self.parameters(), lr=4e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
     @staticmethod
     @functools.cache
