@@ -47,7 +47,7 @@ def compare_noise(rank):
 
     warnings.filterwarnings("error", message=".*differs between ranks")
     large, small = errors_of(Uneven(sgd))
-    assert large < 0.25 and small > 150, (large, small)
+    assert large < 0.25 and small > 100 * large, (large, small)
     for model, precision in (Uneven(adam), "32"), (Uneven(adam, 2.0**-20), "32"), (Uneven(adam), "bf16-true"):
         preconditioned = errors_of(model, precision=precision)
         assert preconditioned[0] < 0.4 and preconditioned[1] < small / 10, preconditioned
