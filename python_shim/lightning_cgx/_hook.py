@@ -57,7 +57,7 @@ class GradientCompression:
         self._strategy = torch.classes.cgx.Strategy(*arguments)
 
     def stats(self) -> dict[str, Any]:
-        """Returns the steps, the gradient bytes before and after packing, and each parameter's bits and error."""
+        """Returns the steps, the bytes before and after packing, and each parameter's bits and error."""
         totals = self._totals()
         return {
             "steps": totals.steps,

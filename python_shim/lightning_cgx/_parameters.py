@@ -1,4 +1,4 @@
-"""What only Python can see of a model's parameters: their names, their modules and their optimizer's state."""
+"""What only Python can see of parameters: their names, their modules and their optimizer's state."""
 
 from collections.abc import Iterable
 

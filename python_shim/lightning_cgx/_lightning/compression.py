@@ -60,7 +60,7 @@ class _Compression(_Base):
         super().__init__(**kwargs)
 
     def stats(self) -> dict[str, Any]:
-        """Returns the steps, the gradient bytes before and after packing, and each parameter's bits and error."""
+        """Returns the steps, the bytes before and after packing, and each parameter's bits and error."""
         return self._compression.stats()
 
     def setup_environment(self) -> None:
@@ -91,7 +91,7 @@ class TrainerCompression(_Compression):
     _logged_step: int | None = None
 
     def stats(self) -> dict[str, Any]:
-        """Returns the steps, the gradient bytes before and after packing, and each parameter's bits and error.
+        """Returns the steps, the bytes before and after packing, and each parameter's bits and error.
 
         They count from the start of the latest fit.
         """
@@ -152,7 +152,7 @@ def _receive_stats(launcher: Any, trainer: Any, extra: dict[str, Any]) -> None:
 
 
 def _weakly(method: Any) -> Any:
-    """DDP keeps a hook's state where the garbage collector cannot see it, so a cycle through it would leak."""
+    """DDP hides a hook's state from the garbage collector, so a cycle through it would leak."""
     reference = weakref.WeakMethod(method)
     return lambda: (reference() or list)()
 
