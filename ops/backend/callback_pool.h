@@ -21,7 +21,7 @@ class CallbackPool {
   void stop();
 
  private:
-  static constexpr std::size_t kMostThreads = 8;
+  static constexpr std::size_t kMostThreads = 64;
 
   void serve();
 

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <thread>
 
+#include "ops/backend/description.h"
+#include "ops/backend/typed_transfers.h"
 #include "ops/backend/work.h"
 
 namespace cgx::backend {
@@ -49,16 +51,23 @@ class HostEngine::GlooTask final : public QueuedTask {
         staging_(Staging::for_gloo(operation.op, engine.gloo_->getSize())),
         issue_(operation.issue) {}
 
-  bool can_fail_cleanly() const override { return true; }
+  bool can_fail_cleanly() const override { return !lost_connection_; }
 
  private:
   void execute() override {
-    if (const WorkPtr work = issue_(*engine_.gloo_, staging_)) work->wait();
+    try {
+      if (const WorkPtr work = issue_(*engine_.gloo_, staging_)) work->wait();
+    } catch (const std::runtime_error& error) {
+      // Gloo's own exception types are in headers that torch does not ship.
+      lost_connection_ = std::string_view(error.what()).find("gloo/transport/") != std::string_view::npos;
+      throw;
+    }
     staging_.finish();
   }
 
   Staging staging_;
   const decltype(Operation::issue) issue_;
+  bool lost_connection_ = false;
 };
 
 class HostEngine::PipelineTask final : public QueuedTask {
@@ -87,7 +96,7 @@ class HostEngine::PipelineTask final : public QueuedTask {
   }
 
   const collective::Reduction* upcoming() const {
-    const auto* next = dynamic_cast<const PipelineTask*>(engine_.worker_.upcoming());
+    const auto* next = dynamic_cast<const PipelineTask*>(engine_.worker_->upcoming());
     const bool ready = next != nullptr && next->over_mpi_ == over_mpi_ && next->reduction_.data != nullptr;
     return ready ? &next->reduction_ : nullptr;
   }
@@ -105,7 +114,7 @@ HostEngine::HostEngine(std::shared_ptr<control::Monitor> monitor, c10::intrusive
       threads_(kernel_threads(monitor_->roster())),
       device_(threads_, [this](int threads, const auto& work) { run_in_parallel(threads, work); }),
       pipelines_(std::move(setting), *monitor_, gloo_transport_, device_),
-      worker_(*monitor_) {
+      worker_(std::make_shared<Worker>(monitor_)) {
   gloo_->setTimeout(control::kNeverTimesOut);
 }
 
@@ -120,14 +129,16 @@ void HostEngine::run_in_parallel(int threads, const std::function<void(int)>& wo
 
 WorkPtr HostEngine::run(Operation operation) {
   auto work = c10::make_intrusive<QueuedWork>(gloo_->getRank(), operation.type, nullptr, operation.outputs);
-  worker_.submit(operation.call, operation.timeout, std::make_unique<GlooTask>(*this, work, operation));
+  auto task = std::make_unique<GlooTask>(*this, work, operation);
+  work->set_place(worker_, worker_->submit(operation.call, operation.timeout, std::move(task)));
   return work;
 }
 
 WorkPtr HostEngine::run(PipelinedOperation operation) {
   auto work = c10::make_intrusive<QueuedWork>(gloo_->getRank(), c10d::OpType::ALLREDUCE, "cgx:all_reduce",
                                               std::vector{operation.tensor});
-  worker_.submit(operation.call, operation.timeout, std::make_unique<PipelineTask>(*this, work, operation));
+  auto task = std::make_unique<PipelineTask>(*this, work, operation);
+  work->set_place(worker_, worker_->submit(operation.call, operation.timeout, std::move(task)));
   return work;
 }
 
@@ -135,21 +146,24 @@ WorkPtr HostEngine::run_with(int peer, Operation operation) {
   const control::Wait wait{operation.call.text, operation.timeout, 0, peer};
   monitor_->throw_if_broken(wait.text);
   Staging staging = Staging::for_gloo(std::nullopt, gloo_->getSize());
+  const bool sends = operation.type == c10d::OpType::SEND;
+  TypedTransfers typed(*gloo_, *monitor_, describe(sends ? operation.inputs : operation.outputs));
   WorkPtr work;
   try {
     const at::NoGradGuard no_grad;
-    work = operation.issue(*gloo_, staging);
+    work = operation.issue(monitor_->checks_agreement() ? typed : *gloo_, staging);
   } catch (const c10::Error&) {
     throw;  // an argument was refused, and nothing was sent
   } catch (const std::runtime_error& error) {
     monitor_->settle(wait, message_of(error));
   }
-  return c10::make_intrusive<PeerWork>(std::move(work), std::move(staging), monitor_, wait);
+  return c10::make_intrusive<PeerWork>(std::move(work), std::move(staging), monitor_, wait,
+                                       typed.from_any_peer());
 }
 
 // This barrier exists to report, within its own timeout, the ranks that do not come. So it is not announced.
 void HostEngine::monitored_barrier(const c10d::BarrierOptions& options, bool wait_all_ranks) {
-  worker_.drain();
+  worker_->drain();
   const control::Wait wait{"monitored_barrier()", control::kNeverTimesOut};
   monitor_->throw_if_broken(wait.text);
   const control::Monitor::Watch watch(*monitor_, wait);
@@ -168,9 +182,9 @@ void HostEngine::abort() noexcept {
 
 // Callbacks may make further calls, so the worker stops after them.
 void HostEngine::finish() {
-  worker_.drain();
+  worker_->drain();
   callbacks_.stop();
-  worker_.stop();
+  worker_->stop();
   callbacks_.stop();
 }
 

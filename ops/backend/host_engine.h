@@ -19,6 +19,8 @@ class HostEngine final : public Engine {
   HostEngine(std::shared_ptr<control::Monitor> monitor, c10::intrusive_ptr<c10d::Backend> gloo,
              HostPipelines::Setting setting);
 
+  ~HostEngine() override { worker_->stop(); }  // a waiting caller may keep the worker itself a while longer
+
   WorkPtr run(Operation operation) override;
   WorkPtr run(PipelinedOperation operation) override;
   WorkPtr run_with(int peer, Operation operation) override;
@@ -42,7 +44,7 @@ class HostEngine final : public Engine {
   collective::HostDevice device_;
   HostPipelines pipelines_;
   CallbackPool callbacks_;
-  Worker worker_;
+  const std::shared_ptr<Worker> worker_;
 };
 
 }  // namespace cgx::backend

@@ -11,7 +11,7 @@ struct State {
   pid_t process = getpid();
   std::mutex mutex;
   std::map<std::string, std::shared_ptr<Group>> groups;
-  std::shared_ptr<control::Process> order;
+  std::shared_ptr<control::Process> shared;
   std::atomic<bool> plain_calls_are_exact = false;
 };
 
@@ -32,16 +32,18 @@ std::shared_ptr<control::Process> prepare(const control::Roster& roster) {
     shut_down(replaced);
   }
   const std::scoped_lock lock(state().mutex);
-  if (state().groups.empty()) state().order = std::make_shared<control::Process>();
-  return state().order;
+  if (state().groups.empty()) state().shared = std::make_shared<control::Process>();
+  return state().shared;
 }
 
-void check_members(const std::vector<std::int64_t>& /*ranks*/) {
+void check_members(const std::vector<std::int64_t>& ranks, bool failed) {
   std::unique_lock lock(state().mutex);
-  const std::shared_ptr<control::Process> process = state().order;
+  const std::shared_ptr<control::Process> process = state().shared;
   lock.unlock();
-  if (!process || process->first_fault().empty()) return;
-  throw c10::DistBackendError("cgx: cannot create a group: " + process->first_fault());
+  if (ranks.empty() || !process) return;  // what is known is of the world that a new default group replaces
+  if (const auto cause = process->check_members({ranks.begin(), ranks.end()}, failed)) {
+    throw c10::DistBackendError("cgx: cannot create a group: " + *cause);
+  }
 }
 
 void add(std::shared_ptr<Group> group) {
@@ -57,12 +59,13 @@ void shut_down(const std::shared_ptr<Group>& group) {
   state().groups.erase(group->roster().name);
 }
 
-void shut_down_all(const std::optional<std::string>& cause) {
+void shut_down_all(const std::optional<std::string>& error) {
   std::unique_lock lock(state().mutex);
   const auto groups = state().groups;
   lock.unlock();
   for (const auto& [name, group] : groups) {
-    if (cause) group->abort(*cause);
+    const control::Roster& roster = group->roster();
+    if (error) group->abort(roster.describe(roster.rank) + " ended with " + *error);
   }
   for (const auto& [name, group] : groups) shut_down(group);
 }

@@ -10,17 +10,18 @@
 
 namespace cgx::backend::registry {
 
-// Before a group is made: shuts down what it replaces, and returns the order that its calls will join.
+// Before a group is made: shuts down what it replaces, and returns what it shares with the others.
 std::shared_ptr<control::Process> prepare(const control::Roster& roster);
 
 // While a group of these global ranks is being made: throws if that can no longer succeed.
-void check_members(const std::vector<std::int64_t>& ranks);
+// See control::Process::MemberCheck.
+void check_members(const std::vector<std::int64_t>& ranks, bool failed);
 
 void add(std::shared_ptr<Group> group);
 void shut_down(const std::shared_ptr<Group>& group);
 
-// With a cause, pending calls fail instead of being waited for.
-void shut_down_all(const std::optional<std::string>& cause);
+// With the error that ends the program, pending calls fail instead of being waited for.
+void shut_down_all(const std::optional<std::string>& error);
 
 // By torch's name for the group. Null if that is not a cgx group.
 std::shared_ptr<Group> find(const std::string& name);

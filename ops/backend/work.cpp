@@ -1,7 +1,5 @@
 #include "ops/backend/work.h"
 
-#include "ops/backend/worker.h"
-
 namespace cgx::backend {
 namespace {
 
@@ -29,6 +27,8 @@ std::exception_ptr as_torch_error(const std::exception_ptr& error) {
 }
 
 bool QueuedWork::wait(std::chrono::milliseconds timeout) {
+  if (const std::shared_ptr<Worker> worker = worker_.lock(); worker && timeout == kNoTimeout)
+    worker->await(call_);
   Work::wait(timeout);
   std::unique_lock lock(future_mutex_);
   const c10::intrusive_ptr<c10::ivalue::Future> future = future_;
@@ -66,13 +66,21 @@ bool PeerWork::wait(std::chrono::milliseconds timeout) {
   if (isCompleted()) return Work::wait(timeout);
   try {
     control::Wait wait = wait_;
+    wait.interrupts = control::interrupt_count();
     if (timeout != kNoTimeout) wait.timeout = timeout;
-    const control::Monitor::Watch watch(*monitor_, wait);
+    // Closing Gloo's connections does not end a receive from any peer, which belongs to none of them.
+    const control::Monitor::Watch watch(*monitor_, wait, [this] { inner_->abort(); });
+    bool aborted = false;
     try {
-      if (!inner_->wait()) return false;
+      aborted = !inner_->wait();
     } catch (const std::exception& error) {
       monitor_->settle(wait, message_of(error));
     }
+    if (aborted) {
+      monitor_->throw_if_broken(wait.text);
+      return false;
+    }
+    if (from_any_peer_) monitor_->record_source(*from_any_peer_, inner_->sourceRank());
     const at::NoGradGuard no_grad;
     staging_.finish();
   } catch (const std::exception&) {

@@ -9,6 +9,7 @@
 #include "ops/backend/callback_pool.h"
 #include "ops/backend/control/monitor.h"
 #include "ops/backend/staging.h"
+#include "ops/backend/worker.h"
 
 namespace cgx::backend {
 
@@ -36,10 +37,18 @@ class QueuedWork final : public c10d::Work {
   std::vector<at::Tensor> result() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
+  // Before the work is handed out.
+  void set_place(std::weak_ptr<Worker> worker, std::uint64_t call) {
+    worker_ = std::move(worker);
+    call_ = call;
+  }
+
   void complete(const std::exception_ptr& error, CallbackPool& callbacks);
 
  private:
   const std::vector<at::Tensor> outputs_;
+  std::weak_ptr<Worker> worker_;
+  std::uint64_t call_ = 0;
   std::mutex future_mutex_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;  // made on demand: completing one costs a change of thread
 };
@@ -48,12 +57,13 @@ class QueuedWork final : public c10d::Work {
 class PeerWork final : public c10d::Work {
  public:
   PeerWork(c10::intrusive_ptr<c10d::Work> inner, Staging staging, std::shared_ptr<control::Monitor> monitor,
-           control::Wait wait)
+           control::Wait wait, std::optional<control::Transfer> from_any_peer = std::nullopt)
       : Work(monitor->roster().rank, inner->retrieveOpType()),
         inner_(std::move(inner)),
         staging_(std::move(staging)),
         monitor_(std::move(monitor)),
-        wait_(std::move(wait)) {}
+        wait_(std::move(wait)),
+        from_any_peer_(std::move(from_any_peer)) {}
 
   bool wait(std::chrono::milliseconds timeout) override;
   int sourceRank() const override { return inner_->sourceRank(); }
@@ -64,6 +74,8 @@ class PeerWork final : public c10d::Work {
   Staging staging_;
   const std::shared_ptr<control::Monitor> monitor_;
   const control::Wait wait_;
+  const std::optional<control::Transfer>
+      from_any_peer_;  // a receive whose source the monitor has yet to learn
 };
 
 }  // namespace cgx::backend

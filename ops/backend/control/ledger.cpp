@@ -2,25 +2,16 @@
 
 #include <algorithm>
 
-#include "ops/backend/control/process.h"
-
 namespace cgx::control {
 namespace {
 
 constexpr std::size_t kMostVariants = 6;
 
-constexpr const char* kOrderAdvice =
-    "\nEvery rank must create its groups, and call on them, in the same order";
-
-bool comparable(std::uint64_t position, std::uint64_t other) {
-  return position != Process::kUnordered && other != Process::kUnordered;
-}
-
 }  // namespace
 
-std::optional<std::string> Ledger::record_own(Call call, std::vector<std::uint64_t> positions) {
+std::optional<std::string> Ledger::record_own(Call call, std::uint64_t position) {
   call.text = printable(call.text);
-  own_.push_back({std::move(call), std::move(positions)});
+  own_.push_back({std::move(call), position});
   return advance();
 }
 
@@ -48,7 +39,7 @@ std::optional<std::string> Ledger::advance() {
 }
 
 std::optional<std::string> Ledger::compare(int peer) const {
-  const auto& [call, positions] = own_.front();
+  const auto& [call, position] = own_.front();
   const Note& theirs = theirs_[peer].front();
   if (theirs.text != call.text) return show_calls("the ranks made different calls");
   if (theirs.fingerprint != call.fingerprint) {
@@ -65,24 +56,15 @@ std::optional<std::string> Ledger::compare(int peer) const {
   if (!call.expected.empty() && call.expected[peer] != theirs.sent) {
     return miscount(peer, theirs.sent, roster_.rank, call.expected[peer]);
   }
-  if (comparable(theirs.position, positions[peer]) && theirs.position != positions[peer]) {
-    return "the ranks use their groups in different orders: of their calls on shared groups, " + call.text +
-           " in " + roster_.describe_group() + " is\n  number " + std::to_string(positions[peer]) + " on " +
-           roster_.describe(roster_.rank) + "\n  number " + std::to_string(theirs.position) + " on " +
-           roster_.describe(peer) + kOrderAdvice;
+  // Of the two ranks, the one that made the call later can tell what it did in the other's place.
+  if (theirs.position != CallOrder::kUnordered && theirs.position < position &&
+      order_.may_have_been(theirs.position, call.text)) {
+    return "the ranks use groups of the same members in different orders: " + roster_.describe(peer) +
+           " called " + call.text + " in " + roster_.describe_group() + " where " +
+           roster_.describe(roster_.rank) +
+           " called it in another. Every rank must create such groups, and call on them, in the same order";
   }
   return std::nullopt;
-}
-
-std::optional<std::string> Ledger::check_progress(int peer, const Note& heartbeat) const {
-  if (theirs_[peer].size() >= own_.size()) return std::nullopt;
-  const auto& [call, positions] = own_[theirs_[peer].size()];
-  if (!comparable(heartbeat.position, positions[peer]) || heartbeat.position < positions[peer]) {
-    return std::nullopt;
-  }
-  return "the ranks made their calls on different groups:\n  " + roster_.describe(roster_.rank) + ": " +
-         call.text + " in " + roster_.describe_group() + "\n  " + roster_.describe(peer) + ": " +
-         heartbeat.text + kOrderAdvice;
 }
 
 std::string Ledger::show_calls(const std::string& problem) const {

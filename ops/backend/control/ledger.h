@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/backend/control/call_order.h"
 #include "ops/backend/control/note.h"
 #include "ops/backend/control/roster.h"
 
@@ -24,21 +25,19 @@ struct Call {
 // A method that returns text has found a disagreement, and the text shows who called what.
 class Ledger {
  public:
-  explicit Ledger(const Roster& roster) : roster_(roster), theirs_(roster.size()) {}
+  Ledger(const Roster& roster, const CallOrder& order)
+      : roster_(roster), order_(order), theirs_(roster.size()) {}
 
   // All ranks have made the calls up to this one, and made them alike.
   std::uint64_t agreed() const { return agreed_; }
 
-  std::optional<std::string> record_own(Call call, std::vector<std::uint64_t> positions);
+  std::optional<std::string> record_own(Call call, std::uint64_t position);
   std::optional<std::string> record(int peer, Note call);
-
-  // Has the peer gone past a call of ours without making it?
-  std::optional<std::string> check_progress(int peer, const Note& heartbeat) const;
 
  private:
   struct OwnCall {
     Call call;
-    std::vector<std::uint64_t> positions;
+    std::uint64_t position;
   };
 
   std::optional<std::string> advance();
@@ -46,6 +45,7 @@ class Ledger {
   std::string show_calls(const std::string& problem) const;
 
   const Roster& roster_;
+  const CallOrder& order_;
   std::uint64_t agreed_ = 0;
   std::deque<OwnCall> own_;  // both hold only the calls that are not yet agreed
   std::vector<std::deque<Note>> theirs_;

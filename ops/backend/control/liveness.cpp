@@ -1,12 +1,13 @@
 #include "ops/backend/control/liveness.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace cgx::control {
 namespace {
 
-// A process that ends by os._exit, as multiprocessing's children do, says no goodbye. If it had done its
-// part of a call, the rest of us finish ours within this time.
+// A process that ends by os._exit says no goodbye. If it had done its part of a call,
+// the rest of us finish ours within this time.
 constexpr Liveness::Time kTimeToFinish = std::chrono::seconds(4);
 
 }  // namespace
@@ -57,24 +58,29 @@ std::optional<std::string> Liveness::check_departures(std::uint64_t call) const 
   }));
 }
 
-std::optional<std::string> Liveness::check(const Wait& wait, Time since, Time now) const {
-  const bool needs_everyone = wait.call != 0;
-  const auto dead = peers_of(wait, [&](const Peer& peer) {
-    return peer.state == State::kDied && now - std::max(peer.heard, since) > kTimeToFinish;
-  });
-  if (!dead.empty()) return describe_ending(dead);
-  if (!needs_everyone &&
-      peers_of(wait, [](const Peer& peer) { return peer.state != State::kLeft; }).empty() &&
-      now - since > kTimeToFinish) {
-    return explain(wait);
-  }
-
+std::optional<std::string> Liveness::check_silence(const Wait& wait, Time now) const {
   const auto silent = peers_of(
       wait, [&](const Peer& peer) { return peer.state == State::kPresent && now - peer.heard > timeout_; });
-  if (!silent.empty()) {
-    return roster_.describe(silent) + " is frozen or cut off: nothing has come from it for " +
-           describe(timeout_) + " (CGX_LIVENESS_TIMEOUT). Check that process, its host and the network";
+  if (silent.empty()) return std::nullopt;
+  const std::string duration = " for " + describe(timeout_) + " (CGX_LIVENESS_TIMEOUT). ";
+  if (silent.size() > 1 && std::ssize(silent) == roster_.size() - 1) {
+    return roster_.describe(roster_.rank) +
+           " is cut off, or all the others are frozen: it has heard nothing" + duration +
+           "Check its host and the network";
   }
+  return roster_.describe(silent) + (silent.size() > 1 ? " are" : " is") +
+         " frozen or cut off: nothing heard" + duration + "Check the process, its host and the network";
+}
+
+std::optional<std::string> Liveness::check(const Wait& wait, Time since, Time now) const {
+  const auto long_gone = [&](const Peer& peer) {
+    return peer.state != State::kPresent && now - std::max(peer.heard, since) > kTimeToFinish;
+  };
+  const auto dead =
+      peers_of(wait, [&](const Peer& peer) { return peer.state == State::kDied && long_gone(peer); });
+  if (!dead.empty()) return describe_ending(dead);
+  if (wait.call == 0 && peers_of(wait, std::not_fn(long_gone)).empty()) return explain(wait);
+  if (auto silence = check_silence(wait, now)) return silence;
   if (now - since > wait.timeout) {
     return "the timeout of " + describe(wait.timeout) + " ran out while " + roster_.describe(roster_.rank) +
            " waited for " + describe_awaited(wait) +
@@ -83,17 +89,35 @@ std::optional<std::string> Liveness::check(const Wait& wait, Time since, Time no
   return std::nullopt;
 }
 
+// Any rank may serve the store, so one that is lost matters even if it is no member.
+std::optional<std::string> Liveness::check_members(const std::vector<int>& ranks, bool failed,
+                                                   Time now) const {
+  const auto ended = peers_of({}, [&](const Peer& peer) {
+    const bool matters =
+        peer.state == State::kDied ||
+        (peer.state == State::kLeft && (failed || std::ranges::count(ranks, &peer - peers_.data()) > 0));
+    return matters && (failed || now - peer.heard > kTimeToFinish);
+  });
+  return ended.empty() ? check_silence({}, now) : describe_ending(ended);
+}
+
 std::optional<std::string> Liveness::explain(const Wait& wait) const {
   return describe_ending(peers_of(wait, [&](const Peer& peer) {
     return peer.state == State::kDied || (peer.state == State::kLeft && wait.call == 0);
   }));
 }
 
+std::vector<int> Liveness::awaited(const Wait& wait) const {
+  if (wait.call == 0) return wait.peer == Wait::kAnyPeer ? std::vector<int>() : std::vector{wait.peer};
+  return peers_of(wait, [&](const Peer& peer) { return peer.calls < wait.call; });
+}
+
 std::string Liveness::describe_awaited(const Wait& wait) const {
   if (wait.call == 0) return wait.peer == Wait::kAnyPeer ? "any rank" : roster_.describe(wait.peer);
-  const auto behind = peers_of(wait, [&](const Peer& peer) { return peer.calls < wait.call; });
+  const std::vector<int> behind = awaited(wait);
   if (behind.empty()) return "the transfer, which every rank has started";
-  return roster_.describe(behind) + ", which has not made the call";
+  return roster_.describe(behind) + (behind.size() > 1 ? ", which have" : ", which has") +
+         " not made the call";
 }
 
 }  // namespace cgx::control

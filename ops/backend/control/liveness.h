@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/backend/control/interrupts.h"
 #include "ops/backend/control/roster.h"
 
 namespace cgx::control {
@@ -18,6 +19,7 @@ struct Wait {
   std::chrono::milliseconds timeout{};
   std::uint64_t call = 0;  // 0 for a send or receive
   int peer = kAnyPeer;
+  unsigned interrupts = interrupt_count();  // one more ends the wait
 };
 
 // What is known of each peer, and whether a wait can still end well. A peer's state matters only to a wait
@@ -47,6 +49,12 @@ class Liveness {
   // For a wait that has failed: has a peer that it needed ended?
   std::optional<std::string> explain(const Wait& wait) const;
 
+  // In the default group: see Process::MemberCheck.
+  std::optional<std::string> check_members(const std::vector<int>& ranks, bool failed, Time now) const;
+
+  // The peers that have not made the call, or the one of a send or receive.
+  std::vector<int> awaited(const Wait& wait) const;
+
   // As in "rank 1 (node0), which has not made the call".
   std::string describe_awaited(const Wait& wait) const;
 
@@ -63,6 +71,7 @@ class Liveness {
   template <typename Predicate>
   std::vector<int> peers_of(const Wait& wait, Predicate predicate) const;
   std::optional<std::string> describe_ending(const std::vector<int>& ranks) const;
+  std::optional<std::string> check_silence(const Wait& wait, Time now) const;
 
   const Roster& roster_;
   const Time timeout_;

@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <system_error>
@@ -35,18 +36,23 @@ void Mesh::subscribe(int operation, int descriptor, int peer, bool to_room) cons
   epoll_ctl(poller_, operation, descriptor, &event);
 }
 
-std::vector<int> Mesh::wait(std::chrono::milliseconds timeout) const {
+std::vector<int> Mesh::poll(std::chrono::milliseconds timeout) const {
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(poller_, events.data(), events.size(), static_cast<int>(timeout.count()));
-  std::vector<int> peers;
-  for (int i = 0; i < count; ++i) {
-    if (const int peer = events[i].data.fd; peer != kAlarm) {
-      peers.push_back(peer);
-    } else {
-      eventfd_t wakes = 0;
-      eventfd_read(alarm_, &wakes);
-    }
-  }
+  std::vector<int> sources(std::max(count, 0));
+  for (int i = 0; i < count; ++i) sources[i] = events[i].data.fd;
+  return sources;
+}
+
+std::vector<int> Mesh::wait(std::chrono::milliseconds timeout) const {
+  std::vector<int> peers = poll(timeout);
+  if (eventfd_t wakes = 0; std::erase(peers, kAlarm) > 0) eventfd_read(alarm_, &wakes);
+  return peers;
+}
+
+std::vector<int> Mesh::ready() const {
+  std::vector<int> peers = poll({});
+  std::erase(peers, kAlarm);
   return peers;
 }
 

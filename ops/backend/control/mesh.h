@@ -10,7 +10,7 @@
 namespace cgx::control {
 
 // Sends notes to the other members of a group and receives theirs, in order and without ever blocking.
-// `wait` and `wake` are safe on any thread; the caller serialises the rest.
+// `wait`, `ready` and `wake` are safe on any thread; the caller serialises the rest.
 class Mesh {
  public:
   explicit Mesh(std::vector<Socket> sockets);
@@ -21,6 +21,8 @@ class Mesh {
   // Returns the peers that `serve` has something to do for.
   std::vector<int> wait(std::chrono::milliseconds timeout) const;
   void wake() const;
+  // The same at once, and without using up a `wake`.
+  std::vector<int> ready() const;
 
   void send(int peer, const Note& note);
 
@@ -38,6 +40,7 @@ class Mesh {
     bool awaits_room = false;
   };
 
+  std::vector<int> poll(std::chrono::milliseconds timeout) const;
   void write(int peer);
   void subscribe(int operation, int descriptor, int peer, bool to_room) const;
 

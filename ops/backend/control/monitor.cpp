@@ -8,7 +8,6 @@
 namespace cgx::control {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using Kind = Note::Kind;
 using namespace std::chrono_literals;
 
@@ -19,15 +18,19 @@ constexpr Liveness::Time kTick = 200ms;
 // How long a failed call waits to learn the cause from its peers.
 constexpr Liveness::Time kTimeToSettle = 3s;
 
+// Peers that send as fast as we read must not keep us from the rest.
+constexpr int kMostReadsInARow = 256;
+
 }  // namespace
 
-Monitor::Watch::Watch(Monitor& monitor, Wait wait) : monitor_(monitor) {
+Monitor::Watch::Watch(Monitor& monitor, Wait wait, std::function<void()> cancel) : monitor_(monitor) {
   const Lock lock(monitor.mutex_);
+  if (monitor.fault_ && cancel) cancel();
   // The clock is up to a tick behind, and a timeout must not come early.
   const Liveness::Time since = monitor.now_ + kTick;
   entry_ = monitor.watched_.insert(
       monitor.watched_.end(),
-      {std::move(wait), since, monitor.options_.liveness_timeout / 2, interrupt_count()});
+      {std::move(wait), since, monitor.options_.liveness_timeout / 2, std::move(cancel)});
 }
 
 Monitor::Watch::~Watch() {
@@ -35,18 +38,34 @@ Monitor::Watch::~Watch() {
   monitor_.watched_.erase(entry_);
 }
 
+Monitor::Block::Block(Monitor& monitor, Wait wait) : monitor_(monitor) {
+  const Lock lock(monitor.mutex_);
+  entry_ = monitor.blocked_.insert(monitor.blocked_.end(), {std::move(wait), std::this_thread::get_id()});
+}
+
+Monitor::Block::~Block() {
+  const Lock lock(monitor_.mutex_);
+  if (entry_->reported) monitor_.process_->deadlocks().move_on();
+  monitor_.blocked_.erase(entry_);
+}
+
 Monitor::Monitor(Roster roster, std::vector<Socket> sockets, std::shared_ptr<Process> process,
                  Options options)
     : roster_(std::move(roster)),
       process_(std::move(process)),
+      order_(process_->order_for(roster_)),
       options_(options),
       mesh_(std::move(sockets)),
-      ledger_(roster_),
-      liveness_(roster_, options.liveness_timeout, options.check_agreement) {}
+      ledger_(roster_, *order_),
+      transfers_(roster_),
+      liveness_(roster_, options.liveness_timeout, options.check_agreement) {
+  process_->deadlocks().set_patience(options.liveness_timeout / 4);
+}
 
 void Monitor::start(std::function<void()> on_fault) {
   on_fault_ = std::move(on_fault);
   thread_ = std::thread(&Monitor::run, this);
+  if (roster_.is_default) process_->set_member_check(std::bind_front(&Monitor::check_members, this));
 }
 
 void Monitor::leave() {
@@ -55,41 +74,80 @@ void Monitor::leave() {
     if (std::exchange(leaving_, true)) return;
     send_to_all({.kind = Kind::kGoodbye, .calls = calls_, .text = process_->first_fault()});
   }
-  mesh_.wake();
+  if (roster_.is_default) process_->set_member_check(nullptr);
+  alarm_.notify_one();
   if (thread_.joinable()) thread_.join();
   const Lock lock(mutex_);
   for (int peer = 0; peer < roster_.size(); ++peer) mesh_.close(peer);
   if (!fault_) fault_ = "the group has been destroyed";
-  changed_.notify_all();
+  end_waits();
 }
 
 std::uint64_t Monitor::announce(const Call& call) {
   const Lock lock(mutex_);
   throw_if_broken(lock, call.text);
   ++calls_;
+  process_->deadlocks().note_caller();
   if (options_.check_agreement) {
-    std::vector<std::uint64_t> positions = process_->record(roster_, call.text);
-    Note note{.kind = Kind::kCall, .calls = calls_, .fingerprint = call.fingerprint, .text = call.text};
+    const std::uint64_t position = order_->record(call.text);
+    Note note{Kind::kCall, calls_, position, call.fingerprint, 0, 0, call.text};
     for (int peer = 0; peer < roster_.size(); ++peer) {
-      note.position = positions[peer];
       note.sent = call.sent.empty() ? 0 : call.sent[peer];
       note.expected = call.expected.empty() ? 0 : call.expected[peer];
       mesh_.send(peer, note);
     }
-    break_group(ledger_.record_own(call, std::move(positions)));
+    break_group(ledger_.record_own(call, position));
   }
   break_group(liveness_.check_departures(calls_));
   return calls_;
 }
 
-bool Monitor::is_agreed(std::uint64_t call) const {
+void Monitor::announce_send(const Transfer& transfer) {
   const Lock lock(mutex_);
+  mesh_.send(transfer.peer, {.kind = Kind::kSend, .sent = transfer.tag, .text = transfer.contents});
+}
+
+void Monitor::record_receive(const Transfer& transfer) {
+  const Lock lock(mutex_);
+  transfers_.record_receive(transfer);
+}
+
+void Monitor::record_source(const Transfer& transfer, int source) {
+  const Lock lock(mutex_);
+  transfers_.record_source(transfer, source);
+}
+
+bool Monitor::has_agreed(std::uint64_t call) const {
   return !options_.check_agreement || ledger_.agreed() >= call;
+}
+
+bool Monitor::is_agreed(std::uint64_t call) {
+  const Lock lock(mutex_);
+  if (!has_agreed(call)) catch_up();
+  return has_agreed(call);
+}
+
+// One waiter at a time reads the sockets itself, which saves it a change of thread.
+template <typename Predicate>
+void Monitor::listen_until(Lock& lock, Clock::time_point deadline, Predicate done) {
+  while (!fault_ && !done() && Clock::now() < deadline) {
+    if (has_listener_) {
+      changed_.wait_for(lock, kTick);
+      continue;
+    }
+    has_listener_ = true;
+    lock.unlock();
+    const std::vector<int> ready = mesh_.wait(kTick);
+    lock.lock();
+    has_listener_ = false;
+    for (const int peer : ready) serve(peer);
+    changed_.notify_all();
+  }
 }
 
 void Monitor::await_agreement(const Wait& wait) {
   Lock lock(mutex_);
-  changed_.wait(lock, [&] { return fault_ || !options_.check_agreement || ledger_.agreed() >= wait.call; });
+  listen_until(lock, Clock::time_point::max(), [&] { return has_agreed(wait.call); });
   throw_if_broken(lock, wait.text);
 }
 
@@ -97,8 +155,8 @@ void Monitor::settle(const Wait& wait, const std::string& error) {
   Lock lock(mutex_);
   if (wait.call != 0) send_to_all({.kind = Kind::kFailure, .calls = wait.call});
   const auto failed_everywhere = [&] { return wait.call != 0 && failures_[wait.call] == roster_.size() - 1; };
-  changed_.wait_for(lock, kTimeToSettle,
-                    [&] { return fault_ || failed_everywhere() || liveness_.explain(wait); });
+  listen_until(lock, Clock::now() + kTimeToSettle,
+               [&] { return failed_everywhere() || liveness_.explain(wait); });
   if (!fault_ && failed_everywhere()) {
     failures_.erase(wait.call);
     return;
@@ -110,6 +168,7 @@ void Monitor::settle(const Wait& wait, const std::string& error) {
 
 void Monitor::raise(const std::string& cause) {
   const Lock lock(mutex_);
+  catch_up();  // a fault that a peer has told of came first
   break_group(cause);
 }
 
@@ -126,13 +185,35 @@ void Monitor::throw_if_broken(const Lock& /*lock*/, const std::string& call) con
   if (fault_) throw Fault("cgx: " + call + " failed in " + roster_.describe_group() + ": " + *fault_);
 }
 
+std::optional<std::string> Monitor::check_members(const std::vector<int>& ranks, bool failed) {
+  const Lock lock(mutex_);
+  catch_up();
+  return fault_ ? fault_ : liveness_.check_members(ranks, failed, now_);
+}
+
+// The log gets it too, as the program may never look at the call, or be killed by its launcher first.
 void Monitor::break_group(const std::optional<std::string>& cause) {
   if (!cause || fault_) return;
   fault_ = printable(*cause);
-  process_->record_fault(*fault_);
+  order_->end();
   send_to_all({.kind = Kind::kFault, .text = *fault_});
+  if (process_->record_fault(*fault_)) {
+    log(roster_.describe(roster_.rank) + " found " + roster_.describe_group() + " broken: " + *fault_);
+  }
+  end_waits();
+  alarm_.notify_one();
+}
+
+void Monitor::end_waits() {
+  for (const Watched& watched : watched_) {
+    if (watched.cancel) watched.cancel();
+  }
+  wake_waiters();
+}
+
+void Monitor::wake_waiters() {
   changed_.notify_all();
-  mesh_.wake();
+  if (has_listener_) mesh_.wake();
 }
 
 void Monitor::send_to_all(const Note& note) {
@@ -140,22 +221,29 @@ void Monitor::send_to_all(const Note& note) {
 }
 
 void Monitor::run() {
+  Lock lock(mutex_);
   Clock::time_point next_tick = Clock::now();
   while (true) {
-    const auto until_tick = std::chrono::ceil<std::chrono::milliseconds>(next_tick - Clock::now());
-    const std::vector<int> ready = mesh_.wait(std::max(until_tick, 0ms));
-    Lock lock(mutex_);
-    for (const int peer : ready) serve(peer);
-    if (const Clock::time_point now = Clock::now(); now >= next_tick) {
-      next_tick = std::max(next_tick + kTick, now + kTick / 2);
+    alarm_.wait_until(lock, next_tick, [this] { return leaving_ || (fault_ && on_fault_); });
+    if (fault_ && on_fault_) {
+      lock.unlock();
+      std::exchange(on_fault_, nullptr)();
+      lock.lock();
+    } else if (leaving_) {
+      return;
+    } else {
+      next_tick = std::max(next_tick + kTick, Clock::now() + kTick / 2);
       tick();
     }
-    const bool broken = fault_.has_value();
-    const bool leaving = leaving_;
-    lock.unlock();
-    changed_.notify_all();
-    if (broken && on_fault_) std::exchange(on_fault_, nullptr)();
-    if (leaving) return;
+  }
+}
+
+void Monitor::catch_up() {
+  for (int reads = 0; reads < kMostReadsInARow; ++reads) {
+    const std::vector<int> ready = mesh_.ready();
+    if (ready.empty()) return;
+    for (const int peer : ready) serve(peer);
+    wake_waiters();
   }
 }
 
@@ -181,9 +269,12 @@ void Monitor::receive(int peer, Note note) {
     case Kind::kCall:
       liveness_.reached(peer, note.calls);
       return break_group(ledger_.record(peer, std::move(note)));
+    case Kind::kSend:
+      return transfers_.record_send({note.sent, peer, std::move(note.text)});
     case Kind::kHeartbeat:
       liveness_.reached(peer, note.calls);
-      return break_group(ledger_.check_progress(peer, note));
+      return process_->deadlocks().hear(roster_.members[peer].global_rank,
+                                        {note.position, note.expected, note.fingerprint, note.text});
     case Kind::kFailure:
       ++failures_[note.calls];
       return;
@@ -198,28 +289,56 @@ void Monitor::receive(int peer, Note note) {
 
 void Monitor::tick() {
   now_ += kTick;
+  catch_up();
   if (fault_) return;
-  if (now_ >= next_heartbeat_) {
-    next_heartbeat_ = now_ + std::min<Liveness::Time>(options_.liveness_timeout / 5, 1s);
-    Note heartbeat{.kind = Kind::kHeartbeat, .calls = calls_, .text = process_->latest_call()};
-    for (int peer = 0; peer < roster_.size(); ++peer) {
-      heartbeat.position = process_->position(roster_.members[peer].global_rank);
-      if (!mesh_.has_backlog(peer)) mesh_.send(peer, heartbeat);
-    }
-  }
+  for (Blocked& blocked : blocked_) review(blocked);
+  break_group(process_->fault_of_all_groups());
+  break_group(transfers_.check());
   for (Watched& watched : watched_) review(watched);
+  if (now_ >= next_heartbeat_) send_heartbeats();
+}
+
+void Monitor::send_heartbeats() {
+  next_heartbeat_ = now_ + std::min<Liveness::Time>(options_.liveness_timeout / 10, 1s);
+  const auto [serial, awaited, age_ms, text] = process_->deadlocks().own();
+  const Note heartbeat{Kind::kHeartbeat, calls_, serial, age_ms, 0, awaited, text};
+  for (int peer = 0; peer < roster_.size(); ++peer) {
+    if (!mesh_.has_backlog(peer)) mesh_.send(peer, heartbeat);
+  }
 }
 
 void Monitor::review(Watched& watched) {
   // A call that ends within a tick of Ctrl-C leaves the group whole, for a program that catches it.
-  if (std::exchange(watched.interrupted, watched.interrupts != interrupt_count())) {
+  if (std::exchange(watched.interrupted, watched.wait.interrupts != interrupt_count())) {
     break_group(roster_.describe(roster_.rank) + " was interrupted by SIGINT");
   }
   break_group(liveness_.check(watched.wait, watched.since, now_));
-  if (!fault_ && now_ - watched.since >= watched.next_log) {
-    log(roster_.describe(roster_.rank) + " has waited " + describe(watched.next_log) + " in " +
-        watched.wait.text + " for " + liveness_.describe_awaited(watched.wait));
-    watched.next_log *= 2;
+  if (fault_ || now_ - watched.since < watched.next_log) return;
+  const std::vector<int> awaited = liveness_.awaited(watched.wait);
+  const std::string reason =
+      awaited.empty() ? "" : process_->deadlocks().describe(roster_.members[awaited[0]].global_rank);
+  log(roster_.describe(roster_.rank) + " has waited " + describe(watched.next_log) + " in " +
+      watched.wait.text + " for " + liveness_.describe_awaited(watched.wait) +
+      (reason.empty() ? "" : "; " + reason));
+  watched.next_log *= 2;
+}
+
+void Monitor::review(Blocked& blocked) {
+  // Without announcements, a peer's count of calls is too far behind to accuse it by.
+  if (!options_.check_agreement) return;
+  Deadlocks& deadlocks = process_->deadlocks();
+  const std::vector<int> awaited = liveness_.awaited(blocked.wait);
+  if (awaited.empty()) {
+    if (std::exchange(blocked.reported, false)) deadlocks.move_on();
+    return;
+  }
+  blocked.reported = true;
+  deadlocks.stand_still(blocked.thread, roster_.members[awaited[0]].global_rank,
+                        roster_.describe(roster_.rank) + " waits for " + roster_.describe(awaited[0]) +
+                            " in " + blocked.wait.text + " in " + roster_.describe_group(),
+                        kTick);
+  if (const auto deadlock = deadlocks.find(roster_.members[roster_.rank].global_rank)) {
+    process_->break_all_groups(*deadlock);
   }
 }
 

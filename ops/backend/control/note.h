@@ -14,7 +14,8 @@ inline constexpr int kProtocolVersion = 1;
 struct Note {
   enum class Kind : std::uint8_t {
     kCall,       // I have made call number `calls`, which is `text`
-    kHeartbeat,  // I am alive; `text` is my latest call in any group
+    kSend,       // I am sending you `text` under the tag `sent`
+    kHeartbeat,  // I am alive; my Standstill is `position`, `expected`, `fingerprint` and `text`
     kFailure,    // call number `calls` threw here
     kFault,      // the group is broken, because of `text`
     kGoodbye,    // I have finished `calls` calls and leave; `text` is why, if I know of a fault
@@ -22,7 +23,7 @@ struct Note {
 
   Kind kind = Kind::kHeartbeat;
   std::uint64_t calls = 0;
-  std::uint64_t position = 0;  // see Process
+  std::uint64_t position = 0;  // see CallOrder
   std::uint64_t fingerprint = 0;
   std::int64_t sent = 0;  // values for the receiver and expected from it, in an all-to-all
   std::int64_t expected = 0;

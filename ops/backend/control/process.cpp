@@ -2,40 +2,46 @@
 
 namespace cgx::control {
 
-std::vector<std::uint64_t> Process::record(const Roster& roster, const std::string& call) {
+std::shared_ptr<CallOrder> Process::order_for(const Roster& roster) {
+  // The default group is always made first, so it cannot be taken for another.
+  if (roster.is_default) return std::make_shared<CallOrder>();
   const std::scoped_lock lock(mutex_);
-  if (!thread_) thread_ = std::this_thread::get_id();
-  ordered_ = ordered_ && thread_ == std::this_thread::get_id();
-  latest_call_ = call + " in " + roster.describe_group();
-  std::vector<std::uint64_t> positions;
-  positions.reserve(roster.size());
-  for (const Roster::Member& member : roster.members) {
-    if (member.global_rank >= std::ssize(counts_)) counts_.resize(member.global_rank + 1);
-    positions.push_back(ordered_ ? ++counts_[member.global_rank] : kUnordered);
-  }
-  return positions;
+  std::shared_ptr<CallOrder>& order = orders_[roster.global_ranks()];
+  if (!order) order = std::make_shared<CallOrder>();
+  return order;
 }
 
-void Process::record_fault(const std::string& cause) {
+bool Process::record_fault(const std::string& cause) {
   const std::scoped_lock lock(mutex_);
-  ordered_ = false;
-  if (first_fault_.empty()) first_fault_ = cause;
-}
-
-std::uint64_t Process::position(int global_rank) const {
-  const std::scoped_lock lock(mutex_);
-  if (!ordered_) return kUnordered;
-  return global_rank < std::ssize(counts_) ? counts_[global_rank] : 0;
-}
-
-std::string Process::latest_call() const {
-  const std::scoped_lock lock(mutex_);
-  return latest_call_;
+  if (!first_fault_.empty()) return false;
+  first_fault_ = cause;
+  return true;
 }
 
 std::string Process::first_fault() const {
   const std::scoped_lock lock(mutex_);
   return first_fault_;
+}
+
+void Process::break_all_groups(const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (!fault_of_all_groups_) fault_of_all_groups_ = cause;
+}
+
+std::optional<std::string> Process::fault_of_all_groups() const {
+  const std::scoped_lock lock(mutex_);
+  return fault_of_all_groups_;
+}
+
+void Process::set_member_check(MemberCheck check) {
+  const std::scoped_lock lock(member_check_mutex_);
+  member_check_ = std::move(check);
+}
+
+std::optional<std::string> Process::check_members(const std::vector<int>& ranks, bool failed) const {
+  if (std::optional<std::string> cause = fault_of_all_groups()) return cause;
+  const std::scoped_lock lock(member_check_mutex_);
+  return member_check_ ? member_check_(ranks, failed) : std::nullopt;
 }
 
 }  // namespace cgx::control

@@ -1,44 +1,53 @@
 #pragma once
 
-#include <cstdint>
-#include <limits>
+#include <functional>
+#include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
+#include "ops/backend/control/call_order.h"
+#include "ops/backend/control/deadlocks.h"
 #include "ops/backend/control/roster.h"
 
 namespace cgx::control {
 
-// The order of one process's calls across all its groups.
-//
-// Groups are named by the order of their creation. Ranks that create two groups in different orders agree on
-// every call within each, and still sum the wrong tensors; the only sign is that they use the groups in
-// different orders. So a call's position, for a peer, counts the calls on all the groups shared with it.
+// What the groups of one process know together. Every method is safe on any thread.
 class Process {
  public:
-  // The position of any call once there is no one order to compare: after a call from a second thread, or
-  // after a fault.
-  static constexpr std::uint64_t kUnordered = std::numeric_limits<std::uint64_t>::max();
+  // Whether a group of these global ranks can still be made; if not, the cause. After an attempt has
+  // `failed`, any rank that has ended is taken to explain it, as it may have served the store.
+  using MemberCheck = std::function<std::optional<std::string>(const std::vector<int>& ranks, bool failed)>;
 
-  // Returns the call's position for each member.
-  std::vector<std::uint64_t> record(const Roster& roster, const std::string& call);
-  void record_fault(const std::string& cause);
+  Deadlocks& deadlocks() { return deadlocks_; }
 
-  // Of the latest call shared with that rank.
-  std::uint64_t position(int global_rank) const;
-  std::string latest_call() const;
+  // The order that this group's calls join. It outlasts the group, which ranks let go of at different times.
+  std::shared_ptr<CallOrder> order_for(const Roster& roster);
+
+  // Returns whether it is the first.
+  bool record_fault(const std::string& cause);
   std::string first_fault() const;
 
+  // For a fault that no one group has: each breaks when its monitor next looks.
+  void break_all_groups(const std::string& cause);
+  std::optional<std::string> fault_of_all_groups() const;
+
+  // The default group's monitor hears from every rank, so it answers for groups that do not exist yet.
+  void set_member_check(MemberCheck check);
+  std::optional<std::string> check_members(const std::vector<int>& ranks, bool failed) const;
+
  private:
+  Deadlocks deadlocks_;
+
   mutable std::mutex mutex_;
-  std::optional<std::thread::id> thread_;
-  bool ordered_ = true;
-  std::vector<std::uint64_t> counts_;  // by global rank
-  std::string latest_call_;
+  std::map<std::vector<int>, std::shared_ptr<CallOrder>> orders_;
   std::string first_fault_;
+  std::optional<std::string> fault_of_all_groups_;
+
+  mutable std::mutex member_check_mutex_;  // is taken before a monitor's, and the others after
+  MemberCheck member_check_;
 };
 
 }  // namespace cgx::control

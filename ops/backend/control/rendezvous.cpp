@@ -31,13 +31,18 @@ std::string key_of(int rank) {
 
 class Rendezvous {
  public:
-  Rendezvous(Store& store, Roster roster, milliseconds timeout)
-      : store_(store), roster_(std::move(roster)), timeout_(timeout), sockets_(roster_.size()) {}
+  Rendezvous(Store& store, Roster roster, milliseconds timeout, Process& process)
+      : store_(store),
+        process_(process),
+        roster_(std::move(roster)),
+        timeout_(timeout),
+        sockets_(roster_.size()) {}
 
   Meeting run(const std::string& terms) {
     const std::string address = gloo_address();
     listener_ = Socket::listen({address, 0});
     store_.set(key_of(roster_.rank), Card::make(terms, {address, listener_.port()}).serialize());
+    await_cards();
     read_cards();
     check_cards();
     call_lower_ranks();
@@ -59,18 +64,40 @@ class Rendezvous {
     return roster_.describe(ranks);
   }
 
-  void check_interrupt() const {
+  void throw_if_hopeless() const {
     if (interrupt_count() != interrupts_) throw std::runtime_error("interrupted by SIGINT");
+    if (const auto cause = process_.check_members(roster_.global_ranks(), false))
+      throw std::runtime_error(*cause);
   }
 
-  void read_cards() {
+  std::vector<std::string> keys() const {
     std::vector<std::string> keys(roster_.size());
     for (int rank = 0; rank < roster_.size(); ++rank) keys[rank] = key_of(rank);
-    const auto absent = [&] { return describe_those([&](int rank) { return !store_.has({keys[rank]}); }); };
+    return keys;
+  }
+
+  // An absent rank may be waiting for this one elsewhere.
+  void look_for_deadlock(int absent, milliseconds elapsed) {
+    Deadlocks& deadlocks = process_.deadlocks();
+    deadlocks.stand_still(roster_.members[absent].global_rank,
+                          roster_.describe(roster_.rank) + " waits for " + roster_.describe(absent) +
+                              " to create " + roster_.describe_group(),
+                          elapsed);
+    if (const auto deadlock = deadlocks.find(roster_.members[roster_.rank].global_rank)) {
+      process_.break_all_groups(*deadlock);
+    }
+  }
+
+  void await_cards() {
+    const auto is_absent = [this](int rank) { return !store_.has({key_of(rank)}); };
+    const auto absent = [&] { return describe_those(is_absent); };
+    const std::unique_ptr<Deadlocks, void (*)(Deadlocks*)> moving_on(&process_.deadlocks(),
+                                                                     [](Deadlocks* own) { own->move_on(); });
+    int first_absent = 0;
     const Clock::time_point start = Clock::now();
-    for (milliseconds next_log = 20s; !store_.has(keys);) {
+    for (milliseconds next_log = 20s; !store_.has(keys());) {
       const auto waited = std::chrono::duration_cast<milliseconds>(Clock::now() - start);
-      check_interrupt();
+      throw_if_hopeless();
       if (waited > timeout_) {
         throw std::runtime_error("the timeout of " + describe(timeout_) + " ran out while waiting for " +
                                  absent() + ". Every rank must create the same groups in the same order");
@@ -79,9 +106,17 @@ class Rendezvous {
         log("waiting for " + absent() + " to join " + roster_.describe_group());
         next_log *= 2;
       }
-      std::this_thread::sleep_for(std::clamp<milliseconds>(waited / 8, 1ms, 200ms));
+      const auto nap = std::clamp<milliseconds>(waited / 8, 1ms, 200ms);
+      if (waited > 200ms) {
+        while (first_absent < roster_.size() && !is_absent(first_absent)) ++first_absent;
+        if (first_absent < roster_.size()) look_for_deadlock(first_absent, nap);
+      }
+      std::this_thread::sleep_for(nap);
     }
-    for (const std::string& bytes : store_.get(keys)) {
+  }
+
+  void read_cards() {
+    for (const std::string& bytes : store_.get(keys())) {
       const auto rank = static_cast<int>(cards_.size());
       try {
         cards_.push_back(Card::parse(bytes));
@@ -100,11 +135,7 @@ class Rendezvous {
     const bool all_loopback =
         std::ranges::all_of(cards_, [](const Card& card) { return card.endpoint.is_loopback(); });
     for (int rank = 0; rank < roster_.size(); ++rank) {
-      if (cards_[rank].terms != cards_[0].terms) {
-        throw std::runtime_error("the ranks disagree:\n  " + roster_.describe(0) + " has " + cards_[0].terms +
-                                 "\n  " + roster_.describe(rank) + " has " + cards_[rank].terms +
-                                 "\nGive all ranks the same CGX_ variables, and create groups in one order");
-      }
+      if (cards_[rank].terms != cards_[0].terms) throw std::runtime_error(disagreement(rank));
       if (cards_[rank].endpoint.is_loopback() &&
           (!one_machine || (!all_loopback && roster_.hosts().size() > 1))) {
         throw std::runtime_error(unreachable(rank, "its address is " + cards_[rank].endpoint.address));
@@ -112,11 +143,25 @@ class Rendezvous {
     }
   }
 
+  // Terms give the group and then the settings, which are of no interest if the groups differ.
+  std::string disagreement(int rank) const {
+    const auto group_of = [this](int member) {
+      return cards_[member].terms.substr(0, cards_[member].terms.find(" and "));
+    };
+    const bool same_group = group_of(rank) == group_of(0);
+    const auto line = [&](int member) {
+      return "\n  " + roster_.describe(member) + " has " +
+             (same_group ? cards_[member].terms : group_of(member));
+    };
+    return "the ranks disagree:" + line(0) + line(rank) +
+           (same_group ? "\nGive all ranks the same CGX_ variables"
+                       : "\nEvery rank must create the same groups in the same order");
+  }
+
   std::string unreachable(int rank, const std::string& reason) const {
     return roster_.describe(rank) + " cannot be reached: " + reason +
            ". Set GLOO_SOCKET_IFNAME to the interface that connects the hosts, or mend /etc/hosts if it "
-           "gives "
-           "the host's name a loopback address";
+           "gives the host's name a loopback address";
   }
 
   void greet(int rank, const Socket& socket) const {
@@ -149,7 +194,7 @@ class Rendezvous {
     const Clock::time_point deadline = Clock::now() + std::min(timeout_, kConnectTimeout);
     std::list<std::pair<Socket, std::string>> callers;
     for (int missing = roster_.size() - 1 - roster_.rank; missing > 0;) {
-      check_interrupt();
+      throw_if_hopeless();
       if (Clock::now() > deadline) {
         throw std::runtime_error(
             unreachable(roster_.rank, "no call came from " + describe_those(is_missing)));
@@ -177,7 +222,7 @@ class Rendezvous {
       std::string hello;
       while (sockets_[rank].read(hello, kHelloBytes - hello.size()) && hello.size() < kHelloBytes &&
              Clock::now() < deadline) {
-        check_interrupt();
+        throw_if_hopeless();
         pollfd readable{sockets_[rank].descriptor(), POLLIN, 0};
         poll(&readable, 1, 100);
       }
@@ -186,6 +231,7 @@ class Rendezvous {
   }
 
   Store& store_;
+  Process& process_;
   Roster roster_;
   const milliseconds timeout_;
   const unsigned interrupts_ = interrupt_count();
@@ -196,9 +242,8 @@ class Rendezvous {
 
 }  // namespace
 
-Meeting meet(Store& store, Roster roster, const std::string& terms, milliseconds timeout,
-             Process& /*process*/) {
-  return Rendezvous(store, std::move(roster), timeout).run(terms);
+Meeting meet(Store& store, Roster roster, const std::string& terms, milliseconds timeout, Process& process) {
+  return Rendezvous(store, std::move(roster), timeout, process).run(terms);
 }
 
 }  // namespace cgx::control

@@ -10,6 +10,12 @@ constexpr std::size_t kMostListed = 8;
 
 }  // namespace
 
+std::vector<int> Roster::global_ranks() const {
+  std::vector<int> ranks(members.size());
+  std::ranges::transform(members, ranks.begin(), &Member::global_rank);
+  return ranks;
+}
+
 std::vector<std::vector<int>> Roster::hosts() const {
   std::vector<std::vector<int>> hosts;
   std::map<std::pair<std::string, std::string>, std::size_t> numbers;

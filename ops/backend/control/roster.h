@@ -22,6 +22,8 @@ struct Roster {
 
   int size() const { return static_cast<int>(members.size()); }
 
+  std::vector<int> global_ranks() const;
+
   // The ranks of each host, both in order of rank.
   std::vector<std::vector<int>> hosts() const;
 

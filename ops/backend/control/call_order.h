@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+
+namespace cgx::control {
+
+// The order of one process's calls on subgroups that have the same members.
+//
+// Groups are matched by the order of their creation. Ranks that create two such groups in different orders
+// agree on every call within each, and still sum the wrong tensors. The only sign is that they make the very
+// same call, at the same position in this order, on different groups.
+class CallOrder {
+ public:
+  // The position of any call once there is no one order to compare.
+  static constexpr std::uint64_t kUnordered = 0;
+
+  // Returns the call's position, from 1. A call from a second thread ends the order.
+  std::uint64_t record(const std::string& call);
+  void end();
+
+  // Of an earlier position.
+  bool may_have_been(std::uint64_t position, const std::string& call) const;
+
+ private:
+  static constexpr std::size_t kRemembered = 4096;
+
+  mutable std::mutex mutex_;
+  std::optional<std::thread::id> thread_;
+  bool ended_ = false;
+  std::uint64_t count_ = 0;
+  std::deque<std::size_t> latest_;  // hashes
+};
+
+}  // namespace cgx::control
