@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any
@@ -16,7 +17,7 @@ import torch.distributed as dist
 
 
 def shut_down_at_exit() -> None:
-    atexit.register(_shut_down)
+    atexit.register(shut_down)
 
 
 def watch_for_interrupts() -> None:
@@ -45,7 +46,10 @@ def run_watched(ranks: list[int], step: Callable[..., Any], *arguments: Any) -> 
     thread.start()
     try:
         while not futures.wait([outcome], 0.2).done:
-            torch.ops.cgx._check_members(ranks)
+            torch.ops.cgx._check_members(ranks, False)
+        if isinstance(outcome.exception(), RuntimeError):
+            time.sleep(0.1)  # a rank that dies closes its connections one by one
+            torch.ops.cgx._check_members(ranks, True)
         return outcome.result()
     finally:
         thread.join(1)
@@ -55,10 +59,10 @@ def run_watched(ranks: list[int], step: Callable[..., Any], *arguments: Any) -> 
 def _shut_down_when_child_ends(_process: int) -> None:
     """multiprocessing's forked children skip atexit."""
     if multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, _shut_down, exitpriority=0)
+        multiprocessing.util.Finalize(None, shut_down, exitpriority=0)
 
 
-def _shut_down() -> None:
+def shut_down() -> None:
     """Ends the groups while their threads can still take the GIL."""
     error = sys.exc_info()[1] if multiprocessing.parent_process() else getattr(sys, "last_value", None)
     if isinstance(error, SystemExit) and not error.code:

@@ -7,6 +7,7 @@ from lightning.pytorch.strategies.launchers.subprocess_script import _Subprocess
 from lightning_cgx._lightning.compression import TrainerCompression
 from lightning_cgx._lightning.environment import Environment
 from lightning_cgx._lightning.launch import SelfLaunch, TrainerLaunch
+from lightning_cgx._lightning.stopping import TrainerStopping
 
 __all__ = ["CgxEnvironment", "CgxStrategy"]
 
@@ -20,7 +21,7 @@ class _ScriptLauncher(SelfLaunch, _SubprocessScriptLauncher):
     pass
 
 
-class CgxStrategy(TrainerCompression, TrainerLaunch, DDPStrategy):
+class CgxStrategy(TrainerCompression, TrainerLaunch, TrainerStopping, DDPStrategy):
     """Data-parallel training that compresses gradients and starts correctly under any launcher."""
 
     _environment_class = CgxEnvironment

@@ -1,0 +1,117 @@
+"""The part of CgxStrategy that stops a run well: on SIGTERM, on Ctrl-C and after a fault."""
+
+import atexit
+import contextlib
+import os
+import subprocess
+import time
+import zlib
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_cgx import _backend, _ending
+
+if TYPE_CHECKING:
+    _Base = Any  # the flavour's class, which follows the mixin in the list of bases
+else:
+    _Base = object
+
+# For the processes that Lightning started to print their own errors.
+_SECONDS_TO_EXIT = 10
+
+
+class _Sigterm:
+    """Makes the ranks act on SIGTERM at the same batch, whichever of them get it and whenever.
+
+    Lightning's handler broadcasts there and then, in the midst of the other calls, and each rank stops by its
+    own flag. This one only takes note. The ranks compare notes where Lightning already broadcasts rank 0's
+    flag, before each training batch, and at the end of each epoch.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._noted = False
+        fit_loop = trainer.fit_loop
+        self._replacements = [
+            (trainer._signal_connector, "_sigterm_notifier_fn", self._on_signal),
+            (fit_loop.epoch_loop, "_broadcast_sigterm_tensor", self._before_batch),
+            (fit_loop, "on_advance_end", self._end_epoch),
+        ]
+        for owner, name, replacement in self._replacements:
+            setattr(owner, name, replacement)
+
+    def remove(self) -> None:
+        for owner, name, _ in self._replacements:
+            delattr(owner, name)
+
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+        launcher = self._trainer.strategy.launcher
+        if launcher is not None and not self._noted:
+            launcher.kill(number)
+        self._noted = True
+        if self._trainer.state.fn != "fit":  # the other loops have no call that all ranks are sure to make
+            self._trainer._signal_connector.received_sigterm = True
+
+    def _compare_notes(self) -> bool:
+        signalled = torch.tensor([float(self._noted)])
+        dist.all_reduce(signalled)
+        self._trainer._signal_connector.received_sigterm |= bool(signalled)
+        return self._trainer.received_sigterm
+
+    def _before_batch(self) -> None:
+        loop = self._trainer.fit_loop.epoch_loop
+        if self._compare_notes():
+            type(loop)._broadcast_sigterm_tensor(loop)  # raises the flavour's SIGTERMException
+
+    def _end_epoch(self) -> None:
+        loop = self._trainer.fit_loop
+        self._compare_notes()
+        type(loop).on_advance_end(loop)
+
+
+class TrainerStopping(_Base):
+    _sigterm: _Sigterm | None = None
+
+    def setup(self, trainer: Any) -> None:
+        _ending.watch_for_interrupts()  # an earlier run's teardown has set the signal handlers anew
+        super().setup(trainer)
+        if self.world_size > 1 and dist.get_backend() == _backend.NAME:
+            self._sigterm = _Sigterm(trainer)
+
+    def teardown(self) -> None:
+        if self._sigterm:
+            self._sigterm.remove()
+            self._sigterm = None
+        super().teardown()
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        children = getattr(self.launcher, "procs", [])
+        is_fault = "cgx: " in str(exception)  # DDP's backward pass does not keep the error's type
+        if is_fault and children and isinstance(children[0], subprocess.Popen):
+            atexit.register(_end_children, children)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """Lightning writes to the temporary directory and copies from there, which a kill can cut short."""
+        is_plain_file = type(self.checkpoint_io).__name__ == "TorchCheckpointIO" and ":" not in str(filepath)
+        if not (self.is_global_zero and is_plain_file):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        final = os.path.abspath(os.path.expanduser(filepath))
+        directory, name = os.path.split(final)
+        partial = os.path.join(directory, f".partial-{zlib.crc32(os.fsencode(name)):x}")
+        super().save_checkpoint(checkpoint, partial, storage_options)
+        os.replace(partial, final)
+
+
+def _end_children(children: list[subprocess.Popen[bytes]]) -> None:
+    """A frozen process does not end by itself, and Lightning watches for none but dead ones."""
+    _ending.shut_down()
+    deadline = time.monotonic() + _SECONDS_TO_EXIT
+    for child in children:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(max(0, deadline - time.monotonic()))
+        child.kill()
