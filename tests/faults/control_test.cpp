@@ -1,0 +1,252 @@
+// The threaded parts of a group, with ranks as threads, so that ThreadSanitizer sees all of them at work.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <future>
+#include <latch>
+#include <map>
+
+#include "ops/backend/callback_pool.h"
+#include "ops/backend/control/monitor.h"
+#include "ops/backend/control/rendezvous.h"
+#include "ops/backend/worker.h"
+
+namespace cgx::backend {
+namespace {
+
+using testing::HasSubstr;
+using namespace std::chrono_literals;
+
+constexpr int kRanks = 3;
+
+class MemoryStore final : public control::Store {
+ public:
+  void set(const std::string& key, const std::string& value) override {
+    const std::scoped_lock lock(mutex_);
+    values_[key] = value;
+  }
+
+  bool has(const std::vector<std::string>& keys) override {
+    const std::scoped_lock lock(mutex_);
+    return std::ranges::all_of(keys, [this](const std::string& key) { return values_.contains(key); });
+  }
+
+  std::vector<std::string> get(const std::vector<std::string>& keys) override {
+    const std::scoped_lock lock(mutex_);
+    std::vector<std::string> values = keys;
+    for (std::string& each : values) each = values_.at(each);
+    return values;
+  }
+
+  void erase(const std::string& key) override {
+    const std::scoped_lock lock(mutex_);
+    values_.erase(key);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::string> values_;
+};
+
+using ProcessPtr = std::shared_ptr<control::Process>;
+
+control::Meeting join(MemoryStore& store, int rank, control::Process& process,
+                      const std::string& name = "0") {
+  return control::meet(store, {name, name == "0", rank, {{0}, {1}, {2}}}, "the same terms", 60s, process);
+}
+
+// One rank's part of a group.
+class Member {
+ public:
+  struct Pending {
+    std::uint64_t call;
+    std::future<std::string> error;  // empty on success
+  };
+
+  Member(MemoryStore& store, int rank, const ProcessPtr& process = std::make_shared<control::Process>(),
+         const std::string& name = "0")
+      : Member(join(store, rank, *process, name), process) {}
+
+  Pending submit(
+      const std::string& text, std::function<void()> body = [] {}) {
+    auto task = std::make_unique<Task>(*this, std::move(body));
+    std::future<std::string> error = task->outcome->get_future();
+    return {worker.submit({text}, 60s, std::move(task)), std::move(error)};
+  }
+
+  std::string call(
+      const std::string& text, std::function<void()> body = [] {}) {
+    try {
+      Pending pending = submit(text, std::move(body));
+      worker.await(pending.call);
+      return pending.error.get();
+    } catch (const control::Fault& fault) {
+      return fault.what();
+    }
+  }
+
+  std::latch aborted{1};
+  const std::shared_ptr<control::Monitor> monitor;
+  CallbackPool callbacks;
+  Worker worker;
+
+ private:
+  struct Task final : Worker::Task {
+    Task(Member& member, std::function<void()> body) : member(member), body(std::move(body)) {}
+
+    void run() override { body(); }
+    bool can_fail_cleanly() const override { return true; }
+
+    void complete(std::exception_ptr error) override {
+      std::string message;
+      try {
+        if (error) std::rethrow_exception(error);
+      } catch (const std::exception& thrown) {
+        message = thrown.what();
+      }
+      member.callbacks.run([outcome = outcome, message] { outcome->set_value(message); });
+    }
+
+    Member& member;
+    const std::function<void()> body;
+    const std::shared_ptr<std::promise<std::string>> outcome = std::make_shared<std::promise<std::string>>();
+  };
+
+  Member(control::Meeting meeting, const ProcessPtr& process)
+      : monitor(std::make_shared<control::Monitor>(std::move(meeting.roster), std::move(meeting.sockets),
+                                                   process, control::Monitor::Options{true, 3s})),
+        worker(monitor) {
+    monitor->start([this] { aborted.count_down(); });
+  }
+};
+
+void on_ranks(const std::function<void(int)>& body) {
+  std::vector<std::jthread> threads;
+  threads.reserve(kRanks);
+  for (int rank = 0; rank < kRanks; ++rank) threads.emplace_back(body, rank);
+}
+
+TEST(Control, TasksRunOneAtATimeAndInOrderWhoeverRunsThem) {
+  MemoryStore store;
+  on_ranks([&](int rank) {
+    Member member(store, rank);
+    int next = 0;
+    std::vector<Member::Pending> pending;
+    for (int call = 0; call < 600; ++call) {
+      pending.push_back(member.submit("call " + std::to_string(call), [&, call] {
+        EXPECT_EQ(next++, call);
+        member.worker.upcoming();
+      }));
+      if (call % (1 + 3 * rank) == 0) member.worker.await(pending.back().call);
+    }
+    member.worker.drain();
+    EXPECT_EQ(next, 600);
+    for (Member::Pending& each : pending) EXPECT_EQ(each.error.get(), "");
+  });
+}
+
+TEST(Control, SeveralThreadsCallAtOnce) {
+  MemoryStore store;
+  on_ranks([&](int rank) {
+    Member member(store, rank);
+    int runs = 0;
+    on_ranks([&](int /*thread*/) {
+      for (int call = 0; call < 100; ++call) EXPECT_EQ(member.call("same", [&] { ++runs; }), "");
+    });
+    EXPECT_EQ(runs, 100 * kRanks);
+  });
+}
+
+TEST(Control, CallsThatDifferNeverRun) {
+  MemoryStore store;
+  on_ranks([&](int rank) {
+    Member member(store, rank);
+    EXPECT_THAT(member.call(rank == 1 ? "odd" : "usual", [] { ADD_FAILURE(); }), HasSubstr("): odd"));
+    EXPECT_THAT(member.call("later"), HasSubstr("different calls"));
+    member.aborted.wait();
+  });
+}
+
+TEST(Control, AnErrorBreaksTheGroupUnlessEveryRankHasIt) {
+  MemoryStore store;
+  on_ranks([&](int rank) {
+    Member member(store, rank);
+    EXPECT_EQ(member.call("first", [] { throw std::runtime_error("unsupported"); }), "unsupported");
+    const std::string error = member.call("second", [&] {
+      if (rank == 2) member.monitor->raise("rank 2 gave up");
+      member.aborted.wait();
+      throw std::runtime_error("the transport was aborted");
+    });
+    EXPECT_THAT(error, HasSubstr("rank 2 gave up"));
+  });
+}
+
+TEST(Control, APeerThatDiesFreezesOrGarblesIsNamed) {
+  for (const std::string fate : {"died", "is frozen", "sent a malformed"}) {
+    MemoryStore store;
+    std::latch told(kRanks);
+    on_ranks([&](int rank) {
+      if (rank == 1) {
+        control::Process process;
+        control::Meeting meeting = join(store, rank, process);
+        if (fate == "died") meeting.sockets.clear();
+        if (fate == "sent a malformed") meeting.sockets[0].write(std::string(100, '\xff'));
+        return told.arrive_and_wait();
+      }
+      Member member(store, rank);
+      EXPECT_THAT(member.call("barrier"), testing::ContainsRegex("rank 1 \\(.*\\) " + fate));
+      told.arrive_and_wait();
+    });
+  }
+}
+
+TEST(Control, ADeadlockAcrossGroupsIsFound) {
+  std::array<MemoryStore, 3> stores;
+  on_ranks([&](int rank) {
+    const auto process = std::make_shared<control::Process>();
+    Member world(stores[0], rank, process);
+    Member other(stores[1], rank, process, "1");
+    std::string error;
+    try {
+      error = rank == 0 ? world.call("barrier") : rank == 1 ? other.call("barrier") : "";
+      if (rank == 2) join(stores[2], rank, *process, "2");
+    } catch (const std::runtime_error& thrown) {
+      error = thrown.what();
+    }
+    EXPECT_THAT(error, HasSubstr("the ranks wait for each other"));
+  });
+}
+
+TEST(Control, RanksLeaveInAnyOrderWithCallsInFlight) {
+  for (int round = 0; round < 30; ++round) {
+    MemoryStore store;
+    on_ranks([&](int rank) {
+      std::future<std::string> error;
+      {
+        Member member(store, rank);
+        for (int call = 0; call < 5; ++call) error = member.submit("call").error;
+      }
+      EXPECT_EQ(error.get(), "");
+    });
+  }
+}
+
+TEST(CallbackPool, AJobMayWaitForLaterOnes) {
+  constexpr int kJobs = 20;
+  std::latch all_running(kJobs);
+  std::atomic<int> finished = 0;
+  CallbackPool pool;
+  for (int job = 0; job < kJobs; ++job) {
+    pool.run([&] {
+      all_running.arrive_and_wait();
+      ++finished;
+    });
+  }
+  pool.stop();
+  EXPECT_EQ(finished, kJobs);
+}
+
+}  // namespace
+}  // namespace cgx::backend

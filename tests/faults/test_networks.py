@@ -1,0 +1,41 @@
+"""Faults on real links between simulated hosts, and over MPI."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from faults.jobs import QUICK
+from support.hosts import require_namespaces
+from support.mpirun import mpirun, require_mpi_transport, run_to_end
+from support.requirements import require
+
+HERE = Path(__file__).parent
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_cut_link():
+    require_namespaces()
+    require(shutil.which("nft", path=os.environ["PATH"] + ":/usr/sbin:/sbin"), "nftables")
+    slow_link = [HERE.parent / "tools" / "slow-link", "100mbit", "1,1,1"]
+    result = run_to_end([*slow_link, sys.executable, HERE / "scripts" / "cut_link.py"], env=QUICK)
+    errors = dict(line.split(": ", 1) for line in result.stdout.splitlines())
+    assert result.returncode == 1 and len(errors) == 3, result.stderr
+    assert "is cut off" in errors["0"] or "frozen or cut off" in errors["0"]
+    for rank in "12":
+        assert "rank 0 (node0) is frozen or cut off" in errors[rank]
+
+
+def test_a_mismatch_and_a_frozen_rank_over_mpi():
+    require_mpi_transport()
+    result = mpirun(
+        2, HERE / "scripts" / "faults_over_mpi.py", env=QUICK | {"CGX_INNER_COMMUNICATOR_TYPE": "MPI"}
+    )
+    assert result.returncode != 0
+    for phrase in ["the ranks made different calls", "3 bits, hadamard, blocks of 256, over MPI"]:
+        assert result.stdout.count(phrase) == 2, result.stdout + result.stderr
+    assert "over MPI) failed in the default group: rank 1" in result.stderr, result.stderr
+    assert "is frozen or cut off" in result.stderr

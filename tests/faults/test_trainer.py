@@ -1,0 +1,134 @@
+"""Faults and signals in the middle of a fit under CgxStrategy."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+
+from faults.fits import BATCHES, Model, make_trainer
+from faults.jobs import QUICK, await_marks, mark, suffer
+from lightning_cgx import CgxStrategy
+from support.mpirun import run_to_end
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+def fit_until_sigterm(rank, cases):
+    steps = []
+    for number, signals in enumerate(cases):
+
+        def strike(*moment, signals=signals):
+            if signals.get(rank) == moment:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        trainer = make_trainer(OnExceptionCheckpoint(f"case{number}"))
+        trainer.strategy.remove_checkpoint = lambda _path: None
+        with pytest.raises(SystemExit) as caught:
+            trainer.fit(Model(strike))
+        assert caught.typename == "SIGTERMException" and trainer.received_sigterm
+        assert torch.load(f"case{number}/on_exception.ckpt")["global_step"] == trainer.global_step
+        steps.append(trainer.global_step)
+    return steps
+
+
+@pytest.mark.smoke
+def test_sigterm_on_any_rank_at_any_moment_stops_all_at_one_step(start):
+    cases = [
+        ({0: ("forward", 2)}, 3),
+        ({1: ("backward", 2)}, 3),
+        ({0: ("backward", 1), 1: ("forward", 1)}, 2),
+        ({1: ("validation", BATCHES)}, BATCHES),
+        ({1: ("forward", 2 * BATCHES - 1)}, 2 * BATCHES),
+    ]
+    job = start(fit_until_sigterm, [2], [signals for signals, _ in cases], backend=None)
+    assert job.values() == [[step for _, step in cases]] * 2
+
+
+def fit_until_a_fault(rank, fault):
+    def strike(*moment):
+        if rank == 1 and moment == ("backward", 2):
+            if fault == "exception":
+                raise ValueError("bad batch")
+            dist.barrier() if fault == "extra call" else fault == "bits" or suffer(fault)
+
+    make_trainer(strategy=CgxStrategy(bits=4 + rank * (fault == "bits"))).fit(Model(strike))
+
+
+def test_faults_in_a_fit_are_named(start):
+    causes = {
+        signal.SIGKILL: "rank 1 (node0) died",
+        signal.SIGSTOP: "rank 1 (node0) is frozen",
+        "exception": "rank 1 (node0) ended with ValueError: bad batch",
+        "extra call": "rank 1 (node0): barrier()",
+        "bits": "5 bits",
+    }
+    jobs = {fault: start(fit_until_a_fault, [2], fault, backend=None, env=QUICK) for fault in causes}
+    for fault, job in jobs.items():
+        assert causes[fault] in job.error(0), job.outcome(0).log
+
+
+def fit_twice_and_wait(rank):
+    def strike(*moment):
+        if moment == ("forward", 1):
+            mark("waiting") if rank == 0 else await_marks("over")
+
+    make_trainer().fit(Model(lambda *_: None))
+    make_trainer().fit(Model(strike))
+
+
+def test_ctrl_c_ends_a_wait_in_a_second_fit(start):
+    job = start(fit_twice_and_wait, [2], backend=None)
+    job.await_marks("waiting")
+    time.sleep(0.5)
+    job.signal(signal.SIGINT, 0)
+    assert job.error(0) == "SystemExit: 1"  # Lightning's answer to KeyboardInterrupt
+    mark(job.directory / "over")
+    assert "rank 0 (node0)" in job.error(1)
+
+
+def die_while_saving(rank):
+    def copy_half(source, target, **_):
+        """How a file crosses from the temporary directory to another file system, cut short."""
+        contents = Path(source).read_bytes()
+        if trainer.global_step == 3:
+            Path(target).write_bytes(contents[: len(contents) // 2])
+            os.remove(source)
+            suffer(signal.SIGKILL)
+        move(source, target)
+
+    move, shutil.move = shutil.move, copy_half
+    trainer = make_trainer(ModelCheckpoint(".", every_n_train_steps=1, save_top_k=0, save_last=True))
+    trainer.fit(Model(lambda *_: None))
+
+
+def test_the_last_checkpoint_is_whole(start):
+    job = start(die_while_saving, [2], backend=None)
+    assert "rank 0 (node0) died" in job.error(1)
+    assert torch.load(job.directory / "last.ckpt")["global_step"] == 2
+
+
+def run_script(name, *launcher, cwd):
+    paths = [str(SCRIPTS.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {**QUICK, "PYTHONPATH": os.pathsep.join(paths)}
+    return run_to_end([sys.executable, *launcher, SCRIPTS / name], env=env, cwd=cwd)
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_a_fit_that_has_lost_a_rank(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
+    result = run_script("restarted_fit.py", *torchrun, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert f"took steps {list(range(3, 2 * BATCHES))}" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_frozen_child_does_not_outlive_the_script(tmp_path):
+    result = run_script("frozen_child.py", cwd=tmp_path)  # returns once nobody holds its output open
+    assert result.returncode == 1 and "is frozen or cut off" in result.stderr, result.stderr
