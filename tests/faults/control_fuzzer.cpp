@@ -2,7 +2,9 @@
 
 #include <fuzzer/FuzzedDataProvider.h>
 
+#include <array>
 #include <cstdlib>
+#include <functional>
 #include <stdexcept>
 
 #include "ops/backend/control/card.h"

@@ -39,7 +39,8 @@ std::optional<std::string> Ledger::advance() {
 }
 
 std::optional<std::string> Ledger::compare(int peer) const {
-  const auto& [call, position] = own_.front();
+  const Call& call = own_.front().call;
+  const std::uint64_t position = own_.front().position;
   const Note& theirs = theirs_[peer].front();
   if (theirs.text != call.text) return show_calls("the ranks made different calls");
   if (theirs.fingerprint != call.fingerprint) {
