@@ -19,6 +19,15 @@ int kernel_threads(const control::Roster& roster) {
   return std::max(1, std::min({at::get_num_threads(), usable_cores(), share, 8}));
 }
 
+// Such messages travel in one packet, so a connection cannot close halfway through them.
+bool is_tiny(const Operation& operation) {
+  std::int64_t bytes = 0;
+  for (const auto* tensors : {&operation.inputs, &operation.outputs}) {
+    for (const at::Tensor& tensor : *tensors) bytes += tensor.numel() * tensor.element_size();
+  }
+  return bytes <= 1024;
+}
+
 }  // namespace
 
 class HostEngine::QueuedTask : public Worker::Task {
@@ -48,25 +57,37 @@ class HostEngine::GlooTask final : public QueuedTask {
  public:
   GlooTask(HostEngine& engine, c10::intrusive_ptr<QueuedWork> work, const Operation& operation)
       : QueuedTask(engine, std::move(work)),
-        staging_(Staging::for_gloo(operation.op, engine.gloo_->getSize())),
-        issue_(operation.issue) {}
+        staging_(std::make_shared<Staging>(Staging::for_gloo(operation.op, engine.gloo_->getSize()))),
+        issue_(operation.issue),
+        is_tiny_(is_tiny(operation)) {}
 
   bool can_fail_cleanly() const override { return !lost_connection_; }
 
  private:
   void execute() override {
+    auto transfer = [gloo = engine_.gloo_, staging = staging_, issue = issue_] {
+      if (const WorkPtr work = issue(*gloo, *staging)) work->wait();
+    };
     try {
-      if (const WorkPtr work = issue_(*engine_.gloo_, staging_)) work->wait();
+      if (is_tiny_) {
+        transfer();
+      } else {
+        engine_.errands_.run([transfer, caller = at::ThreadLocalState()] {
+          const at::ThreadLocalStateGuard as_the_caller(caller);
+          transfer();
+        });
+      }
     } catch (const std::runtime_error& error) {
       // Gloo's own exception types are in headers that torch does not ship.
       lost_connection_ = std::string_view(error.what()).find("gloo/transport/") != std::string_view::npos;
       throw;
     }
-    staging_.finish();
+    staging_->finish();
   }
 
-  Staging staging_;
+  const std::shared_ptr<Staging> staging_;
   const decltype(Operation::issue) issue_;
+  const bool is_tiny_;
   bool lost_connection_ = false;
 };
 
@@ -178,6 +199,7 @@ void HostEngine::monitored_barrier(const c10d::BarrierOptions& options, bool wai
 void HostEngine::abort() noexcept {
   pipelines_.abort();
   gloo_transport_.abort();
+  errands_.abort();
 }
 
 // Callbacks may make further calls, so the worker stops after them.

@@ -6,6 +6,7 @@
 
 #include "ops/backend/callback_pool.h"
 #include "ops/backend/engine.h"
+#include "ops/backend/errand_thread.h"
 #include "ops/backend/host_pipelines.h"
 #include "ops/backend/worker.h"
 #include "ops/collective/host_device.h"
@@ -43,6 +44,7 @@ class HostEngine final : public Engine {
   std::unique_ptr<c10::ThreadPool> helpers_;
   collective::HostDevice device_;
   HostPipelines pipelines_;
+  ErrandThread errands_;
   CallbackPool callbacks_;
   const std::shared_ptr<Worker> worker_;
 };

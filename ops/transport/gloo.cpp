@@ -1,11 +1,10 @@
 #include "ops/transport/gloo.h"
 
 namespace cgx::transport {
-namespace {
 
-class GlooChannel final : public Channel {
+class Gloo::GlooChannel final : public Channel {
  public:
-  GlooChannel(c10d::Backend& gloo, int tag) : gloo_(gloo), tag_(tag) {}
+  GlooChannel(Gloo& transport, int tag) : transport_(transport), gloo_(*transport.gloo_), tag_(tag) {}
 
   void expect(std::span<const Message> incoming) override {
     incoming_.assign(incoming.begin(), incoming.end());
@@ -29,8 +28,8 @@ class GlooChannel final : public Channel {
  private:
   using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
 
-  static void wait_for(Works& works) {
-    for (const auto& work : works) work->wait();
+  void wait_for(Works& works) {
+    for (const auto& work : works) transport_.wait_for(work);
     works.clear();
   }
 
@@ -39,6 +38,7 @@ class GlooChannel final : public Channel {
     return tensors_;
   }
 
+  Gloo& transport_;
   c10d::Backend& gloo_;
   const int tag_;
   std::vector<at::Tensor> tensors_{1};
@@ -47,10 +47,16 @@ class GlooChannel final : public Channel {
   Works sends_;
 };
 
-}  // namespace
+void Gloo::wait_for(c10::intrusive_ptr<c10d::Work> work) {
+  std::unique_lock lock(mutex_);
+  awaited_ = work;
+  const bool aborted = aborted_;
+  lock.unlock();
+  if (aborted || !work->wait()) throw std::runtime_error("the Gloo transport was aborted");
+}
 
 std::unique_ptr<Channel> Gloo::open(int number) {
-  return std::make_unique<GlooChannel>(*gloo_, kFirstTag + number);
+  return std::make_unique<GlooChannel>(*this, kFirstTag + number);
 }
 
 // Gloo has no abort, but when any receive times out it fails all pending work and closes every connection.
@@ -64,6 +70,10 @@ void Gloo::abort() noexcept {
       continue;  // timed out as intended, or this connection was closed already
     }
   }
+  // That does not wake a wait whose message is half sent or half read.
+  const std::scoped_lock lock(mutex_);
+  aborted_ = true;
+  if (awaited_) awaited_->abort();
 }
 
 }  // namespace cgx::transport

@@ -2,6 +2,8 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include <mutex>
+
 #include "ops/transport/transport.h"
 
 namespace cgx::transport {
@@ -21,7 +23,14 @@ class Gloo final : public Transport {
   void abort() noexcept override;
 
  private:
+  class GlooChannel;
+
+  void wait_for(c10::intrusive_ptr<c10d::Work> work);
+
   c10::intrusive_ptr<c10d::Backend> gloo_;
+  std::mutex mutex_;  // for `abort`
+  bool aborted_ = false;
+  c10::intrusive_ptr<c10d::Work> awaited_;
 };
 
 }  // namespace cgx::transport

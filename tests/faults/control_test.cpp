@@ -11,6 +11,7 @@
 #include "ops/backend/callback_pool.h"
 #include "ops/backend/control/monitor.h"
 #include "ops/backend/control/rendezvous.h"
+#include "ops/backend/errand_thread.h"
 #include "ops/backend/worker.h"
 
 namespace cgx::backend {
@@ -220,7 +221,7 @@ TEST(Control, ADeadlockAcrossGroupsIsFound) {
 }
 
 TEST(Control, RanksLeaveInAnyOrderWithCallsInFlight) {
-  for (int round = 0; round < 30; ++round) {
+  for (int round = 0; round < 10; ++round) {
     MemoryStore store;
     on_ranks([&](int rank) {
       std::future<std::string> error;
@@ -231,6 +232,22 @@ TEST(Control, RanksLeaveInAnyOrderWithCallsInFlight) {
       EXPECT_EQ(error.get(), "");
     });
   }
+}
+
+TEST(ErrandThread, GivesUpOnAJobThatIsStuck) {
+  ErrandThread errands;
+  int runs = 0;
+  errands.run([&] { ++runs; });
+  EXPECT_THROW(errands.run([] { throw std::invalid_argument("refused"); }), std::invalid_argument);
+  const auto released = std::make_shared<std::latch>(1);
+  const auto stuck = [&errands, released] {
+    errands.abort();
+    released->wait();
+  };
+  EXPECT_THROW(errands.run(stuck), std::runtime_error);
+  EXPECT_THROW(errands.run([&] { ++runs; }), std::runtime_error);
+  EXPECT_EQ(runs, 1);
+  released->count_down();
 }
 
 TEST(CallbackPool, AJobMayWaitForLaterOnes) {

@@ -20,13 +20,16 @@ pytestmark = pytest.mark.slow
 def test_a_cut_link():
     require_namespaces()
     require(shutil.which("nft", path=os.environ["PATH"] + ":/usr/sbin:/sbin"), "nftables")
-    slow_link = [HERE.parent / "tools" / "slow-link", "100mbit", "1,1,1"]
-    result = run_to_end([*slow_link, sys.executable, HERE / "scripts" / "cut_link.py"], env=QUICK)
-    errors = dict(line.split(": ", 1) for line in result.stdout.splitlines())
-    assert result.returncode == 1 and len(errors) == 3, result.stderr
-    assert "is cut off" in errors["0"] or "frozen or cut off" in errors["0"]
-    for rank in "12":
-        assert "rank 0 (node0) is frozen or cut off" in errors[rank]
+    slow_link = [HERE.parent / "tools" / "slow-link", "10mbit", "1,1,1"]
+    result = run_to_end(
+        [*slow_link, sys.executable, HERE / "scripts" / "cut_link.py"],
+        env=QUICK | {"CGX_LIVENESS_TIMEOUT": "5"},
+        deadline=90,
+    )
+    errors = [line.split(": ", 1) for line in result.stdout.splitlines()]
+    assert result.returncode == 1 and len(errors) == 3 * 4, result.stdout + result.stderr
+    for rank, error in errors:
+        assert ("cut off" if rank == "0" else "rank 0 (node0) is frozen or cut off") in error
 
 
 def test_a_mismatch_and_a_frozen_rank_over_mpi():
