@@ -38,7 +38,7 @@ def test_a_mismatch_and_a_frozen_rank_over_mpi():
         2, HERE / "scripts" / "faults_over_mpi.py", env=QUICK | {"CGX_INNER_COMMUNICATOR_TYPE": "MPI"}
     )
     assert result.returncode != 0
-    for phrase in ["the ranks made different calls", "3 bits, hadamard, blocks of 256, over MPI"]:
+    for phrase in ["the ranks made different calls", "3 bits, hadamard, blocks of 256, over MPI)\n"]:
         assert result.stdout.count(phrase) == 2, result.stdout + result.stderr
     assert "over MPI) failed in the default group: rank 1" in result.stderr, result.stderr
     assert "is frozen or cut off" in result.stderr
