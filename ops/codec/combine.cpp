@@ -23,6 +23,15 @@ struct Chunk {
   std::int64_t code_size = 0;
 };
 
+// From 2 KiB up, glibc copies with `rep movsb`, which on AMD's processors is half as fast as its vector loop.
+void copy_in_steps(const std::byte* from, std::size_t bytes, std::byte* to) {
+  // Not a constant, or the compiler would put that instruction here itself.
+  static const volatile std::size_t kStep = 2048;
+  for (std::size_t done = 0, step = kStep; done < bytes; done += step) {
+    std::memcpy(to + done, from + done, std::min(step, bytes - done));
+  }
+}
+
 class PieceCombiner {
  public:
   PieceCombiner(const Kernels& kernels, const Piece& piece, Dtype dtype, std::span<const Source> sources,
@@ -68,7 +77,7 @@ class PieceCombiner {
         write_plain({begin, count, count});
       }
     } else if (const std::byte* from = locate(sources_[0], piece_); from != to) {
-      std::memcpy(to, from, bytes);
+      copy_in_steps(from, bytes, to);
     }
     if (destination_.form == Form::kPacked) std::fill(to + bytes, to + packed_size_, std::byte{0});
   }
