@@ -19,9 +19,10 @@ using collective::Topology;
 
 // Small enough to stay in cache and to fill the pipeline early, large enough that a message's fixed cost is
 // small. Segments grow with the group, whose messages would otherwise shrink.
-SegmentLimits wanted_limits(const Topology& topology) {
-  const std::int64_t scale = std::max(1, topology.shard_count() / 4);
-  return {.raw_bytes = scale * (2 << 20), .packed_bytes = scale * (512 << 10)};
+SegmentLimits wanted_limits(const Topology& topology, bool one_host) {
+  const int least_scale = topology.is_flat() && !one_host ? 2 : 1;  // every message crosses the network
+  const std::int64_t scale = std::max(least_scale, topology.shard_count() / 4);
+  return {.raw_bytes = scale * (2 << 20), .packed_bytes = scale * ((one_host ? 288 : 512) << 10)};
 }
 
 }  // namespace
@@ -57,7 +58,8 @@ std::unique_ptr<Pipeline> HostPipelines::build(bool over_mpi) {
   const bool one_host = hosts.size() == 1;
   Topology topology = one_host || !config.hierarchy ? Topology::flat(roster.size(), roster.rank)
                                                     : Topology(hosts, roster.rank);
-  const SegmentLimits limits = Pipeline::fit(topology, wanted_limits(topology), config.scratch_bytes);
+  const SegmentLimits limits =
+      Pipeline::fit(topology, wanted_limits(topology, one_host), config.scratch_bytes);
 
   collective::Links links{&device_, &gloo_, &gloo_, config.compress_within_host.value_or(false)};
   std::byte* outbox = nullptr;
