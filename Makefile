@@ -2,6 +2,7 @@
 # make test [SLOW=1] [ARGS=...]  runs the tests; SLOW=1 includes the slow ones, and ARGS goes to pytest
 # make build                     builds the libraries in place, in python_shim/
 # make lint                      checks format, style and types
+# make benchmark [ARGS=...]      measures speed on simulated hosts, and rewrites docs/performance.md
 # make gpu-check                 builds, tests and benchmarks on this machine's GPUs, and installs nothing
 #
 # The others install what they need into VENV. CMAKE_ARGS goes to CMake.
@@ -17,7 +18,7 @@ export PYTHONPATH := $(CURDIR)/python_shim$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: build configure demo test gpu-check lint clean needs-run needs-test needs-lint
+.PHONY: build configure demo test benchmark gpu-check lint clean needs-run needs-test needs-lint needs-benchmark
 
 build: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries
@@ -32,6 +33,9 @@ test: needs-test $(VENV)/optional configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries cgx_tests
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	$(PYTHON) -m pytest $(if $(filter-out 0,$(SLOW)),,-m "not slow") $(ARGS)
+
+benchmark: needs-benchmark $(VENV)/optional build
+	$(PYTHON) benchmarks/run.py $(ARGS)
 
 gpu-check:
 	tests/tools/gpu-check
@@ -49,7 +53,7 @@ $(PYTHON):
 	python3 -m venv $(VENV)
 
 # Installs a dependency group of pyproject.toml, once. A torch that is already there stays.
-needs-run needs-test needs-lint: needs-%: $(VENV)/.lightning-cgx-%
+needs-run needs-test needs-lint needs-benchmark: needs-%: $(VENV)/.lightning-cgx-%
 $(VENV)/.lightning-cgx-%: pyproject.toml | $(PYTHON)
 	$(PYTHON) -m pip install --quiet "pip>=25.1"
 	@echo "Installing packages into $(VENV). With torch, that is a few GB."

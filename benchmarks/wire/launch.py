@@ -1,0 +1,38 @@
+"""Starts the rank programs on simulated hosts, and returns what they measured."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+SLOW_LINK = HERE.parents[1] / "tests" / "tools" / "slow-link"
+# Where `make benchmark` puts mpi4py: any Trainer that could import it would start MPI.
+OPTIONAL_PACKAGES = Path(sys.prefix) / "optional"
+DEADLINE_SECONDS = 1200
+
+Seconds = dict[str, float]
+
+
+def time_all_reduce(
+    mbit: int | None, layout: str, contenders: list[str], sizes: list[int]
+) -> dict[int, Seconds]:
+    launcher = [HERE / "mpirun-on-hosts", layout] if "mpi" in contenders else []
+    program = [sys.executable, HERE / "time_all_reduce.py", "--contenders", *contenders, "--sizes", *sizes]
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(OPTIONAL_PACKAGES)]))
+    results = _run(mbit, layout, [*launcher, *program], {"PYTHONPATH": path})
+    return {int(size): seconds for size, seconds in results.items()}
+
+
+def time_training(mbit: int, model: str, contenders: list[str], steps: int, rounds: int) -> Seconds:
+    program = [sys.executable, HERE / "time_training.py", "--model", model, "--contenders", *contenders]
+    # The simulated hosts have no way out, so the model must be in the cache by now.
+    return _run(mbit, "1,1", [*program, "--steps", steps, "--rounds", rounds], {"HF_HUB_OFFLINE": "1"})
+
+
+def _run(mbit: int | None, layout: str, command: list[Any], variables: dict[str, str]) -> Any:
+    words = [str(word) for word in [SLOW_LINK, f"{mbit}mbit" if mbit else "none", layout, *command]]
+    output = subprocess.check_output(words, env=os.environ | variables, text=True, timeout=DEADLINE_SECONDS)
+    return json.loads(output.splitlines()[-1])
