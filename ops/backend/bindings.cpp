@@ -126,6 +126,7 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def("_count_interrupts", control::count_interrupts);
   library.def("_keep_plain_calls_exact", registry::keep_plain_calls_exact);
   library.def("_check_members", registry::check_members);
+  library.def("_confirm_gpu_results", registry::confirm_gpu_results);
   library.def("_shut_down_groups", registry::shut_down_all);
 }
 

@@ -152,6 +152,14 @@ void Group::monitored_barrier(c10d::BarrierOptions options, bool wait_all_ranks)
   with_torch_errors([&] { host_engine("monitored_barrier()")->monitored_barrier(options, wait_all_ranks); });
 }
 
+void Group::confirm_gpu_results(const std::string& purpose) const {
+  if (!gpu_engine_if_any()) return;
+  with_torch_errors([&] {
+    host_engine(purpose)->drain();
+    monitor_->throw_if_broken(purpose);
+  });
+}
+
 WorkPtr Group::all_reduce_exactly(const std::vector<at::Tensor>& tensors,
                                   const c10d::AllreduceOptions& options) {
   const ReduceOp& op = options.reduceOp;

@@ -51,6 +51,10 @@ class Group {
   WorkPtr run_with(int peer, Operation operation);
   void monitored_barrier(c10d::BarrierOptions options, bool wait_all_ranks);
 
+  // A GPU's results can be read before their call is known to have succeeded. This waits until that is known
+  // of all so far, and throws if the group is broken. It is no collective, and does nothing without a GPU.
+  void confirm_gpu_results(const std::string& purpose) const;
+
   // The calls in between are waited for as one. Sends and receives on a GPU start together, at the end.
   void start_batch();
   WorkPtr end_batch();

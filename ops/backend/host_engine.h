@@ -28,6 +28,9 @@ class HostEngine final : public Engine {
   void abort() noexcept override;
   void finish() override;
 
+  // Waits until every call so far is complete.
+  void drain() { worker_->drain(); }
+
   void monitored_barrier(const c10d::BarrierOptions& options, bool wait_all_ranks);
 
  private:

@@ -22,6 +22,11 @@ State& state() {
   return *current;
 }
 
+std::map<std::string, std::shared_ptr<Group>> live_groups() {
+  const std::scoped_lock lock(state().mutex);
+  return state().groups;
+}
+
 }  // namespace
 
 std::shared_ptr<control::Process> prepare(const control::Roster& roster) {
@@ -60,14 +65,16 @@ void shut_down(const std::shared_ptr<Group>& group) {
 }
 
 void shut_down_all(const std::optional<std::string>& error) {
-  std::unique_lock lock(state().mutex);
-  const auto groups = state().groups;
-  lock.unlock();
+  const auto groups = live_groups();
   for (const auto& [name, group] : groups) {
     const control::Roster& roster = group->roster();
     if (error) group->abort(roster.describe(roster.rank) + " ended with " + *error);
   }
   for (const auto& [name, group] : groups) shut_down(group);
+}
+
+void confirm_gpu_results(const std::string& purpose) {
+  for (const auto& [name, group] : live_groups()) group->confirm_gpu_results(purpose);
 }
 
 std::shared_ptr<Group> find(const std::string& name) {

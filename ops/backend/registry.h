@@ -23,6 +23,9 @@ void shut_down(const std::shared_ptr<Group>& group);
 // With the error that ends the program, pending calls fail instead of being waited for.
 void shut_down_all(const std::optional<std::string>& error);
 
+// Group::confirm_gpu_results, for every group.
+void confirm_gpu_results(const std::string& purpose);
+
 // By torch's name for the group. Null if that is not a cgx group.
 std::shared_ptr<Group> find(const std::string& name);
 

@@ -7,6 +7,7 @@ from lightning.fabric.strategies.launchers.subprocess_script import _SubprocessS
 from lightning_cgx._lightning.compression import FabricCompression
 from lightning_cgx._lightning.environment import Environment
 from lightning_cgx._lightning.launch import FabricLaunch, SelfLaunch
+from lightning_cgx._lightning.stopping import Stopping
 
 __all__ = ["CgxEnvironment", "CgxStrategy"]
 
@@ -19,7 +20,7 @@ class _ScriptLauncher(SelfLaunch, _SubprocessScriptLauncher):
     pass
 
 
-class CgxStrategy(FabricCompression, FabricLaunch, DDPStrategy):
+class CgxStrategy(FabricCompression, FabricLaunch, Stopping, DDPStrategy):
     """Data-parallel training that compresses gradients and starts correctly under any launcher."""
 
     _environment_class = CgxEnvironment

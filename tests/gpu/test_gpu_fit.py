@@ -3,6 +3,7 @@
 import contextlib
 
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.distributed as dist
 from gpu_routes import (
@@ -18,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_cgx
+from lightning_cgx import fabric
 
 
 def network():
@@ -115,3 +117,30 @@ def compare_gradients(rank, device):
 def test_ddp_with_and_without_the_hook(route):
     results = run_on_gpus(route, compare_gradients)
     assert all(each == results[0] for each in results)
+
+
+def save_around_a_fault(rank, device, directory):
+    strategies = {"trainer": lightning_cgx.CgxStrategy(), "fabric": fabric.CgxStrategy()}
+    for strategy in strategies.values():
+        strategy.cluster_environment = pl.plugins.environments.LightningEnvironment()
+
+    def save(name, suffix):
+        path = directory / f"{name}-{rank}.{suffix}"
+        strategies[name].save_checkpoint(*(({}, path) if name == "trainer" else (path, {})))
+
+    tensor = torch.ones(1000).to(device)
+    dist.all_reduce(tensor)
+    for name in strategies:
+        save(name, "good")
+    dist.barrier()
+    with contextlib.suppress(dist.DistBackendError):  # the verdict usually comes after the call has returned
+        dist.all_reduce(tensor, dist.ReduceOp.MAX if rank == 0 else dist.ReduceOp.SUM)
+    for name in strategies:
+        with pytest.raises(dist.DistBackendError, match=r"saving a checkpoint failed.*different calls"):
+            save(name, "bad")
+
+
+@on_routes(EMULATED_NCCL, CUDA_LOOPBACK)
+def test_no_checkpoint_is_written_from_results_that_a_fault_has_spoilt(route, tmp_path):
+    run_on_gpus(route, save_around_a_fault, tmp_path)
+    assert {path.suffix for path in tmp_path.iterdir()} == {".good"}

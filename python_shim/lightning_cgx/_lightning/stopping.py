@@ -72,7 +72,14 @@ class _Sigterm:
         type(loop).on_advance_end(loop)
 
 
-class TrainerStopping(_Base):
+class Stopping(_Base):
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        # A GPU goes on to the optimizer's step with gradients that a fault has left unfinished.
+        torch.ops.cgx._confirm_gpu_results("saving a checkpoint")
+        super().save_checkpoint(*args, **kwargs)
+
+
+class TrainerStopping(Stopping):
     _sigterm: _Sigterm | None = None
 
     def setup(self, trainer: Any) -> None:
