@@ -1,10 +1,11 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/Event.h>
 
 #include <chrono>
-#include <optional>
+#include <memory>
+
+#include "ops/backend/cuda/marker.h"
 
 namespace cgx::strategy {
 
@@ -14,34 +15,26 @@ class Instant {
  public:
   explicit Instant(const at::Device& device) {
     if (device.is_cpu()) return;
-    event_.emplace(device.type(), timing_flag());
-    event_->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    marker_ =
+        std::make_unique<backend::Marker>(backend::current_stream(device), backend::Marker::Timing::kOn);
   }
 
-  bool has_passed() const { return !event_ || event_->query(); }
+  bool has_passed() const { return !marker_ || marker_->is_reached(); }
 
+  // A fault ends this too, as it frees the stream.
   void wait() const {
-    if (event_) event_->synchronize();
+    if (marker_) marker_->await([] {});
   }
 
   // Both must have passed.
   double seconds_until(const Instant& later) const {
-    if (event_ && later.event_) return event_->elapsedTime(*later.event_) / 1000;
+    if (marker_ && later.marker_) return marker_->seconds_until(*later.marker_);
     return std::chrono::duration<double>(later.time_ - time_).count();
   }
 
  private:
-  template <typename Flag = c10::EventFlag>
-  static constexpr Flag timing_flag() {
-    if constexpr (requires { Flag::TIMING; }) {
-      return Flag::TIMING;
-    } else {
-      return Flag::BACKEND_DEFAULT;  // its name in older torch
-    }
-  }
-
   std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
-  std::optional<c10::Event> event_;
+  std::unique_ptr<backend::Marker> marker_;
 };
 
 // A few numbers on their way to the host.

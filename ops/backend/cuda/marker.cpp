@@ -8,6 +8,19 @@
 #include <tuple>
 
 namespace cgx::backend {
+namespace {
+
+template <typename Flag = c10::EventFlag>
+constexpr Flag flag_for(Marker::Timing timing) {
+  if (timing == Marker::Timing::kOff) return Flag::PYTORCH_DEFAULT;
+  if constexpr (requires { Flag::TIMING; }) {
+    return Flag::TIMING;
+  } else {
+    return Flag::BACKEND_DEFAULT;  // its name in older torch
+  }
+}
+
+}  // namespace
 
 c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
@@ -18,8 +31,8 @@ c10::Stream side_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
 }
 
-Marker::Marker(c10::Stream stream)
-    : device_(stream.device()), event_(std::make_unique<c10::Event>(stream.device_type())) {
+Marker::Marker(c10::Stream stream, Timing timing)
+    : device_(stream.device()), event_(std::make_unique<c10::Event>(stream.device_type(), flag_for(timing))) {
   const c10::DeviceGuard guard(device_);
   event_->record(stream);
 }
@@ -41,6 +54,11 @@ void Marker::hold_back(c10::Stream stream) const {
 bool Marker::is_reached() const {
   const c10::DeviceGuard guard(device_);
   return event_->query();
+}
+
+double Marker::seconds_until(const Marker& later) const {
+  const c10::DeviceGuard guard(device_);
+  return event_->elapsedTime(*later.event_) / 1000;
 }
 
 void Marker::await(const std::function<void()>& check) const {

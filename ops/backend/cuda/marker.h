@@ -19,7 +19,9 @@ c10::Stream side_stream(c10::Device device);
 // would make a context on it.
 class Marker {
  public:
-  explicit Marker(c10::Stream stream);
+  enum class Timing : bool { kOff, kOn };
+
+  explicit Marker(c10::Stream stream, Timing timing = Timing::kOff);
   Marker(const Marker&) = delete;
   Marker& operator=(const Marker&) = delete;
   ~Marker();
@@ -30,6 +32,9 @@ class Marker {
   void hold_back(c10::Stream stream) const;
 
   bool is_reached() const;
+
+  // Both must have timing, and have been reached.
+  double seconds_until(const Marker& later) const;
 
   // The host waits, until `check` throws. CUDA's own wait would spin on a core and could not be ended.
   void await(const std::function<void()>& check) const;

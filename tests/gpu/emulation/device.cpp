@@ -120,6 +120,12 @@ struct Streams final : c10::impl::DeviceGuardImplInterface {
     use_current_device("an event was queried");
     return poll(*static_cast<Point*>(event));
   }
+  double elapsedTime(void* first, void* second, c10::DeviceIndex /*index*/) const override {
+    use_current_device("events were timed");
+    TORCH_CHECK(is_reached(*static_cast<Point*>(first)) && is_reached(*static_cast<Point*>(second)),
+                "events were timed before the stream had reached them");
+    return 0;
+  }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     use_current_device("an event was destroyed");
     delete static_cast<Point*>(event);
