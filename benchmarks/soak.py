@@ -4,6 +4,7 @@ python benchmarks/soak.py [--calls 100000] [--cycles 200] [--layout 2,1] [--core
 """
 
 import argparse
+import contextlib
 import gc
 import os
 import random
@@ -67,7 +68,8 @@ def make_groups(cycles: int) -> None:
 
 def soak(_rank: int, calls: int, cycles: int, cores: int) -> list[tuple[str, Usage, Usage, float]]:
     for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), sorted(os.sched_getaffinity(0))[:cores])
+        with contextlib.suppress(ProcessLookupError):  # it has just ended
+            os.sched_setaffinity(int(thread), sorted(os.sched_getaffinity(0))[:cores])
     gc.freeze()
     rows = []
     for name, run, count in [("calls", make_calls, calls), ("groups", make_groups, cycles)]:

@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import socket
 import time
 import traceback
@@ -27,6 +28,7 @@ def free_port():
 
 def _rank_main(function, args, backend, variables, pipe):
     os.environ.update(variables)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
     torch.set_num_threads(1)
     try:
         if backend:
