@@ -11,7 +11,7 @@ namespace {
 constexpr std::int64_t kSketchSize = 509;
 
 at::Tensor sketches_of(const std::vector<at::Tensor>& gradients, const at::Tensor& signs) {
-  const at::Tensor sketches = at::zeros({std::ssize(gradients), kSketchSize}, signs.options());
+  at::Tensor sketches = at::zeros({std::ssize(gradients), kSketchSize}, signs.options());
   for (std::int64_t i = 0; i < std::ssize(gradients); ++i) {
     const at::Tensor values = gradients[i].to(at::kFloat);
     const std::int64_t folds = values.numel() / kSketchSize;
@@ -28,7 +28,7 @@ at::Tensor sketches_of(const std::vector<at::Tensor>& gradients, const at::Tenso
 }  // namespace
 
 at::Tensor sketch_signs(std::int64_t numel) {
-  const at::Tensor signs = at::empty({numel / kSketchSize}, at::TensorOptions(at::kCPU).dtype(at::kFloat));
+  at::Tensor signs = at::empty({numel / kSketchSize}, at::TensorOptions(at::kCPU).dtype(at::kFloat));
   auto* sign = signs.data_ptr<float>();
   for (std::int64_t i = 0; i < signs.numel(); ++i) sign[i] = codec::mix(0, i) % 2 == 0 ? 1 : -1;
   return signs;

@@ -29,11 +29,12 @@ std::uint64_t key_for(const std::string& name) {
   return key;
 }
 
-std::vector<Layer> enrol(Run& run, const backend::Group& group, std::vector<NamedParameter> parameters) {
+std::vector<Layer> enrol(Run& run, const backend::Group& group,
+                         const std::vector<NamedParameter>& parameters) {
   const int model = run.models++;
   const bool compresses = group.compresses() && group.roster().size() > 1;
   std::vector<Layer> layers;
-  for (auto& [given_names, parameter, kind] : parameters) {
+  for (const auto& [given_names, parameter, kind] : parameters) {
     std::vector<std::string> names;
     for (const std::string& name : given_names) {
       if (model > 0) names.push_back(std::to_string(model) + ":" + plain_name(name));
@@ -70,10 +71,10 @@ std::string size_in_words(double bytes) {
 }  // namespace
 
 Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<backend::Group> group,
-                 std::vector<NamedParameter> parameters)
+                 const std::vector<NamedParameter>& parameters)
     : run_(std::move(run)),
       group_(std::move(group)),
-      layers_(enrol(*run_, *group_, std::move(parameters))),
+      layers_(enrol(*run_, *group_, parameters)),
       second_moments_(layers_) {
   std::int64_t largest = 0;
   for (Layer& layer : layers_) {

@@ -44,7 +44,7 @@ struct NamedParameter {
 class Replica final : public torch::CustomClassHolder {
  public:
   Replica(std::shared_ptr<Run> run, std::shared_ptr<backend::Group> group,
-          std::vector<NamedParameter> parameters);
+          const std::vector<NamedParameter>& parameters);
 
   backend::WorkPtr reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                           std::int64_t bucket_index, bool is_last);

@@ -48,7 +48,7 @@ class Strategy final : public torch::CustomClassHolder {
     std::vector<NamedParameter> named;
     for (std::size_t i = 0; i < names.size(); ++i)
       named.push_back({names[i], parameters.at(i), kind_named(kinds.at(i))});
-    return c10::make_intrusive<Replica>(run_, std::move(group), std::move(named));
+    return c10::make_intrusive<Replica>(run_, std::move(group), named);
   }
 
   void check_patterns() const {

@@ -55,8 +55,8 @@ SegmentLimits Pipeline::fit(const Topology& topology, SegmentLimits wanted, std:
   constexpr SegmentLimits kOneBlock = {4 * kMaxBlockSize, kMaxBlockSize + 64};
   // Beside its outbox, a slot has an inbox for about one segment in each form that it receives.
   const std::int64_t inbox = wanted.packed_bytes + (topology.is_flat() ? 0 : wanted.raw_bytes);
-  const auto needed = static_cast<double>(outbox_bytes(topology, wanted) + kSlots * (inbox + inbox / 4));
-  const double scale = std::min(1.0, static_cast<double>(scratch_bytes) / needed);
+  const std::size_t needed = outbox_bytes(topology, wanted) + kSlots * (inbox + inbox / 4);
+  const double scale = std::min(1.0, static_cast<double>(scratch_bytes) / static_cast<double>(needed));
   const auto scaled = [scale](std::int64_t bytes) {
     return static_cast<std::int64_t>(scale * static_cast<double>(bytes));
   };

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 def make_gloo(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
     with _new_threads_do_not_preempt():
-        gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
     # A rank that went on and destroyed the group would otherwise break the others' connecting.
     gloo.barrier().wait()
     return gloo
