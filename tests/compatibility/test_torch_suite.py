@@ -14,7 +14,9 @@ CANNOT_PASS = "test_ddp_logging_data_cpu"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "only", "at_least"), [(3, "", 85), (8, "(?<!full)_group|subgroups", 20)])
+@pytest.mark.parametrize(
+    ("ranks", "only", "at_least"), [(3, "", 90), (8, "(?<!full)_group|subgroups|monitored_barrier", 25)]
+)
 def test_all_that_gloo_passes(ranks, only, at_least):
     command = [sys.executable, RUNNER, "cgx", "lightning_cgx", "-n", ranks, "-k", only, "-x", CANNOT_PASS]
     run = run_to_end(command, deadline=280)
