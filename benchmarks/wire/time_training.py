@@ -48,6 +48,18 @@ class StepTimer(pl.Callback):
         return [end - start for start, end in itertools.pairwise(self.ends[WARM_UP_STEPS - 1 :])]
 
 
+class OrderedPowerSgd(powerSGD_hook.PowerSGDState):
+    """PowerSGD makes calls from callbacks. Over Gloo those of two buckets race, and the ranks abort."""
+
+    previous: torch.futures.Future[torch.Tensor] | None = None
+
+    def hook(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        if self.previous is not None:
+            self.previous.wait()
+        self.previous = powerSGD_hook.powerSGD_hook(self, bucket)
+        return self.previous
+
+
 def strategy_for(name: str) -> DDPStrategy:
     if name.startswith("cgx"):
         return CgxStrategy(bits=int(name.removeprefix("cgx")))
@@ -56,10 +68,7 @@ def strategy_for(name: str) -> DDPStrategy:
         "ddp": (None, None),
         "none": (None, debugging_hooks.noop_hook),
         "bf16": (gloo, default_hooks.bf16_compress_hook),
-        "powersgd": (
-            powerSGD_hook.PowerSGDState(gloo, 4, start_powerSGD_iter=2),
-            powerSGD_hook.powerSGD_hook,
-        ),
+        "powersgd": (OrderedPowerSgd(gloo, 4, start_powerSGD_iter=2), OrderedPowerSgd.hook),
     }[name]
     return HookedDdp(process_group=gloo, ddp_comm_state=state, ddp_comm_hook=hook)
 
