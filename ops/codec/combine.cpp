@@ -23,11 +23,18 @@ struct Chunk {
   std::int64_t code_size = 0;
 };
 
-// From 2 KiB up, glibc copies with `rep movsb`, which on AMD's processors is half as fast as its vector loop.
+// From 2 KiB up, glibc copies with `rep movsb`. That is the fastest way on Intel's processors, and on AMD's
+// half as fast as its vector loop.
+std::size_t bytes_per_copy() {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("amd")) return 2048;
+#endif
+  return std::size_t{1} << 30;
+}
+
 void copy_in_steps(const std::byte* from, std::size_t bytes, std::byte* to) {
-  // Not a constant, or the compiler would put that instruction here itself.
-  static const volatile std::size_t kStep = 2048;
-  for (std::size_t done = 0, step = kStep; done < bytes; done += step) {
+  const std::size_t step = bytes_per_copy();
+  for (std::size_t done = 0; done < bytes; done += step) {
     std::memcpy(to + done, from + done, std::min(step, bytes - done));
   }
 }
