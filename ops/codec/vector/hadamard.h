@@ -46,7 +46,7 @@ class LevelFormula {
 
 // Called for each vector of a pass, this fetches its share of upcoming values, if `Passes` split the work.
 template <int Passes = 1>
-void prefetch_upcoming(std::uintptr_t upcoming, std::size_t vector) {
+[[gnu::always_inline]] inline void prefetch_upcoming(std::uintptr_t upcoming, std::size_t vector) {
   if (vector * kLanes % (Passes * kLineFloats) == 0) prefetch(upcoming + vector * sizeof(Floats) / Passes);
 }
 
@@ -141,17 +141,15 @@ template <int Size>
   plan.energy = energy_of<Size>(scratch);
 }
 
-// Each phase of a block ends in a chain of slow, dependent steps that the next must wait for. So a phase is
-// done for all blocks before the next begins.
+// Planning a block and finding its header are chains of slow, dependent steps. So each is done for all blocks
+// together, apart from the long passes between them, which would have to wait.
 template <int Size, typename Level>
 void encode_run(const float* values, const HadamardRun& original, std::byte* to) {
   // A store through `to` could change the original, for all the compiler knows.
   const HadamardRun run = original;
   const hadamard::Levels levels = hadamard::levels_for(run.bits);
   Plan<Size> plans[kChunk / Size];
-  alignas(Floats) float rotated[kChunk / Size][Size];
-  constexpr std::size_t kFetchedBytes = sizeof rotated[0] / 2;  // by each of the two long phases
-  std::uintptr_t upcoming = run.upcoming;
+  alignas(Floats) float prescaled[kChunk / Size][Size];
 
   for (int block = 0; block < run.blocks; ++block) {
     Plan<Size>& plan = plans[block];
@@ -163,25 +161,25 @@ void encode_run(const float* values, const HadamardRun& original, std::byte* to)
 
   for (int block = 0; block < run.blocks; ++block) {
     Plan<Size>& plan = plans[block];
-    if (!hadamard::is_ordinary(plan.energy, run.dtype)) plan_unusual_block(plan, run.dtype, rotated[block]);
+    if (!hadamard::is_ordinary(plan.energy, run.dtype)) plan_unusual_block(plan, run.dtype, prescaled[block]);
     if (plan.values == nullptr) continue;
     plan.rounds = hadamard::rounds_for(plan.energy);
     plan.quantizer = hadamard::quantizer_for(levels, run.bits, plan.energy, Size, plan.rounds);
-    rotate(plan.values, plan.signs, upcoming, rotated[block]);
-    if (plan.rounds == 2) {
-      plan.signs.draw(run.seed_of(block), 1);
-      rotate(rotated[block], plan.signs, upcoming, rotated[block]);
-    }
-    upcoming += kFetchedBytes;
   }
 
+  alignas(Floats) float rotated[Size];
   Words batches[kChunk / Size][Size / CodeWriter::kBatchCodes];
   for (int block = 0; block < run.blocks; ++block) {
     Plan<Size>& plan = plans[block];
     if (plan.values == nullptr) continue;
-    plan.overlap =
-        round_to_levels<Size, Level>(rotated[block], plan.quantizer, run.bits, upcoming, batches[block]);
-    upcoming += kFetchedBytes;
+    const std::uintptr_t upcoming = run.upcoming + block * sizeof rotated;  // each pass fetches half
+    rotate(plan.values, plan.signs, upcoming, rotated);
+    if (plan.rounds == 2) {
+      plan.signs.draw(run.seed_of(block), 1);
+      rotate(rotated, plan.signs, upcoming, rotated);
+    }
+    plan.overlap = round_to_levels<Size, Level>(rotated, plan.quantizer, run.bits,
+                                                upcoming + sizeof rotated / 2, batches[block]);
   }
 
   const CodeWriter writer(run.bits);

@@ -100,13 +100,14 @@ float fold_lanes(Floats values) {
 
 inline constexpr int kLineFloats = 16;
 
-// Asks for the cache line at an address that need not be valid.
-inline void prefetch(std::uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+// Asks for the cache line at an address that need not be valid. A function that only prefetches must be
+// inlined by force: GCC takes it to have no effect, and deletes the calls.
+[[gnu::always_inline]] inline void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*rw=*/0, /*locality=*/2);
 }
 
 // Asks for what lies a chunk beyond a place in a stream.
-inline void prefetch_beyond(const void* place) {
+[[gnu::always_inline]] inline void prefetch_beyond(const void* place) {
   prefetch(reinterpret_cast<std::uintptr_t>(place) + kChunk * sizeof(float));
 }
 
