@@ -63,7 +63,7 @@ def sizes() -> str:
 
 
 def rates() -> str:
-    results = {mbit: time_training(mbit, "small", TRAINERS, 4, 2) for mbit in [300, 1000, 3000, 10_000]}
+    results = {mbit: time_training(mbit, "small", TRAINERS) for mbit in [300, 1000, 3000, 10_000]}
     figure = Figure(figsize=(6.5, 3.8))
     axes = figure.subplots()
     page.draw(axes, {mbit: {name: 1 / step for name, step in each.items()} for mbit, each in results.items()})
@@ -75,9 +75,12 @@ def rates() -> str:
 
 def distilgpt2() -> str:
     snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    steps = time_training(1000, "distilgpt2", TRAINERS, 5, 1)
-    rows = [[label(name), f"{step:.2f} s", f"{step / steps['none']:.2f}x"] for name, step in steps.items()]
-    return table(["Gradients", "Step", "Against no communication"], sorted(rows, key=lambda row: row[1]))
+    results = {tokens: time_training(1000, "distilgpt2", TRAINERS, tokens) for tokens in [128, 256]}
+    rows = [
+        [tokens, *(f"{step:.2f} s ({step / steps['none']:.2f}x)" for step in steps.values())]
+        for tokens, steps in results.items()
+    ]
+    return table(["Tokens a rank", *map(label, TRAINERS)], rows)
 
 
 def scaling() -> str:

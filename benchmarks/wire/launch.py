@@ -26,10 +26,10 @@ def time_all_reduce(
     return {int(size): seconds for size, seconds in results.items()}
 
 
-def time_training(mbit: int, model: str, contenders: list[str], steps: int, rounds: int) -> Seconds:
+def time_training(mbit: int, model: str, contenders: list[str], tokens: int = 128) -> Seconds:
     program = [sys.executable, HERE / "time_training.py", "--model", model, "--contenders", *contenders]
     # The simulated hosts have no way out, so the model must be in the cache by now.
-    return _run(mbit, "1,1", [*program, "--steps", steps, "--rounds", rounds], {"HF_HUB_OFFLINE": "1"})
+    return _run(mbit, "1,1", [*program, "--tokens", tokens], {"HF_HUB_OFFLINE": "1"})
 
 
 def _run(mbit: int | None, layout: str, command: list[Any], variables: dict[str, str]) -> Any:

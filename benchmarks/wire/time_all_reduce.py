@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contenders", nargs="+", default=["gloo", "cgx4"], help="gloo, mpi or cgx<bits>")
     parser.add_argument("--sizes", nargs="+", type=int, default=[25 << 20], help="in bytes of float32")
-    parser.add_argument("--runs", type=int, default=9, help="fewer are made of sizes over 32 MiB")
+    parser.add_argument("--runs", type=int, default=21, help="fewer are made of sizes over 32 MiB")
     options = parser.parse_args()
     if "OMPI_COMM_WORLD_RANK" in os.environ:
         os.environ.update(
