@@ -84,7 +84,11 @@ class Job:
             os.kill(self.processes[rank].pid, number)
 
     def await_marks(self, *names):
-        await_marks(*(self.directory / name for name in names))
+        try:
+            await_marks(*(self.directory / name for name in names))
+        except AssertionError as error:
+            logs = [path.read_text() for path in sorted(self.directory.glob("*.log"))]
+            raise AssertionError(f"{error}. The ranks wrote:\n" + "\n".join(logs)) from None
 
     def outcome(self, rank):
         process = self.processes[rank]

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 import time
@@ -21,7 +22,8 @@ SCRIPTS = Path(__file__).parent / "scripts"
 @pytest.mark.smoke
 def test_interpreters_exit_with_0_unless_a_rank_has_raised():
     result = run_to_end([sys.executable, SCRIPTS / "exits.py"])
-    assert result.stdout.splitlines() == [
+    # Older Gloo prints to stdout too.
+    assert re.findall(r"[a-z_]+ \[-?\d+, -?\d+\]", result.stdout) == [
         "destroy_with_work_in_flight [0, 0]",
         "exit_with_work_in_flight [0, 0]",
         "exit_with_callbacks_pending [0, 0]",

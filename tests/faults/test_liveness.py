@@ -23,7 +23,7 @@ def reduce_until_a_fault(rank, victim, number):
         await_marks(*(f"calling{other}" for other in range(3) if other != victim))
         lightning_cgx.all_reduce(tensors[0], async_op=True)
         suffer(number)
-        return failure_of(dist.barrier)
+        return failure_of(lightning_cgx.all_reduce, tensors[1])  # any other call would be a fault of its own
     futures = [lightning_cgx.all_reduce(tensor, async_op=True).get_future() for tensor in tensors]
     mark(f"calling{rank}")
     with pytest.raises(RuntimeError, match=f"rank {victim}") as caught:

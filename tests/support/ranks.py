@@ -3,11 +3,14 @@
 The processes are forked from a server that has imported torch and Lightning once, so they start at once.
 """
 
+import contextlib
 import datetime
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import random
 import signal
 import socket
 import time
@@ -20,10 +23,16 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch._dynamo", "lightning.pytorch", "lightning_cgx", "pytest"])
 
 
+# Not the kernel's choice, which it may give to another job's socket before rank 0 listens there.
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(10_000, 15_000), 5000))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 5000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise RuntimeError("no port from 10000 to 14999 is free")
 
 
 def _rank_main(function, args, backend, variables, pipe):
