@@ -34,6 +34,18 @@ target_link_libraries(cgx PRIVATE cgx_torch)
 target_link_options(cgx PRIVATE LINKER:--no-undefined)
 set_target_properties(cgx PROPERTIES UNITY_BUILD "${CGX_UNITY}" UNITY_BUILD_BATCH_SIZE 0)
 
+# Adds sources to `cgx` that are compiled together, as each would spend a quarter of a minute on torch's headers.
+function(cgx_add_torch_sources name)
+  if(CGX_UNITY)
+    target_sources(cgx PRIVATE ${ARGN})
+  else()
+    add_library(${name} OBJECT ${ARGN})
+    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+    target_link_libraries(${name} PRIVATE cgx_torch)
+    target_link_libraries(cgx PRIVATE ${name})
+  endif()
+endfunction()
+
 add_subdirectory(environments)
 add_subdirectory(ops)
 add_subdirectory(strategy)

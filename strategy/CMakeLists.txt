@@ -3,13 +3,6 @@ target_link_libraries(cgx_strategy_core PUBLIC cgx_backend_core)
 # Every processor must compute the same scales, and errno would keep the square roots from being vectorised.
 set_source_files_properties(host_loops.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 
-set(adapter error_probe.cpp preconditioner.cpp replica.cpp statistics.cpp strategy.cpp zero_rows.cpp)
-if(CGX_UNITY)
-  target_sources(cgx PRIVATE ${adapter})
-else()
-  add_library(cgx_strategy OBJECT ${adapter})
-  set_target_properties(cgx_strategy PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  target_link_libraries(cgx_strategy PRIVATE cgx_torch)
-  target_link_libraries(cgx PRIVATE cgx_strategy)
-endif()
+cgx_add_torch_sources(cgx_strategy
+  error_probe.cpp preconditioner.cpp replica.cpp statistics.cpp strategy.cpp zero_rows.cpp)
 target_link_libraries(cgx PRIVATE cgx_strategy_core)

@@ -9,13 +9,5 @@ set(adapter backend.cpp bindings.cpp description.cpp group.cpp host_engine.cpp r
 # The GPU's engine needs no CUDA headers, so it shares these files' one pass over torch's.
 list(APPEND adapter cuda/gpu_engine.cpp cuda/gpu_pipeline.cpp cuda/gpu_work.cpp cuda/kernel.cpp cuda/marker.cpp
   cuda/nccl.cpp cuda/nccl_engine.cpp cuda/nccl_transport.cpp cuda/staged_engine.cpp cuda/transfer_watch.cpp)
-if(CGX_UNITY)
-  target_sources(cgx PRIVATE ${adapter})
-else()
-  # Each file would spend a quarter of a minute on the same headers.
-  add_library(cgx_backend OBJECT ${adapter})
-  set_target_properties(cgx_backend PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  target_link_libraries(cgx_backend PRIVATE cgx_torch)
-  target_link_libraries(cgx PRIVATE cgx_backend)
-endif()
+cgx_add_torch_sources(cgx_backend ${adapter})
 target_link_libraries(cgx PRIVATE cgx_backend_core)

@@ -81,13 +81,12 @@ std::unique_ptr<Pipeline> HostPipelines::build(bool over_mpi) {
 transport::Transport& HostPipelines::mpi() {
   if (mpi_ != nullptr) return *mpi_;
   const control::Roster& roster = monitor_.roster();
-  transport::MpiGroup group{.rank = roster.members[roster.rank].global_rank,
-                            .world_size = setting_.world_size,
-                            .members = {},
-                            .name = setting_.nonce,
-                            .timeout = control::kNeverTimesOut,
-                            .cancelled = [this] { return monitor_.is_broken(); }};
-  for (const auto& member : roster.members) group.members.push_back(member.global_rank);
+  const transport::MpiGroup group{.rank = roster.members[roster.rank].global_rank,
+                                  .world_size = setting_.world_size,
+                                  .members = roster.global_ranks(),
+                                  .name = setting_.nonce,
+                                  .timeout = control::kNeverTimesOut,
+                                  .cancelled = [this] { return monitor_.is_broken(); }};
   mpi_ = &keep(transport::connect_mpi(group));
   return *mpi_;
 }

@@ -337,9 +337,7 @@ void Monitor::review(Blocked& blocked) {
                         roster_.describe(roster_.rank) + " waits for " + roster_.describe(awaited[0]) +
                             " in " + blocked.wait.text + " in " + roster_.describe_group(),
                         kTick);
-  if (const auto deadlock = deadlocks.find(roster_.members[roster_.rank].global_rank)) {
-    process_->break_all_groups(*deadlock);
-  }
+  process_->break_if_deadlocked(roster_.members[roster_.rank].global_rank);
 }
 
 }  // namespace cgx::control

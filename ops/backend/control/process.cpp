@@ -23,9 +23,10 @@ std::string Process::first_fault() const {
   return first_fault_;
 }
 
-void Process::break_all_groups(const std::string& cause) {
+void Process::break_if_deadlocked(int own_global_rank) {
+  const std::optional<std::string> deadlock = deadlocks_.find(own_global_rank);
   const std::scoped_lock lock(mutex_);
-  if (!fault_of_all_groups_) fault_of_all_groups_ = cause;
+  if (!fault_of_all_groups_) fault_of_all_groups_ = deadlock;
 }
 
 std::optional<std::string> Process::fault_of_all_groups() const {

@@ -30,8 +30,8 @@ class Process {
   bool record_fault(const std::string& cause);
   std::string first_fault() const;
 
-  // For a fault that no one group has: each breaks when its monitor next looks.
-  void break_all_groups(const std::string& cause);
+  // A deadlock is no one group's fault: each breaks when its monitor next looks.
+  void break_if_deadlocked(int own_global_rank);
   std::optional<std::string> fault_of_all_groups() const;
 
   // The default group's monitor hears from every rank, so it answers for groups that do not exist yet.

@@ -78,14 +78,11 @@ class Rendezvous {
 
   // An absent rank may be waiting for this one elsewhere.
   void look_for_deadlock(int absent, milliseconds elapsed) {
-    Deadlocks& deadlocks = process_.deadlocks();
-    deadlocks.stand_still(roster_.members[absent].global_rank,
-                          roster_.describe(roster_.rank) + " waits for " + roster_.describe(absent) +
-                              " to create " + roster_.describe_group(),
-                          elapsed);
-    if (const auto deadlock = deadlocks.find(roster_.members[roster_.rank].global_rank)) {
-      process_.break_all_groups(*deadlock);
-    }
+    process_.deadlocks().stand_still(roster_.members[absent].global_rank,
+                                     roster_.describe(roster_.rank) + " waits for " +
+                                         roster_.describe(absent) + " to create " + roster_.describe_group(),
+                                     elapsed);
+    process_.break_if_deadlocked(roster_.members[roster_.rank].global_rank);
   }
 
   void await_cards() {
@@ -93,9 +90,10 @@ class Rendezvous {
     const auto absent = [&] { return describe_those(is_absent); };
     const std::unique_ptr<Deadlocks, void (*)(Deadlocks*)> moving_on(&process_.deadlocks(),
                                                                      [](Deadlocks* own) { own->move_on(); });
+    const std::vector<std::string> all_keys = keys();
     int first_absent = 0;
     const Clock::time_point start = Clock::now();
-    for (milliseconds next_log = 20s; !store_.has(keys());) {
+    for (milliseconds next_log = 20s; !store_.has(all_keys);) {
       const auto waited = std::chrono::duration_cast<milliseconds>(Clock::now() - start);
       throw_if_hopeless();
       if (waited > timeout_) {
