@@ -1,5 +1,5 @@
 add_library(cgx_strategy_core STATIC host_loops.cpp rules.cpp)
-target_link_libraries(cgx_strategy_core PUBLIC cgx_backend_core)
+target_link_libraries(cgx_strategy_core PUBLIC cgx_group_core)
 # Every processor must compute the same scales, and errno would keep the square roots from being vectorised.
 set_source_files_properties(host_loops.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 

@@ -5,7 +5,7 @@
 #include <chrono>
 #include <memory>
 
-#include "ops/backend/cuda/marker.h"
+#include "ops/group/gpu/stream_event.h"
 
 namespace cgx::strategy {
 
@@ -15,26 +15,26 @@ class Instant {
  public:
   explicit Instant(const at::Device& device) {
     if (device.is_cpu()) return;
-    marker_ =
-        std::make_unique<backend::Marker>(backend::current_stream(device), backend::Marker::Timing::kOn);
+    event_ =
+        std::make_unique<group::StreamEvent>(group::current_stream(device), group::StreamEvent::Timing::kOn);
   }
 
-  bool has_passed() const { return !marker_ || marker_->is_reached(); }
+  bool has_passed() const { return !event_ || event_->is_reached(); }
 
   // A fault ends this too, as it frees the stream.
   void wait() const {
-    if (marker_) marker_->await([] {});
+    if (event_) event_->await([] {});
   }
 
   // Both must have passed.
   double seconds_until(const Instant& later) const {
-    if (marker_ && later.marker_) return marker_->seconds_until(*later.marker_);
+    if (event_ && later.event_) return event_->seconds_until(*later.event_);
     return std::chrono::duration<double>(later.time_ - time_).count();
   }
 
  private:
   std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
-  std::unique_ptr<backend::Marker> marker_;
+  std::unique_ptr<group::StreamEvent> event_;
 };
 
 // A few numbers on their way to the host.

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "ops/backend/engine.h"
+#include "ops/group/engine.h"
 
 namespace cgx::strategy {
 
@@ -29,7 +29,7 @@ struct Gradient {
 };
 
 // Starts an exact all-reduce of a few numbers, which is complete by the time that the bucket's own is.
-using SideReduce = std::function<backend::WorkPtr(const at::Tensor&, c10d::ReduceOp::RedOpType)>;
+using SideReduce = std::function<group::WorkPtr(const at::Tensor&, c10d::ReduceOp::RedOpType)>;
 
 // What remains to be done to a bucket once it is reduced; may be empty. It runs on the future's thread and
 // stream, so it refers to no Layer.

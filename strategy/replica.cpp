@@ -6,8 +6,8 @@
 #include <map>
 #include <sstream>
 
-#include "ops/backend/work.h"
 #include "ops/codec/combine.h"
+#include "ops/group/work.h"
 #include "strategy/error_probe.h"
 #include "strategy/zero_rows.h"
 
@@ -29,10 +29,9 @@ std::uint64_t key_for(const std::string& name) {
   return key;
 }
 
-std::vector<Layer> enrol(Run& run, const backend::Group& group,
-                         const std::vector<NamedParameter>& parameters) {
+std::vector<Layer> enrol(Run& run, const group::Group& group, const std::vector<NamedParameter>& parameters) {
   const int model = run.models++;
-  const bool compresses = group.compresses() && group.roster().size() > 1;
+  const bool compresses = group.compresses() && group.membership().size() > 1;
   std::vector<Layer> layers;
   for (const auto& [given_names, parameter, kind] : parameters) {
     std::vector<std::string> names;
@@ -44,7 +43,7 @@ std::vector<Layer> enrol(Run& run, const backend::Group& group,
     if (kind == Kind::kAbsent) continue;
 
     codec::Settings settings;
-    if (compresses && kind != Kind::kSparse && backend::Group::can_compress(parameter)) {
+    if (compresses && kind != Kind::kSparse && group::Group::can_compress(parameter)) {
       settings = run.rules.settings_for(names, parameter.dim(), parameter.numel());
     }
     layers.push_back({.name = names.at(0),
@@ -70,7 +69,7 @@ std::string size_in_words(double bytes) {
 
 }  // namespace
 
-Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<backend::Group> group,
+Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
                  const std::vector<NamedParameter>& parameters)
     : run_(std::move(run)),
       group_(std::move(group)),
@@ -84,8 +83,8 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<backend::Group> group
   if (!layers_.empty()) sketch_signs_ = sketch_signs(largest).to(layers_[0].parameter.device());
 }
 
-backend::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
-                                 std::int64_t bucket_index, bool is_last) {
+group::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
+                               std::int64_t bucket_index, bool is_last) {
   const PlainArithmetic plain;
   // Buckets come in order, but DDP can be told to skip unused ones.
   if (bucket_index <= last_bucket_) begin_round();
@@ -95,8 +94,8 @@ backend::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at:
   const auto wait_begin = is_last ? std::make_shared<Instant>(bucket.device()) : nullptr;
   const auto finishes = std::make_shared<std::vector<Finish>>();
   // DDP presents complex gradients as pairs of floats.
-  const bool packable = backend::Group::can_compress(bucket) && !parameters.at(0).is_complex();
-  backend::WorkPtr work =
+  const bool packable = group::Group::can_compress(bucket) && !parameters.at(0).is_complex();
+  group::WorkPtr work =
       packable ? reduce_packed(bucket, parameters, *finishes) : reduce_exactly(bucket, parameters);
   std::erase_if(*finishes, std::logical_not());
   if (finishes->empty() && !is_last) return work;
@@ -116,7 +115,7 @@ backend::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at:
 
 void Replica::begin_round() {
   // Only now are all of Fabric's models known.
-  if (round_ < 0) backend::with_torch_errors([&] { run_->rules.check_patterns(run_->names); });
+  if (round_ < 0) group::with_torch_errors([&] { run_->rules.check_patterns(run_->names); });
   ++round_;
   seed_ = codec::mix(step_changes_ == run_->step_changes ? seed_ : 0, run_->step);
   step_changes_ = run_->step_changes;
@@ -125,9 +124,9 @@ void Replica::begin_round() {
   second_moments_.verify(round_, side_reduce());
 }
 
-backend::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
-                                        std::vector<Finish>& finishes) {
-  collective::Reduction plan{.dtype = backend::Group::dtype_of(bucket), .parameters = {}};
+group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
+                                      std::vector<Finish>& finishes) {
+  collective::Reduction plan{.dtype = group::Group::dtype_of(bucket), .parameters = {}};
   std::vector<Gradient> compressed;
   std::int64_t offset = 0;
   for (const at::Tensor& parameter : parameters) {
@@ -154,8 +153,7 @@ backend::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vec
                                      .over_mpi = run_->over_mpi || group_->config().wants_mpi()});
 }
 
-backend::WorkPtr Replica::reduce_exactly(const at::Tensor& bucket,
-                                         const std::vector<at::Tensor>& parameters) {
+group::WorkPtr Replica::reduce_exactly(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters) {
   for (const at::Tensor& parameter : parameters) run_->statistics->mark_exact(layer_of(parameter).entry);
   const auto bytes = static_cast<std::int64_t>((bucket.is_sparse() ? bucket._values() : bucket).nbytes());
   run_->statistics->add_bytes(bytes, bytes);
@@ -177,7 +175,8 @@ Layer& Replica::layer_of(const at::Tensor& parameter) {
 }
 
 std::string Replica::summary() const {
-  if (group_->roster().size() == 1) return "cgx: one process, so gradients are neither sent nor compressed";
+  if (group_->membership().size() == 1)
+    return "cgx: one process, so gradients are neither sent nor compressed";
   std::map<std::string, int> counts;
   double raw = 0;
   double sent = 0;
@@ -188,7 +187,7 @@ std::string Replica::summary() const {
     sent += static_cast<double>(
         packing.settings.exact()
             ? bytes
-            : codec::packed_size(packing.settings, backend::Group::dtype_of(parameter), packing.numel));
+            : codec::packed_size(packing.settings, group::Group::dtype_of(parameter), packing.numel));
     if (row_width > 0) sent += static_cast<double>(packing.numel) / static_cast<double>(row_width);
   }
   std::ostringstream text;

@@ -6,7 +6,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "ops/backend/group.h"
+#include "ops/group/group.h"
 #include "strategy/preconditioner.h"
 #include "strategy/rules.h"
 #include "strategy/statistics.h"
@@ -43,25 +43,25 @@ struct NamedParameter {
 // repeats an unbroken one. DDP calls this from one thread at a time.
 class Replica final : public torch::CustomClassHolder {
  public:
-  Replica(std::shared_ptr<Run> run, std::shared_ptr<backend::Group> group,
+  Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
           const std::vector<NamedParameter>& parameters);
 
-  backend::WorkPtr reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
-                          std::int64_t bucket_index, bool is_last);
+  group::WorkPtr reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
+                        std::int64_t bucket_index, bool is_last);
 
   SecondMoments& second_moments() { return second_moments_; }
   std::string summary() const;
 
  private:
   void begin_round();
-  backend::WorkPtr reduce_exactly(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters);
-  backend::WorkPtr reduce_packed(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
-                                 std::vector<Finish>& finishes);
+  group::WorkPtr reduce_exactly(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters);
+  group::WorkPtr reduce_packed(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
+                               std::vector<Finish>& finishes);
   SideReduce side_reduce();
   Layer& layer_of(const at::Tensor& parameter);
 
   const std::shared_ptr<Run> run_;
-  const std::shared_ptr<backend::Group> group_;
+  const std::shared_ptr<group::Group> group_;
   std::vector<Layer> layers_;
   std::unordered_map<const c10::TensorImpl*, Layer*> by_parameter_;
   SecondMoments second_moments_;

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "ops/backend/edit_distance.h"
-#include "ops/backend/variables.h"
 #include "ops/collective/reduction.h"
+#include "ops/group/config.h"
+#include "ops/group/edit_distance.h"
 
 namespace cgx::strategy {
 namespace {
@@ -28,9 +28,9 @@ std::string nearest_names(const std::string& pattern, const std::vector<std::str
   const auto distance = [&](const std::string& name) {
     std::size_t best = letters.size();
     for (std::size_t start = 0; start < name.size(); ++start) {
-      best = std::min(best, backend::edit_distance(letters, name.substr(start, letters.size())));
+      best = std::min(best, group::edit_distance(letters, name.substr(start, letters.size())));
     }
-    return std::pair(best, backend::edit_distance(pattern, name));
+    return std::pair(best, group::edit_distance(pattern, name));
   };
   std::vector<std::pair<std::pair<std::size_t, std::size_t>, std::string>> ranked;
   ranked.reserve(names.size());
@@ -56,7 +56,7 @@ Rules::Rules(const Arguments& arguments) : layer_min_size_(arguments.layer_min_s
   if (layer_min_size_ < 0) {
     throw std::invalid_argument("layer_min_size must be 0 or more, got " + std::to_string(layer_min_size_));
   }
-  const auto variables = backend::CompressionVariables::read();
+  const auto variables = group::CompressionVariables::read();
   std::optional<std::int64_t> block_size = arguments.block_size;
   if (!block_size && arguments.codec == codec::name_of(codec::Codec::kMinMax))
     block_size = variables.block_size;

@@ -3,8 +3,8 @@
 
 #include <torch/library.h>
 
-#include "ops/backend/bindings.h"
-#include "ops/backend/work.h"
+#include "ops/c10d/bindings.h"
+#include "ops/group/work.h"
 #include "strategy/replica.h"
 
 namespace cgx::strategy {
@@ -29,7 +29,7 @@ class Strategy final : public torch::CustomClassHolder {
   Strategy(std::optional<std::int64_t> bits, std::string codec, std::optional<std::int64_t> block_size,
            std::int64_t layer_min_size, std::vector<std::string> patterns,
            std::vector<std::int64_t> pattern_bits, const std::string& transport) {
-    backend::with_torch_errors([&] {
+    group::with_torch_errors([&] {
       const Rules rules(
           {bits, std::move(codec), block_size, layer_min_size, std::move(patterns), std::move(pattern_bits)});
       run_ = std::make_shared<Run>(Run{rules, asks_for_mpi(transport)});
@@ -43,7 +43,7 @@ class Strategy final : public torch::CustomClassHolder {
                                    const std::vector<std::vector<std::string>>& names,
                                    const std::vector<at::Tensor>& parameters,
                                    const std::vector<std::string>& kinds) {
-    std::shared_ptr<backend::Group> group = backend::group_of(*process_group);
+    std::shared_ptr<group::Group> group = group::group_of(*process_group);
     if (run_->over_mpi) group->start_mpi();
     std::vector<NamedParameter> named;
     for (std::size_t i = 0; i < names.size(); ++i)
@@ -52,7 +52,7 @@ class Strategy final : public torch::CustomClassHolder {
   }
 
   void check_patterns() const {
-    backend::with_torch_errors([&] { run_->rules.check_patterns(run_->names); });
+    group::with_torch_errors([&] { run_->rules.check_patterns(run_->names); });
   }
 
   void begin_step(std::int64_t step) {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 TCP_PAYLOAD = 1448 / 1514
 PACKED_FRACTION = 4.125 / 32
-# As ops/backend/host_pipelines.cpp chooses them, with the default scratch memory.
+# As ops/group/host_pipelines.cpp chooses them, with the default scratch memory.
 SEGMENT_RAW_BYTES = 2 << 20
 MOST_SEGMENT_PACKED_BYTES = (64 << 20) / 26
 

@@ -7,12 +7,12 @@
 #include <functional>
 #include <stdexcept>
 
-#include "ops/backend/control/card.h"
-#include "ops/backend/control/deadlocks.h"
-#include "ops/backend/control/ledger.h"
-#include "ops/backend/control/liveness.h"
-#include "ops/backend/control/note.h"
-#include "ops/backend/control/transfers.h"
+#include "ops/control/agreement.h"
+#include "ops/control/card.h"
+#include "ops/control/deadlocks.h"
+#include "ops/control/liveness.h"
+#include "ops/control/note.h"
+#include "ops/control/transfers.h"
 
 namespace cgx::control {
 namespace {
@@ -53,12 +53,12 @@ void read_notes(std::string_view bytes) {
 
 // Well-formed notes that say anything, in any order, between this rank's own calls.
 void act_on_notes(FuzzedDataProvider input) {
-  const Roster roster{"1", false, 0, {{0}, {1}, {2}}};
+  const Membership membership{"1", false, 0, {{0}, {1}, {2}}};
   CallOrder order;
-  Ledger ledger(roster, order);
-  Transfers transfers(roster);
+  Agreement agreement(membership, order);
+  Transfers transfers(membership);
   Deadlocks deadlocks;
-  Liveness liveness(roster, Liveness::Time(5000), true);
+  Liveness liveness(membership, Liveness::Time(5000), true);
   Liveness::Time now{};
   const auto number = [&] {
     return input.ConsumeBool() ? input.ConsumeIntegral<std::int64_t>() : input.ConsumeIntegralInRange(-1, 3);
@@ -68,9 +68,9 @@ void act_on_notes(FuzzedDataProvider input) {
     Note note{.sent = number(), .expected = number(), .text = input.ConsumeRandomLengthString(2)};
     for (std::uint64_t* field : {&note.calls, &note.position, &note.fingerprint}) *field = number();
     const std::array<std::function<void()>, 9> actions = {
-        [&] { ledger.record(peer, note); },
+        [&] { agreement.record(peer, note); },
         [&] {
-          ledger.record_own({note.text, 0, {0, 1, 1}, {0, 1, 1}}, order.record(note.text));
+          agreement.record_own({note.text, 0, {0, 1, 1}, {0, 1, 1}}, order.record(note.text));
         },
         [&] {
           transfers.record_send({note.sent, peer, note.text});
@@ -89,7 +89,7 @@ void act_on_notes(FuzzedDataProvider input) {
     now += Liveness::Time(200);
     transfers.check();
     deadlocks.find(0);
-    liveness.check({"call", Liveness::Time(9000), ledger.agreed() + 1}, {}, now);
+    liveness.check({"call", Liveness::Time(9000), agreement.agreed() + 1}, {}, now);
     liveness.check_members({0, 1}, false, now);
   }
 }

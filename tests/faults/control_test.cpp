@@ -8,13 +8,13 @@
 #include <latch>
 #include <map>
 
-#include "ops/backend/callback_pool.h"
-#include "ops/backend/control/monitor.h"
-#include "ops/backend/control/rendezvous.h"
-#include "ops/backend/errand_thread.h"
-#include "ops/backend/worker.h"
+#include "ops/control/monitor.h"
+#include "ops/control/rendezvous.h"
+#include "ops/group/callback_pool.h"
+#include "ops/group/errand_thread.h"
+#include "ops/group/worker.h"
 
-namespace cgx::backend {
+namespace cgx::group {
 namespace {
 
 using testing::HasSubstr;
@@ -116,7 +116,7 @@ class Member {
   };
 
   Member(control::Meeting meeting, const ProcessPtr& process)
-      : monitor(std::make_shared<control::Monitor>(std::move(meeting.roster), std::move(meeting.sockets),
+      : monitor(std::make_shared<control::Monitor>(std::move(meeting.membership), std::move(meeting.sockets),
                                                    process, control::Monitor::Options{true, 3s})),
         worker(monitor) {
     monitor->start([this] { aborted.count_down(); });
@@ -266,4 +266,4 @@ TEST(CallbackPool, AJobMayWaitForLaterOnes) {
 }
 
 }  // namespace
-}  // namespace cgx::backend
+}  // namespace cgx::group

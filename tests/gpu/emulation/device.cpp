@@ -12,7 +12,7 @@
 #include <map>
 #include <mutex>
 
-#include "ops/backend/cuda/kernel.h"
+#include "ops/group/gpu/kernel.h"
 
 namespace emulated {
 namespace {
@@ -214,7 +214,7 @@ void start() {
   c10::impl::registerDeviceGuard(kType, new Streams);
   c10::SetAllocator(kType, &device_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  cgx::backend::emulate_gpu(combine);
+  cgx::group::emulate_gpu(combine);
   thread_device = kOwnDevice;
 }
 

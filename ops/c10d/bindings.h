@@ -1,0 +1,14 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <memory>
+
+#include "ops/group/group.h"
+
+namespace cgx::group {
+
+// Throws, with the fix, if `process_group` does not have the cgx backend.
+std::shared_ptr<Group> group_of(const c10d::ProcessGroup& process_group);
+
+}  // namespace cgx::group

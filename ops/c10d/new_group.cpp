@@ -1,0 +1,103 @@
+// Makes and ends groups for the Python shim. torch can pass a ProcessGroup to an op, but not a Backend or a
+// Store, so each of those crosses inside a ProcessGroup made for the purpose.
+
+#include <torch/library.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <numeric>
+
+#include "ops/c10d/backend.h"
+#include "ops/control/interrupts.h"
+#include "ops/group/registry.h"
+#include "ops/group/work.h"
+
+namespace cgx::group {
+namespace {
+
+using ProcessGroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
+
+class TorchStore final : public control::Store {
+ public:
+  explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+
+  void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
+  bool has(const std::vector<std::string>& keys) override { return store_->check(keys); }
+  void erase(const std::string& key) override { store_->deleteKey(key); }
+
+  std::vector<std::string> get(const std::vector<std::string>& keys) override {
+    return c10::fmap(store_->multiGet(keys),
+                     [](const auto& bytes) { return std::string(bytes.begin(), bytes.end()); });
+  }
+
+ private:
+  const c10::intrusive_ptr<c10d::Store> store_;
+};
+
+control::Membership membership_of(const c10d::ProcessGroup& carrier, std::string name,
+                                  std::vector<std::int64_t> ranks) {
+  control::Membership membership{std::move(name), ranks.empty(), carrier.getRank(), {}};
+  if (membership.is_default) {
+    ranks.resize(carrier.getSize());
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  for (const std::int64_t rank : ranks) membership.members.push_back({static_cast<int>(rank)});
+  return membership;
+}
+
+// A group is made in two steps, because only Python can construct its Gloo. The ranks meet first: whatever
+// is wrong with them is then found by us, and not by a timeout of Gloo's.
+class NewGroup final : public torch::CustomClassHolder {
+ public:
+  // `ranks` are the members' global ranks, or empty for the default group.
+  NewGroup(ProcessGroupPtr carrier, std::string name, std::vector<std::int64_t> ranks,
+           std::int64_t world_size, std::int64_t timeout_ms)
+      : carrier_(std::move(carrier)),
+        setting_{with_torch_errors(Config::read), static_cast<int>(world_size),
+                 std::chrono::milliseconds(timeout_ms)} {
+    with_torch_errors(CompressionVariables::read);
+    control::Membership membership = membership_of(*carrier_, std::move(name), std::move(ranks));
+    process_ = registry::prepare(membership);
+    const std::string group = membership.describe_group();
+    TorchStore store(carrier_->getStore());
+    try {
+      meeting_ = control::meet(store, std::move(membership), group + " and " + setting_.config.describe(),
+                               setting_.timeout, *process_);
+    } catch (const std::exception& error) {
+      throw c10::DistBackendError("cgx: cannot create " + group + ": " + message_of(error));
+    }
+  }
+
+  // For Gloo's keys, which must not be those of an earlier group of the same name.
+  std::string nonce() const { return meeting_.nonce; }
+
+  // Takes Gloo from the carrier and puts the cgx backend in `result`.
+  void finish(c10::intrusive_ptr<c10d::ProcessGroup> result) {
+    auto group = std::make_shared<Group>(std::move(meeting_), setting_, carrier_->getStore(),
+                                         carrier_->getBackend(at::kCPU), process_);
+    if (setting_.config.wants_mpi() && group->membership().is_default) group->start_mpi();
+    registry::add(group);
+    result->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM,
+                       c10::make_intrusive<Backend>(std::move(group), setting_.timeout));
+  }
+
+ private:
+  const ProcessGroupPtr carrier_;
+  const Group::Setting setting_;
+  std::shared_ptr<control::Process> process_;
+  control::Meeting meeting_;
+};
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(cgx, library) {
+  library.class_<NewGroup>("_NewGroup")
+      .def(torch::init<ProcessGroupPtr, std::string, std::vector<std::int64_t>, std::int64_t, std::int64_t>())
+      .def("nonce", &NewGroup::nonce)
+      .def("finish", &NewGroup::finish);
+  library.def("_variable_warnings", [] { return with_torch_errors(variable_warnings); });
+  library.def("_count_interrupts", control::count_interrupts);
+  library.def("_check_members", registry::check_members);
+  library.def("_shut_down_groups", registry::shut_down_all);
+}
+
+}  // namespace cgx::group

@@ -1,0 +1,87 @@
+#include "ops/control/agreement.h"
+
+#include <algorithm>
+
+namespace cgx::control {
+namespace {
+
+constexpr std::size_t kMostVariants = 6;
+
+}  // namespace
+
+std::optional<std::string> Agreement::record_own(Call call, std::uint64_t position) {
+  call.text = printable(call.text);
+  own_.push_back({std::move(call), position});
+  return advance();
+}
+
+std::optional<std::string> Agreement::record(int peer, Note call) {
+  if (theirs_[peer].empty()) ++peers_ahead_;
+  theirs_[peer].push_back(std::move(call));
+  return advance();
+}
+
+std::optional<std::string> Agreement::advance() {
+  while (!own_.empty() && peers_ahead_ == membership_.size() - 1) {
+    for (int peer = 0; peer < membership_.size(); ++peer) {
+      if (peer == membership_.rank) continue;
+      if (auto disagreement = compare(peer)) return disagreement;
+    }
+    own_.pop_front();
+    for (std::deque<Note>& calls : theirs_) {
+      if (calls.empty()) continue;
+      calls.pop_front();
+      if (calls.empty()) --peers_ahead_;
+    }
+    ++agreed_;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> Agreement::compare(int peer) const {
+  const Call& call = own_.front().call;
+  const std::uint64_t position = own_.front().position;
+  const Note& theirs = theirs_[peer].front();
+  if (theirs.text != call.text) return show_calls("the ranks made different calls");
+  if (theirs.fingerprint != call.fingerprint) {
+    return membership_.describe(peer) + " and " + membership_.describe(membership_.rank) + " both called " +
+           call.text +
+           ", but with different parameters, different bits for some of them, or at different steps";
+  }
+  const auto miscount = [&](int sender, std::int64_t sent, int receiver, std::int64_t expected) {
+    return "in " + call.text + ", " + membership_.describe(sender) + " sends " + std::to_string(sent) +
+           " values to " + membership_.describe(receiver) + ", which expects " + std::to_string(expected);
+  };
+  if (!call.sent.empty() && call.sent[peer] != theirs.expected) {
+    return miscount(membership_.rank, call.sent[peer], peer, theirs.expected);
+  }
+  if (!call.expected.empty() && call.expected[peer] != theirs.sent) {
+    return miscount(peer, theirs.sent, membership_.rank, call.expected[peer]);
+  }
+  // Of the two ranks, the one that made the call later can tell what it did in the other's place.
+  if (theirs.position != CallOrder::kUnordered && theirs.position < position &&
+      order_.may_have_been(theirs.position, call.text)) {
+    return "the ranks use groups of the same members in different orders: " + membership_.describe(peer) +
+           " called " + call.text + " in " + membership_.describe_group() + " where " +
+           membership_.describe(membership_.rank) +
+           " called it in another. Every rank must create such groups, and call on them, in the same order";
+  }
+  return std::nullopt;
+}
+
+std::string Agreement::show_calls(const std::string& problem) const {
+  std::vector<std::pair<std::string, std::vector<int>>> variants;
+  for (int rank = 0; rank < membership_.size(); ++rank) {
+    const std::string& text = rank == membership_.rank ? own_.front().call.text : theirs_[rank].front().text;
+    auto variant = std::ranges::find(variants, text, [](const auto& each) { return each.first; });
+    if (variant == variants.end()) variant = variants.insert(variants.end(), {text, {}});
+    variant->second.push_back(rank);
+  }
+  std::string message = problem + " (call " + std::to_string(agreed_ + 1) + " of the group):";
+  for (const auto& [text, ranks] : std::span(variants).first(std::min(variants.size(), kMostVariants))) {
+    message += "\n  " + membership_.describe(ranks) + ": " + text;
+  }
+  return message;
+}
+
+}  // namespace cgx::control

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace cgx::control {
+
+// The members of a group. Code counts ranks within the group; messages give the global ranks that users know.
+struct Membership {
+  struct Member {
+    int global_rank = 0;
+    std::string host{};     // empty until the member has been heard from
+    std::string machine{};  // tells apart hosts that share a name
+  };
+
+  std::string name;  // torch's, such as "0"
+  bool is_default = false;
+  int rank = 0;
+  std::vector<Member> members;
+
+  int size() const { return static_cast<int>(members.size()); }
+
+  std::vector<int> global_ranks() const;
+
+  // The ranks of each host, both in order of rank.
+  std::vector<std::vector<int>> hosts() const;
+
+  // As in "rank 3 (node1)", or "rank 2 (node0), rank 3 (node1) and 9 more".
+  std::string describe(std::span<const int> ranks) const;
+  std::string describe(int member) const { return describe({&member, 1}); }
+
+  // As in "the default group" or "group 2 [0, 4]".
+  std::string describe_group() const;
+};
+
+// As in "1.5 s".
+std::string describe(std::chrono::milliseconds duration);
+
+}  // namespace cgx::control

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include "ops/collective/pipeline.h"
+#include "ops/group/gpu/context.h"
+#include "ops/group/gpu/kernel.h"
+
+namespace cgx::group {
+
+// A GPU, as the pipeline sees it. Kernels and memory go on the current stream, which must always be the same.
+class GpuDevice final : public collective::Device {
+ public:
+  // Of the transport.
+  enum class Needs : std::uint8_t {
+    kStreamOrder,      // NCCL
+    kFinishedKernels,  // an MPI that reads GPU memory
+    kHostMemory,       // any other. The kernels read and write pinned memory directly, which spares a copy
+  };
+
+  GpuDevice(c10::Device device, Needs needs)
+      : device_(device), needs_(needs), kernel_(kernel_for(device.type())) {}
+
+  void combine(std::span<const codec::Piece> pieces, codec::Dtype dtype,
+               std::span<const codec::Source> sources, float divisor,
+               const codec::Destination& destination) override;
+
+  std::shared_ptr<std::byte[]> allocate(std::size_t bytes) override;
+
+  // The message as a view of its allocation, which torch's allocator can then track across streams.
+  at::Tensor view(const transport::Message& message) const;
+
+ private:
+  const c10::Device device_;
+  const Needs needs_;
+  const Kernel kernel_;
+  std::map<const std::byte*, at::Tensor> allocations_;
+};
+
+// The all-reduce on a GPU, with all that it runs on.
+class GpuPipeline {
+ public:
+  using Connect = std::function<std::unique_ptr<transport::Transport>(const GpuDevice&)>;
+
+  GpuPipeline(const GpuContext& context, c10::Device device, GpuDevice::Needs needs, const Connect& connect);
+
+  // On the current stream. Throws from then on, if it has once.
+  void run(const at::Tensor& tensor, collective::Reduction reduction);
+
+  void abort() noexcept { transport_->abort(); }
+
+ private:
+  GpuDevice device_;
+  const std::unique_ptr<transport::Transport> transport_;
+  std::unique_ptr<collective::Pipeline> pipeline_;
+  bool in_step_ = true;
+};
+
+}  // namespace cgx::group

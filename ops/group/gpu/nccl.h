@@ -1,0 +1,47 @@
+#pragma once
+
+#include <chrono>
+#include <mutex>
+#include <string>
+
+#include "ops/group/gpu/context.h"
+
+namespace cgx::group {
+
+// One of torch's NCCL backends, made when it is first needed: until then the GPU is not known, and there may
+// be no driver.
+class Nccl {
+ public:
+  // `purpose` tells a group's communicators apart.
+  Nccl(const GpuContext& context, c10::Device device, std::string purpose)
+      : context_(context), device_(device), purpose_(std::move(purpose)) {}
+
+  // For a call with that timeout. One thread at a time. The first use takes the GIL, and may wait for all
+  // ranks.
+  c10d::Backend& get(std::chrono::milliseconds timeout);
+
+  // The rest are safe on any thread.
+
+  // Throws if NCCL has met an error in the background.
+  void check() const;
+
+  // Ends its kernels. This waits until the GPU has no others.
+  void abort() noexcept { end(&c10d::Backend::abort); }
+
+  // Once its work is complete or aborted. May wait for the other ranks of this host to do the same.
+  void close() noexcept { end(&c10d::Backend::shutdown); }
+
+ private:
+  c10::intrusive_ptr<c10d::Backend> make(std::chrono::milliseconds timeout) const;
+  void end(void (c10d::Backend::*how)()) noexcept;
+
+  const GpuContext& context_;
+  const c10::Device device_;
+  const std::string purpose_;
+
+  mutable std::mutex mutex_;
+  c10::intrusive_ptr<c10d::Backend> backend_;
+  bool ended_ = false;
+};
+
+}  // namespace cgx::group

@@ -1,0 +1,73 @@
+#include "ops/group/gpu/stream_event.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+#include <tuple>
+
+namespace cgx::group {
+namespace {
+
+template <typename Flag = c10::EventFlag>
+constexpr Flag flag_for(StreamEvent::Timing timing) {
+  if (timing == StreamEvent::Timing::kOff) return Flag::PYTORCH_DEFAULT;
+  if constexpr (requires { Flag::TIMING; }) {
+    return Flag::TIMING;
+  } else {
+    return Flag::BACKEND_DEFAULT;  // its name in older torch
+  }
+}
+
+}  // namespace
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+c10::Stream side_stream(c10::Device device) {
+  const c10::DeviceGuard guard(device);
+  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
+}
+
+StreamEvent::StreamEvent(c10::Stream stream, Timing timing)
+    : device_(stream.device()), event_(std::make_unique<c10::Event>(stream.device_type(), flag_for(timing))) {
+  const c10::DeviceGuard guard(device_);
+  event_->record(stream);
+}
+
+StreamEvent::~StreamEvent() {
+  try {
+    const c10::DeviceGuard guard(device_);
+    event_.reset();
+  } catch (const std::exception&) {
+    std::ignore = event_.release();  // CUDA has ended, or this is a forked child
+  }
+}
+
+void StreamEvent::hold_back(c10::Stream stream) const {
+  const c10::DeviceGuard guard(device_);
+  event_->block(stream);
+}
+
+bool StreamEvent::is_reached() const {
+  const c10::DeviceGuard guard(device_);
+  return event_->query();
+}
+
+double StreamEvent::seconds_until(const StreamEvent& later) const {
+  const c10::DeviceGuard guard(device_);
+  return event_->elapsedTime(*later.event_) / 1000;
+}
+
+void StreamEvent::await(const std::function<void()>& check) const {
+  constexpr std::chrono::microseconds kLongestPause(500);
+  for (std::chrono::microseconds pause(20); !is_reached(); pause = std::min(2 * pause, kLongestPause)) {
+    check();
+    std::this_thread::sleep_for(pause);
+  }
+  check();  // an aborted kernel ends too
+}
+
+}  // namespace cgx::group

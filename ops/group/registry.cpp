@@ -1,0 +1,94 @@
+#include "ops/group/registry.h"
+
+#include <unistd.h>
+
+#include <map>
+
+namespace cgx::group::registry {
+namespace {
+
+struct State {
+  pid_t process = getpid();
+  std::mutex mutex;
+  std::map<std::string, std::shared_ptr<Group>> groups;
+  std::shared_ptr<control::Process> shared;
+  std::atomic<bool> plain_calls_are_exact = false;
+};
+
+// Never destroyed. In a forked child the groups' threads do not exist, so it starts afresh.
+State& state() {
+  static std::atomic<State*> current = new State;
+  if (current.load()->process != getpid()) current = new State;
+  return *current;
+}
+
+std::map<std::string, std::shared_ptr<Group>> live_groups() {
+  const std::scoped_lock lock(state().mutex);
+  return state().groups;
+}
+
+}  // namespace
+
+std::shared_ptr<control::Process> prepare(const control::Membership& membership) {
+  if (membership.is_default) {
+    shut_down_all(std::nullopt);
+    state().plain_calls_are_exact = false;
+  } else if (const std::shared_ptr<Group> replaced = find(membership.name)) {
+    shut_down(replaced);
+  }
+  const std::scoped_lock lock(state().mutex);
+  if (state().groups.empty()) state().shared = std::make_shared<control::Process>();
+  return state().shared;
+}
+
+void check_members(const std::vector<std::int64_t>& ranks, bool failed) {
+  std::unique_lock lock(state().mutex);
+  const std::shared_ptr<control::Process> process = state().shared;
+  lock.unlock();
+  if (ranks.empty() || !process) return;  // what is known is of the world that a new default group replaces
+  if (const auto cause = process->check_members({ranks.begin(), ranks.end()}, failed)) {
+    throw c10::DistBackendError("cgx: cannot create a group: " + *cause);
+  }
+}
+
+void add(std::shared_ptr<Group> group) {
+  const std::scoped_lock lock(state().mutex);
+  const std::string name = group->membership().name;
+  state().groups[name] = std::move(group);
+}
+
+void shut_down(const std::shared_ptr<Group>& group) {
+  if (find(group->membership().name) != group) return;
+  group->shut_down();
+  const std::scoped_lock lock(state().mutex);
+  state().groups.erase(group->membership().name);
+}
+
+void shut_down_all(const std::optional<std::string>& error) {
+  const auto groups = live_groups();
+  for (const auto& [name, group] : groups) {
+    const control::Membership& membership = group->membership();
+    if (error) group->abort(membership.describe(membership.rank) + " ended with " + *error);
+  }
+  for (const auto& [name, group] : groups) shut_down(group);
+}
+
+void confirm_gpu_results(const std::string& purpose) {
+  for (const auto& [name, group] : live_groups()) group->confirm_gpu_results(purpose);
+}
+
+std::shared_ptr<Group> find(const std::string& name) {
+  const std::scoped_lock lock(state().mutex);
+  const auto entry = state().groups.find(name);
+  return entry == state().groups.end() ? nullptr : entry->second;
+}
+
+void keep_plain_calls_exact() {
+  state().plain_calls_are_exact = true;
+}
+
+bool plain_calls_are_exact() {
+  return state().plain_calls_are_exact;
+}
+
+}  // namespace cgx::group::registry

@@ -1,0 +1,36 @@
+#pragma once
+
+// The process's live groups. torch's debug mode wraps a backend so that it cannot be recognised, and says
+// nothing when the interpreter exits; both need a way to a group that does not lead through torch.
+
+#include <memory>
+#include <string>
+
+#include "ops/group/group.h"
+
+namespace cgx::group::registry {
+
+// Before a group is made: shuts down what it replaces, and returns what it shares with the others.
+std::shared_ptr<control::Process> prepare(const control::Membership& membership);
+
+// While a group of these global ranks is being made: throws if that can no longer succeed.
+// See control::Process::MemberCheck.
+void check_members(const std::vector<std::int64_t>& ranks, bool failed);
+
+void add(std::shared_ptr<Group> group);
+void shut_down(const std::shared_ptr<Group>& group);
+
+// With the error that ends the program, pending calls fail instead of being waited for.
+void shut_down_all(const std::optional<std::string>& error);
+
+// Group::confirm_gpu_results, for every group.
+void confirm_gpu_results(const std::string& purpose);
+
+// By torch's name for the group. Null if that is not a cgx group.
+std::shared_ptr<Group> find(const std::string& name);
+
+// Whether torch_cgx's variables apply to plain all-reduces. They do, until this is set or the world changes.
+void keep_plain_calls_exact();
+bool plain_calls_are_exact();
+
+}  // namespace cgx::group::registry

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "ops/control/monitor.h"
+
+namespace cgx::group {
+
+// Without the stack trace that torch appends.
+std::string message_of(const std::exception& error);
+
+// Runs a group's collectives one at a time, in the order of their calls and only once all ranks have agreed
+// on them. So compressed and exact calls can be in flight together, and a barrier waits for all before it.
+// A caller that waits for a task before the worker has got to it runs it instead, to save two changes of
+// thread.
+class Worker {
+ public:
+  class Task {
+   public:
+    virtual ~Task() = default;
+    virtual void run() = 0;
+    // With null on success. Must not block.
+    virtual void complete(std::exception_ptr error) = 0;
+    // Whether the ranks are still in step after `run` has thrown on all of them.
+    virtual bool can_fail_cleanly() const = 0;
+  };
+
+  explicit Worker(std::shared_ptr<control::Monitor> monitor)
+      : monitor_(std::move(monitor)), thread_(&Worker::serve, this) {}
+  ~Worker() { stop(); }
+
+  // Returns the call's number. Throws control::Fault if the group is broken.
+  std::uint64_t submit(const control::Call& call, std::chrono::milliseconds timeout,
+                       std::unique_ptr<Task> task);
+
+  // For the running task: the one after it, if all ranks have agreed on that.
+  Task* upcoming() const;
+
+  // Waits until that call is complete.
+  void await(std::uint64_t call);
+
+  // Waits until every task so far is complete.
+  void drain();
+
+  // Drains, and takes no more tasks.
+  void stop();
+
+ private:
+  struct Entry {
+    control::Wait wait;
+    std::unique_ptr<Task> task;
+  };
+
+  void serve();
+  void run_first(std::unique_lock<std::mutex>& lock);
+  void execute(const control::Wait& wait, Task& task);
+
+  const std::shared_ptr<control::Monitor> monitor_;
+  mutable std::mutex mutex_;
+  std::condition_variable submitted_;
+  std::condition_variable completed_;
+  std::deque<Entry> queue_;  // the running task stays at its front
+  bool running_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace cgx::group
