@@ -46,6 +46,7 @@ function(cgx_add_torch_sources name)
   endif()
 endfunction()
 
+add_subdirectory(base)
 add_subdirectory(environments)
 add_subdirectory(ops)
 add_subdirectory(strategy)

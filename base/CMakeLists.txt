@@ -1,0 +1,5 @@
+# What every part needs, and what needs nothing else: no torch, and no other directory of the project.
+add_library(cgx_base STATIC text.cpp thread.cpp)
+target_link_libraries(cgx_base PUBLIC Threads::Threads)
+set_target_properties(cgx_base PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(cgx PRIVATE cgx_base)
