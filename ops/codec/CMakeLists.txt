@@ -14,11 +14,11 @@ if(CGX_FUZZERS) # with coverage on top of the sanitizers, optimising these takes
   set_source_files_properties(vector/avx2.cpp vector/avx512.cpp vector/neon.cpp PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 
-target_sources(cgx PRIVATE ops.cpp cuda/companion.cpp)
+target_sources(cgx PRIVATE ops.cpp cuda/loader.cpp)
 target_link_libraries(cgx PRIVATE cgx_codec ${CMAKE_DL_LIBS})
 
 if(TARGET cgx_cuda)
-  target_sources(cgx_cuda PRIVATE cuda/combine.cu cuda/current_stream.cpp)
+  target_sources(cgx_cuda PRIVATE cuda/combine.cu cuda/driver.cpp)
   set(options --expt-relaxed-constexpr -fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   # A build that insists on the tests, as CI's does, fails if the kernel leaves its registers.
   if("$CACHE{CGX_TESTS}" STREQUAL "ON")

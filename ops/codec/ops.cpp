@@ -13,7 +13,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "ops/codec/cuda/companion.h"
+#include "ops/codec/cuda/driver.h"
 #include "ops/codec/kernels.h"
 #include "ops/codec/message.h"
 
@@ -72,10 +72,9 @@ at::Tensor new_result(std::int64_t numel, const at::TensorOptions& options) {
 
 void combine_on_gpu(at::Device device, std::span<const Piece> pieces, Dtype dtype,
                     std::span<const Source> sources, float divisor, const Destination& destination) {
-  static const auto launch =
-      reinterpret_cast<decltype(&cgx_cuda_combine)>(cuda::companion_symbol("cgx_cuda_combine"));
+  const cuda::Driver& driver = cuda::load_driver();
   const c10::DeviceGuard guard(device);
-  launch(pieces, dtype, sources, divisor, destination);
+  driver.combine(pieces, dtype, sources, divisor, destination);
 }
 
 // Runs task(0) to task(count - 1) on torch's intra-op threads. at::parallel_for is inline OpenMP, and would

@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "ops/codec/cuda/combine.h"
-#include "ops/codec/cuda/companion.h"
+#include "ops/codec/cuda/driver.h"
 #include "tests/codec/cases.h"
 
 namespace cgx::codec::testing {
@@ -84,7 +84,7 @@ TEST(CudaEmulation, NamesTheFixForAGpuThatTheBuildLeftOut) {
 
 TEST(CudaCompanion, NamesTheRebuildCommandWhereItIsMissing) {
   using ::testing::HasSubstr;
-  EXPECT_THAT([] { cuda::companion_symbol("cgx_cuda_combine"); },
+  EXPECT_THAT([] { cuda::load_driver(); },
               ::testing::ThrowsMessage<std::runtime_error>(
                   ::testing::AllOf(HasSubstr("built without CUDA"), HasSubstr("CGX_CUDA=ON pip install"))));
 }

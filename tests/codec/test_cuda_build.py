@@ -22,7 +22,7 @@ def test_the_ops_have_cuda_kernels(op):
 
 def test_the_library_loads_without_a_driver_or_a_toolkit():
     require(COMPANION.exists(), "a build with CUDA")
-    assert hasattr(ctypes.CDLL(str(COMPANION)), "cgx_cuda_combine")
+    assert hasattr(ctypes.CDLL(str(COMPANION)), "cgx_cuda_driver")
     needed = subprocess.check_output(["readelf", "--dynamic", COMPANION], text=True, timeout=60)
     assert "libc10_cuda.so" in needed and not re.search(r"libcuda(rt)?\.so", needed)
 

@@ -194,7 +194,7 @@ def check_everything(rank, device):
         check(rank, device)
     dist.destroy_process_group()
     if device.type == "emulated":
-        return {note for note in emulated.take_notes() if not note.startswith(("wait", "the host"))}
+        return {note for note in emulated.take_notes() if not note.startswith(("wait", "the host", "launch"))}
     return None
 
 

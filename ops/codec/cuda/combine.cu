@@ -6,10 +6,9 @@
 #include <algorithm>
 #include <limits>
 #include <memory>
-#include <stdexcept>
-#include <string>
 #include <vector>
 
+#include "ops/codec/cuda/check.h"
 #include "ops/codec/cuda/tile.cuh"
 
 namespace cgx::codec::cuda {
@@ -21,15 +20,6 @@ constexpr int kLaunchBlockSize = kWarpsPerLaunchBlock * kWarpSize;
 __global__ void __launch_bounds__(kLaunchBlockSize, 3) combine_kernel(const __grid_constant__ Job job) {
   const std::int64_t tile = std::int64_t{blockIdx.x} * kWarpsPerLaunchBlock + threadIdx.x / kWarpSize;
   if (tile < job.tiles) combine_tile(job, tile);
-}
-
-void check(cudaError_t error, const char* action) {
-  if (error == cudaSuccess) return;
-  std::string message = std::string("lightning-cgx could not ") + action + ": " + cudaGetErrorString(error);
-  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
-    message += ". Rebuild it with this GPU's compute capability in TORCH_CUDA_ARCH_LIST";
-  }
-  throw std::runtime_error(message);
 }
 
 std::int64_t divide_up(std::int64_t count, std::int64_t size) {

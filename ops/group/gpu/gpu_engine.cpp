@@ -12,17 +12,11 @@ bool nccl_lacks(const Operation& operation) {
          std::ranges::any_of(tensors_of(operation), &at::Tensor::is_sparse);
 }
 
-// Older torch cannot tell.
-bool is_being_captured(const auto& stream) {
-  if constexpr (requires { stream.is_capturing(); }) return stream.is_capturing();
-  return false;
-}
-
 }  // namespace
 
 GpuEngine::GpuEngine(GpuContext context, c10::Device device)
     : context_(std::move(context)), device_(device), nccl_(context_, device), staged_(context_, device) {
-  kernel_for(device.type());  // a build without it is refused at once, not at the first gradient
+  driver_for(device.type());  // a build without it is refused at once, not at the first gradient
 }
 
 void GpuEngine::check_call(const std::string& call, const std::vector<at::Tensor>& tensors) const {
@@ -31,7 +25,7 @@ void GpuEngine::check_call(const std::string& call, const std::vector<at::Tensor
                       " has a tensor on ", tensor.device(), ". Move it to ", device_);
   }
   const c10::DeviceGuard guard(device_);
-  TORCH_CHECK(!is_being_captured(current_stream(device_)), "cgx cannot run ", call,
+  TORCH_CHECK(!driver_for(device_.type()).is_capturing(), "cgx cannot run ", call,
               " in a CUDA graph. Keep it outside the capture, or give it a group with the nccl backend");
 }
 

@@ -9,7 +9,7 @@ namespace cgx::group {
 void GpuDevice::combine(std::span<const codec::Piece> pieces, codec::Dtype dtype,
                         std::span<const codec::Source> sources, float divisor,
                         const codec::Destination& destination) {
-  kernel_(pieces, dtype, sources, divisor, destination);
+  driver_.combine(pieces, dtype, sources, divisor, destination);
   if (needs_ != Needs::kStreamOrder) current_stream(device_).synchronize();
 }
 

@@ -23,7 +23,7 @@ class GpuDevice final : public collective::Device {
   };
 
   GpuDevice(c10::Device device, Needs needs)
-      : device_(device), needs_(needs), kernel_(kernel_for(device.type())) {}
+      : device_(device), needs_(needs), driver_(driver_for(device.type())) {}
 
   void combine(std::span<const codec::Piece> pieces, codec::Dtype dtype,
                std::span<const codec::Source> sources, float divisor,
@@ -37,7 +37,7 @@ class GpuDevice final : public collective::Device {
  private:
   const c10::Device device_;
   const Needs needs_;
-  const Kernel kernel_;
+  const codec::cuda::Driver& driver_;
   std::map<const std::byte*, at::Tensor> allocations_;
 };
 

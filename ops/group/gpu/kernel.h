@@ -6,20 +6,17 @@
 
 #include <c10/core/DeviceType.h>
 
-#include "ops/codec/cuda/companion.h"
+#include "ops/codec/cuda/driver.h"
 
 namespace cgx::group {
-
-// Queues codec::combine on the current stream.
-using Kernel = decltype(&cgx_cuda_combine);
 
 bool is_gpu(c10::DeviceType type);
 bool host_has_gpus();
 
 // For a type that `is_gpu`. Throws, with the way to rebuild, if the kernels were left out.
-Kernel kernel_for(c10::DeviceType type);
+const codec::cuda::Driver& driver_for(c10::DeviceType type);
 
 // For the tests, before any group is made: treats torch's PrivateUse1 device as a GPU.
-void emulate_gpu(Kernel kernel);
+void emulate_gpu(const codec::cuda::Driver& driver);
 
 }  // namespace cgx::group

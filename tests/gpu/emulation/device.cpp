@@ -8,6 +8,8 @@
 #include <ATen/native/CPUFallback.h>
 #include <torch/library.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -34,6 +36,7 @@ class Memory final : public c10::Allocator {
     std::size_t size = 0;
     StreamId stream = kDefaultStream;
     bool kept = false;
+    std::int64_t device_bytes = 0;  // none, if it is pinned
   };
 
   explicit Memory(bool pinned) : pinned_(pinned) {}
@@ -41,7 +44,10 @@ class Memory final : public c10::Allocator {
   c10::DataPtr allocate(std::size_t size) override {
     void* data = std::memset(operator new (size + 1, std::align_val_t{512}), kSpoiled, size);
     const std::scoped_lock lock(mutex);
-    blocks[data] = {size, thread_stream, pinned_};
+    blocks[data] = {size, thread_stream, pinned_, pinned_ ? 0 : static_cast<std::int64_t>(size)};
+    live_bytes_ += blocks[data].device_bytes;
+    peak_bytes_ = std::max(peak_bytes_, live_bytes_);
+    allocations_ += pinned_ ? 0 : 1;
     return {data, data, release, pinned_ ? c10::Device(c10::kCPU) : c10::Device(kType, thread_device)};
   }
 
@@ -55,6 +61,12 @@ class Memory final : public c10::Allocator {
     return data <= static_cast<const std::byte*>(start) + block.size;
   }
 
+  // Of the device's memory: the bytes in use, their peak since the last call, and all allocations so far.
+  static std::tuple<std::int64_t, std::int64_t, std::int64_t> take_usage() {
+    const std::scoped_lock lock(mutex);
+    return {live_bytes_, std::exchange(peak_bytes_, live_bytes_), allocations_};
+  }
+
   static inline std::mutex mutex;
   static inline std::map<const void*, Block> blocks;
 
@@ -64,9 +76,13 @@ class Memory final : public c10::Allocator {
   static void release(void* data) {
     const std::scoped_lock lock(mutex);
     const Block block = blocks.extract(data).mapped();
+    live_bytes_ -= block.device_bytes;
     if (!block.kept) queue(block.stream, nullptr, [=] { std::memset(data, kSpoiled, block.size); });
   }
 
+  static inline std::int64_t live_bytes_ = 0;
+  static inline std::int64_t peak_bytes_ = 0;
+  static inline std::int64_t allocations_ = 0;
   const bool pinned_;
 };
 
@@ -166,11 +182,30 @@ void combine(std::span<const cgx::codec::Piece> pieces, cgx::codec::Dtype dtype,
   };
   for (const cgx::codec::Source& source : sources) check(source);
   check(destination);
+  if (std::ranges::any_of(pieces, &cgx::codec::Piece::numel)) note("launch");
   queue(thread_stream, "kernel",
         [=, pieces = std::vector(pieces.begin(), pieces.end()),
          sources = std::vector(sources.begin(), sources.end())] {
           cgx::codec::combine(pieces, dtype, sources, divisor, destination);
         });
+}
+
+std::atomic<bool> capturing = false;
+std::string bus_id = "0000:00:00.0";  // set before any group is made
+
+bool is_capturing() {
+  use_current_device("capture was asked about");
+  return capturing;
+}
+
+void relax_capture_mode() {
+  use_current_device("the capture mode was relaxed");
+  note("relax_capture_mode");
+}
+
+std::string pci_bus_id(int device) {
+  if (device != kOwnDevice) note("wrong device: its bus id was read");
+  return bus_id;
 }
 
 at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype,
@@ -214,7 +249,7 @@ void start() {
   c10::impl::registerDeviceGuard(kType, new Streams);
   c10::SetAllocator(kType, &device_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  cgx::group::emulate_gpu(combine);
+  cgx::group::emulate_gpu({combine, is_capturing, relax_capture_mode, pci_bus_id});
   thread_device = kOwnDevice;
 }
 
@@ -255,6 +290,9 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 
 TORCH_LIBRARY_FRAGMENT(emulated, library) {
   library.def("start", start);
+  library.def("set_bus_id", [](std::string id) { bus_id = std::move(id); });
+  library.def("set_capturing", [](bool on) { capturing = on; });
+  library.def("take_memory_usage", Memory::take_usage);
   library.def("hold", hold);
   library.def("omit", omit);
   library.def("take_notes", take_notes);

@@ -1,10 +1,10 @@
-#include "ops/codec/cuda/companion.h"
-
 #include <dlfcn.h>
 
 #include <filesystem>
 #include <stdexcept>
 #include <string>
+
+#include "ops/codec/cuda/driver.h"
 
 namespace cgx::codec::cuda {
 namespace {
@@ -16,7 +16,7 @@ namespace {
       "  CGX_CUDA=ON pip install --force-reinstall --no-deps --no-cache-dir <its source>");
 }
 
-void* load_companion() {
+const Driver& load_companion() {
   Dl_info core{};
   if (dladdr(reinterpret_cast<void*>(&load_companion), &core) == 0)
     ask_to_rebuild("it cannot find its own file");
@@ -25,17 +25,16 @@ void* load_companion() {
     ask_to_rebuild("it was built without CUDA (there is no " + path.string() + ")");
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) ask_to_rebuild(dlerror());
-  return library;
+  const void* driver = dlsym(library, "cgx_cuda_driver");
+  if (driver == nullptr) ask_to_rebuild("libcgx_cuda.so is from another version");
+  return *static_cast<const Driver*>(driver);
 }
 
 }  // namespace
 
-void* companion_symbol(const char* name) {
-  static void* const library = load_companion();
-  void* symbol = dlsym(library, name);
-  if (symbol == nullptr)
-    ask_to_rebuild("libcgx_cuda.so is from another version, without " + std::string(name));
-  return symbol;
+const Driver& load_driver() {
+  static const Driver& driver = load_companion();
+  return driver;
 }
 
 }  // namespace cgx::codec::cuda

@@ -1,0 +1,37 @@
+#pragma once
+
+// All that the core library asks of CUDA itself. The code is in the companion, libcgx_cuda.so, which lies
+// beside the core and is loaded by the first CUDA tensor. This header needs neither torch nor CUDA.
+
+#include <span>
+#include <string>
+
+#include "ops/codec/combine.h"
+
+namespace cgx::codec::cuda {
+
+// The caller makes its GPU the current device first. Kernels are queued on torch's current stream. All of
+// these throw std::runtime_error.
+struct Driver {
+  // codec::combine, with the same result bit for bit.
+  void (*combine)(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
+                  const Destination& destination);
+
+  // Whether torch's current stream is being captured into a CUDA graph.
+  bool (*is_capturing)();
+
+  // Lets the calling thread query events without spoiling a capture that another thread has begun.
+  void (*relax_capture_mode)();
+
+  // As in "0000:3B:00.0". `device` counts the GPUs that this process can see.
+  std::string (*pci_bus_id)(int device);
+};
+
+// Throws std::runtime_error, with the cause and the way to rebuild, if the companion was not built or does
+// not load.
+const Driver& load_driver();
+
+// What the companion exports.
+extern "C" const Driver cgx_cuda_driver;
+
+}  // namespace cgx::codec::cuda
