@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "base/text.h"
 #include "ops/collective/reduction.h"
 #include "ops/group/config.h"
-#include "ops/group/edit_distance.h"
 
 namespace cgx::strategy {
 namespace {
@@ -28,9 +28,9 @@ std::string nearest_names(const std::string& pattern, const std::vector<std::str
   const auto distance = [&](const std::string& name) {
     std::size_t best = letters.size();
     for (std::size_t start = 0; start < name.size(); ++start) {
-      best = std::min(best, group::edit_distance(letters, name.substr(start, letters.size())));
+      best = std::min(best, edit_distance(letters, name.substr(start, letters.size())));
     }
-    return std::pair(best, group::edit_distance(pattern, name));
+    return std::pair(best, edit_distance(pattern, name));
   };
   std::vector<std::pair<std::pair<std::size_t, std::size_t>, std::string>> ranked;
   ranked.reserve(names.size());

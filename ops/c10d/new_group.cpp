@@ -60,19 +60,20 @@ class NewGroup final : public torch::CustomClassHolder {
     const std::string group = membership.describe_group();
     TorchStore store(carrier_->getStore());
     try {
-      meeting_ = control::meet(store, std::move(membership), group + " and " + setting_.config.describe(),
-                               setting_.timeout, *process_);
+      connections_ =
+          control::connect_members(store, std::move(membership), group + " and " + setting_.config.describe(),
+                                   setting_.timeout, *process_);
     } catch (const std::exception& error) {
       throw c10::DistBackendError("cgx: cannot create " + group + ": " + message_of(error));
     }
   }
 
   // For Gloo's keys, which must not be those of an earlier group of the same name.
-  std::string nonce() const { return meeting_.nonce; }
+  std::string nonce() const { return connections_.nonce; }
 
   // Takes Gloo from the carrier and puts the cgx backend in `result`.
   void finish(c10::intrusive_ptr<c10d::ProcessGroup> result) {
-    auto group = std::make_shared<Group>(std::move(meeting_), setting_, carrier_->getStore(),
+    auto group = std::make_shared<Group>(std::move(connections_), setting_, carrier_->getStore(),
                                          carrier_->getBackend(at::kCPU), process_);
     if (setting_.config.wants_mpi() && group->membership().is_default) group->start_mpi();
     registry::add(group);
@@ -84,7 +85,7 @@ class NewGroup final : public torch::CustomClassHolder {
   const ProcessGroupPtr carrier_;
   const Group::Setting setting_;
   std::shared_ptr<control::Process> process_;
-  control::Meeting meeting_;
+  control::Connections connections_;
 };
 
 }  // namespace

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "ops/control/interrupts.h"
-#include "ops/control/log.h"
 
 namespace cgx::control {
 namespace {
@@ -200,8 +200,8 @@ void Monitor::break_group(const std::optional<std::string>& cause) {
   order_->end();
   send_to_all({.kind = Kind::kFault, .text = *fault_});
   if (process_->record_fault(*fault_)) {
-    log(membership_.describe(membership_.rank) + " found " + membership_.describe_group() +
-        " broken: " + *fault_);
+    log_line(membership_.describe(membership_.rank) + " found " + membership_.describe_group() +
+             " broken: " + *fault_);
   }
   end_waits();
   alarm_.notify_one();
@@ -320,9 +320,9 @@ void Monitor::review(Watched& watched) {
   const std::vector<int> awaited = liveness_.awaited(watched.wait);
   const std::string reason =
       awaited.empty() ? "" : process_->deadlocks().describe(membership_.members[awaited[0]].global_rank);
-  log(membership_.describe(membership_.rank) + " has waited " + describe(watched.next_log) + " in " +
-      watched.wait.text + " for " + liveness_.describe_awaited(watched.wait) +
-      (reason.empty() ? "" : "; " + reason));
+  log_line(membership_.describe(membership_.rank) + " has waited " + describe(watched.next_log) + " in " +
+           watched.wait.text + " for " + liveness_.describe_awaited(watched.wait) +
+           (reason.empty() ? "" : "; " + reason));
   watched.next_log *= 2;
 }
 

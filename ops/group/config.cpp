@@ -8,9 +8,9 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "base/text.h"
 #include "ops/codec/settings.h"
 #include "ops/collective/reduction.h"
-#include "ops/group/edit_distance.h"
 
 namespace cgx::group {
 namespace {

@@ -29,19 +29,19 @@ at::Device device_of(const Operation& operation) {
 
 }  // namespace
 
-Group::Group(control::Meeting meeting, const Setting& setting, c10::intrusive_ptr<c10d::Store> store,
+Group::Group(control::Connections connections, const Setting& setting, c10::intrusive_ptr<c10d::Store> store,
              c10::intrusive_ptr<c10d::Backend> gloo, std::shared_ptr<control::Process> process)
     : setting_(setting),
       monitor_(std::make_shared<control::Monitor>(
-          std::move(meeting.membership), std::move(meeting.sockets), std::move(process),
+          std::move(connections.membership), std::move(connections.sockets), std::move(process),
           control::Monitor::Options{setting.config.check_agreement, setting.config.liveness_timeout})),
       one_host_(membership().hosts().size() == 1),
       timeout_(setting.timeout),
       host_engine_(std::make_shared<HostEngine>(
-          monitor_, gloo, HostPipelines::Setting{setting.config, setting.world_size, meeting.nonce})),
-      gpu_context_(std::make_unique<GpuContext>(GpuContext{setting.config, setting.world_size, meeting.nonce,
-                                                           std::move(store), std::move(gloo), monitor_,
-                                                           host_engine_})) {
+          monitor_, gloo, HostPipelines::Setting{setting.config, setting.world_size, connections.nonce})),
+      gpu_context_(std::make_unique<GpuContext>(GpuContext{setting.config, setting.world_size,
+                                                           connections.nonce, std::move(store),
+                                                           std::move(gloo), monitor_, host_engine_})) {
   monitor_->start([this, host = host_engine_.get()] {
     host->abort();
     if (const std::shared_ptr<GpuEngine> gpu = gpu_engine_if_any()) gpu->abort();

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "ops/control/handshake.h"
 #include "ops/control/monitor.h"
-#include "ops/control/rendezvous.h"
 #include "ops/group/batch_work.h"
 #include "ops/group/config.h"
 #include "ops/group/engine.h"
@@ -37,7 +37,7 @@ class Group {
     std::chrono::milliseconds timeout{};
   };
 
-  Group(control::Meeting meeting, const Setting& setting, c10::intrusive_ptr<c10d::Store> store,
+  Group(control::Connections connections, const Setting& setting, c10::intrusive_ptr<c10d::Store> store,
         c10::intrusive_ptr<c10d::Backend> gloo, std::shared_ptr<control::Process> process);
   ~Group();
 

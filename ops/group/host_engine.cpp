@@ -72,7 +72,7 @@ class HostEngine::GlooTask final : public QueuedTask {
       if (is_tiny_) {
         transfer();
       } else {
-        engine_.errands_.run([transfer, caller = at::ThreadLocalState()] {
+        engine_.gloo_thread_.run([transfer, caller = at::ThreadLocalState()] {
           const at::ThreadLocalStateGuard as_the_caller(caller);
           transfer();
         });
@@ -199,7 +199,7 @@ void HostEngine::monitored_barrier(const c10d::BarrierOptions& options, bool wai
 void HostEngine::abort() noexcept {
   pipelines_.abort();
   gloo_transport_.abort();
-  errands_.abort();
+  gloo_thread_.abort();
 }
 
 // Callbacks may make further calls, so the worker stops after them.

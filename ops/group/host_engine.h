@@ -4,10 +4,10 @@
 
 #include <memory>
 
+#include "base/thread.h"
 #include "ops/collective/host_device.h"
 #include "ops/group/callback_pool.h"
 #include "ops/group/engine.h"
-#include "ops/group/errand_thread.h"
 #include "ops/group/host_pipelines.h"
 #include "ops/group/worker.h"
 #include "ops/transport/gloo.h"
@@ -47,7 +47,7 @@ class HostEngine final : public Engine {
   std::unique_ptr<c10::ThreadPool> helpers_;
   collective::HostDevice device_;
   HostPipelines pipelines_;
-  ErrandThread errands_;
+  AbandonableThread gloo_thread_;
   CallbackPool callbacks_;
   const std::shared_ptr<Worker> worker_;
 };

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <tuple>
 
-#include "ops/control/log.h"
+#include "base/log.h"
 #include "ops/transport/mpi/mpi.h"
 #include "ops/transport/shared_memory.h"
 
@@ -106,9 +106,9 @@ transport::Transport& HostPipelines::share_memory(const std::vector<int>& ranks,
   } catch (const transport::SharedMemory::Unavailable& reason) {
     static std::atomic<bool> warned = false;
     if (membership.rank == ranks[0] && !warned.exchange(true)) {
-      control::log("warning: the ranks on " + membership.members[membership.rank].host +
-                   " will use Gloo instead of shared memory, because " + reason.what() +
-                   ". The results are the same, but slower. With Docker, pass --shm-size or --ipc=host");
+      log_line("warning: the ranks on " + membership.members[membership.rank].host +
+               " will use Gloo instead of shared memory, because " + reason.what() +
+               ". The results are the same, but slower. With Docker, pass --shm-size or --ipc=host");
     }
     return gloo_;
   }

@@ -5,11 +5,6 @@
 
 namespace cgx::group {
 
-std::string message_of(const std::exception& error) {
-  const std::string_view text = error.what();
-  return std::string(text.substr(0, text.find("\nException raised from")));
-}
-
 std::uint64_t Worker::submit(const control::Call& call, std::chrono::milliseconds timeout,
                              std::unique_ptr<Task> task) {
   std::unique_lock lock(mutex_);

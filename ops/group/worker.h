@@ -8,12 +8,10 @@
 #include <mutex>
 #include <thread>
 
+#include "base/text.h"
 #include "ops/control/monitor.h"
 
 namespace cgx::group {
-
-// Without the stack trace that torch appends.
-std::string message_of(const std::exception& error);
 
 // Runs a group's collectives one at a time, in the order of their calls and only once all ranks have agreed
 // on them. So compressed and exact calls can be in flight together, and a barrier waits for all before it.

@@ -8,10 +8,10 @@
 #include <latch>
 #include <map>
 
+#include "base/thread.h"
+#include "ops/control/handshake.h"
 #include "ops/control/monitor.h"
-#include "ops/control/rendezvous.h"
 #include "ops/group/callback_pool.h"
-#include "ops/group/errand_thread.h"
 #include "ops/group/worker.h"
 
 namespace cgx::group {
@@ -53,9 +53,10 @@ class MemoryStore final : public control::Store {
 
 using ProcessPtr = std::shared_ptr<control::Process>;
 
-control::Meeting join(MemoryStore& store, int rank, control::Process& process,
-                      const std::string& name = "0") {
-  return control::meet(store, {name, name == "0", rank, {{0}, {1}, {2}}}, "the same terms", 60s, process);
+control::Connections join(MemoryStore& store, int rank, control::Process& process,
+                          const std::string& name = "0") {
+  return control::connect_members(store, {name, name == "0", rank, {{0}, {1}, {2}}}, "the same terms", 60s,
+                                  process);
 }
 
 // One rank's part of a group.
@@ -115,9 +116,10 @@ class Member {
     const std::shared_ptr<std::promise<std::string>> outcome = std::make_shared<std::promise<std::string>>();
   };
 
-  Member(control::Meeting meeting, const ProcessPtr& process)
-      : monitor(std::make_shared<control::Monitor>(std::move(meeting.membership), std::move(meeting.sockets),
-                                                   process, control::Monitor::Options{true, 3s})),
+  Member(control::Connections connections, const ProcessPtr& process)
+      : monitor(std::make_shared<control::Monitor>(std::move(connections.membership),
+                                                   std::move(connections.sockets), process,
+                                                   control::Monitor::Options{true, 3s})),
         worker(monitor) {
     monitor->start([this] { aborted.count_down(); });
   }
@@ -191,9 +193,9 @@ TEST(Control, APeerThatDiesFreezesOrGarblesIsNamed) {
     on_ranks([&](int rank) {
       if (rank == 1) {
         control::Process process;
-        control::Meeting meeting = join(store, rank, process);
-        if (fate == "died") meeting.sockets.clear();
-        if (fate == "sent a malformed") meeting.sockets[0].write(std::string(100, '\xff'));
+        control::Connections connections = join(store, rank, process);
+        if (fate == "died") connections.sockets.clear();
+        if (fate == "sent a malformed") connections.sockets[0].write(std::string(100, '\xff'));
         return told.arrive_and_wait();
       }
       Member member(store, rank);
@@ -234,8 +236,8 @@ TEST(Control, RanksLeaveInAnyOrderWithCallsInFlight) {
   }
 }
 
-TEST(ErrandThread, GivesUpOnAJobThatIsStuck) {
-  ErrandThread errands;
+TEST(AbandonableThread, GivesUpOnAJobThatIsStuck) {
+  AbandonableThread errands;
   int runs = 0;
   errands.run([&] { ++runs; });
   EXPECT_THROW(errands.run([] { throw std::invalid_argument("refused"); }), std::invalid_argument);

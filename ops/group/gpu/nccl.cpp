@@ -5,7 +5,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "ops/control/log.h"
+#include "base/log.h"
 #include "ops/group/worker.h"
 
 namespace cgx::group {
@@ -58,7 +58,7 @@ void Nccl::end(void (c10d::Backend::*how)()) noexcept {
     const c10::DeviceGuard guard(device_);
     (*backend_.*how)();
   } catch (const std::exception& error) {
-    control::log("warning: NCCL did not stop cleanly: " + message_of(error));
+    log_line("warning: NCCL did not stop cleanly: " + message_of(error));
   }
 }
 

@@ -6,7 +6,7 @@
 #include <future>
 #include <thread>
 
-#include "ops/control/log.h"
+#include "base/log.h"
 #include "ops/group/gpu/gpu_work.h"
 #include "ops/group/gpu/nccl_transport.h"
 #include "ops/group/worker.h"
@@ -184,7 +184,7 @@ void NcclEngine::abort() noexcept {
   try {
     if (in_use_) context_.monitor->throw_if_broken("the work on " + device_.str());
   } catch (const std::exception& fault) {
-    control::log(std::string("aborting NCCL; results that were pending are not valid. ") + fault.what());
+    log_line(std::string("aborting NCCL; results that were pending are not valid. ") + fault.what());
   }
   // A launch that is under way gets time to end. If it does not, NCCL is blocking it until this abort.
   const std::unique_lock lock(launching_, std::chrono::seconds(1));

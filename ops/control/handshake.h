@@ -20,7 +20,7 @@ class Store {
   virtual void erase(const std::string& key) = 0;
 };
 
-struct Meeting {
+struct Connections {
   Membership membership;
   std::vector<Socket> sockets;  // to each other member, by rank
   std::string nonce;            // the same on all members, and never again
@@ -28,7 +28,7 @@ struct Meeting {
 
 // Introduces the members of a new group to each other. They must all bring the same `terms`. Throws
 // std::runtime_error with the rank at fault. No port stays open and nothing stays in the store.
-Meeting meet(Store& store, Membership membership, const std::string& terms, std::chrono::milliseconds timeout,
-             Process& process);
+Connections connect_members(Store& store, Membership membership, const std::string& terms,
+                            std::chrono::milliseconds timeout, Process& process);
 
 }  // namespace cgx::control

@@ -1,4 +1,4 @@
-#include "ops/control/rendezvous.h"
+#include "ops/control/handshake.h"
 
 #include <poll.h>
 
@@ -8,9 +8,9 @@
 #include <system_error>
 #include <thread>
 
+#include "base/log.h"
 #include "ops/control/card.h"
 #include "ops/control/interrupts.h"
-#include "ops/control/log.h"
 
 namespace cgx::control {
 namespace {
@@ -38,7 +38,7 @@ class Rendezvous {
         timeout_(timeout),
         sockets_(membership_.size()) {}
 
-  Meeting run(const std::string& terms) {
+  Connections run(const std::string& terms) {
     const std::string address = gloo_address();
     listener_ = Socket::listen({address, 0});
     store_.set(key_of(membership_.rank), Card::make(terms, {address, listener_.port()}).serialize());
@@ -102,7 +102,7 @@ class Rendezvous {
                                  absent() + ". Every rank must create the same groups in the same order");
       }
       if (waited > next_log) {
-        log("waiting for " + absent() + " to join " + membership_.describe_group());
+        log_line("waiting for " + absent() + " to join " + membership_.describe_group());
         next_log *= 2;
       }
       const auto nap = std::clamp<milliseconds>(waited / 8, 1ms, 200ms);
@@ -241,8 +241,8 @@ class Rendezvous {
 
 }  // namespace
 
-Meeting meet(Store& store, Membership membership, const std::string& terms, milliseconds timeout,
-             Process& process) {
+Connections connect_members(Store& store, Membership membership, const std::string& terms,
+                            milliseconds timeout, Process& process) {
   return Rendezvous(store, std::move(membership), timeout, process).run(terms);
 }
 
