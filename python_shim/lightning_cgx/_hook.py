@@ -1,6 +1,7 @@
 """Puts the C++ Strategy between DDP's backward pass and the process group."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -87,14 +88,19 @@ class GradientCompression:
         return replica.summary()
 
 
-class _HookState(NamedTuple):
+@dataclass
+class _HookState:
     replica: Any
     preconditioned: list[torch.Tensor]
     find_optimizers: Callable[[], Iterable[Optimizer]]
+    last_bucket: int | None = None
 
 
 def reduce_bucket(state: _HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    if state.preconditioned and bucket.index() == 0:
+    # As in Replica::reduce: buckets come in order, but DDP can be told to skip unused ones.
+    begins_round = state.last_bucket is None or bucket.index() <= state.last_bucket
+    state.last_bucket = bucket.index()
+    if state.preconditioned and begins_round:
         # Looked up each time, because loading a checkpoint replaces them.
         moments = _parameters.second_moments(state.preconditioned, state.find_optimizers())
         state.replica.assign_second_moments(moments)

@@ -59,6 +59,18 @@ def test_small_gradients_get_small_noise_if_every_rank_has_adams_state():
     launch(compare_noise, 2)
 
 
+def skip_the_first_bucket(rank):
+    model = Uneven(adam)
+    model.unused = nn.Parameter(torch.zeros(60, 60))  # the last parameter fills bucket 0
+    skipping = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True, "bucket_cap_mb": 0.001}
+    fit(CgxStrategy(bits=2, **skipping), model, max_epochs=4)
+    assert model.errors[1] < errors_of(Uneven(sgd))[1] / 10
+
+
+def test_moments_are_used_when_ddp_skips_the_first_bucket():
+    launch(skip_the_first_bucket, 2)
+
+
 class Tampering(Model):
     def on_train_batch_start(self, *_):
         if self.global_rank == 1 and self.global_step == 4:
