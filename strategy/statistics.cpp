@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "ops/codec/settings.h"
 
@@ -58,6 +59,20 @@ Statistics::Totals Statistics::totals() {
   }
   totals_.error = all.error();
   return totals_;
+}
+
+Statistics::Metrics Statistics::take_metrics(std::int64_t step) {
+  const Totals now = totals();
+  const std::scoped_lock lock(mutex_);
+  if (step == logged_step_ || now.sent_bytes == logged_.sent_bytes) return {};
+  logged_step_ = step;
+  const Totals before = std::exchange(logged_, now);
+  const auto growth = [&](auto total) { return static_cast<double>(now.*total - before.*total); };
+  Metrics metrics = {{"cgx/compression_ratio", growth(&Totals::raw_bytes) / growth(&Totals::sent_bytes)}};
+  if (now.error) metrics.emplace_back("cgx/error", *now.error);
+  if (now.waits > before.waits)
+    metrics.emplace_back("cgx/wait_seconds", growth(&Totals::wait_seconds) / growth(&Totals::waits));
+  return metrics;
 }
 
 std::vector<Statistics::Entry> Statistics::entries() {

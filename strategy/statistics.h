@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "strategy/instant.h"
@@ -33,6 +34,8 @@ class Statistics {
     std::optional<double> error() const;
   };
 
+  using Metrics = std::vector<std::tuple<std::string, double>>;
+
   // Returns the entry's number.
   std::size_t add_entry(std::string name, std::int64_t bits);
   void mark_exact(std::size_t entry);
@@ -46,6 +49,9 @@ class Statistics {
 
   // Never waits for a device: what is still on its way counts next time.
   Totals totals();
+  // For loggers: covers what was reduced since the last metrics. Empty if nothing was, or if `step` has had
+  // its.
+  Metrics take_metrics(std::int64_t step);
   // Waits for the measurements in flight.
   std::vector<Entry> entries();
 
@@ -55,6 +61,8 @@ class Statistics {
 
   std::mutex mutex_;
   Totals totals_;
+  Totals logged_;  // as of the last metrics
+  std::optional<std::int64_t> logged_step_;
   std::vector<Entry> entries_;
   std::deque<std::pair<Instant, Instant>> waits_;
   std::deque<std::pair<std::vector<std::size_t>, HostCopy>> errors_;

@@ -3,6 +3,9 @@
 
 #include <torch/library.h>
 
+#include <algorithm>
+#include <array>
+
 #include "ops/c10d/bindings.h"
 #include "ops/group/work.h"
 #include "strategy/replica.h"
@@ -10,69 +13,115 @@
 namespace cgx::strategy {
 namespace {
 
+constexpr std::int64_t kNarrowestUnknownTable = 32;
+constexpr std::int64_t kCheckpointVersion = 1;
+
 bool asks_for_mpi(const std::string& transport) {
   TORCH_CHECK_VALUE(transport == "auto" || transport == "mpi", "transport must be 'auto' or 'mpi', got '",
                     transport, "'");
   return transport == "mpi";
 }
 
-Kind kind_named(const std::string& name) {
-  if (name == "dense") return Kind::kDense;
-  if (name == "table") return Kind::kTable;
-  if (name == "sparse") return Kind::kSparse;
-  TORCH_CHECK_VALUE(name == "absent", "there is no kind of parameter called '", name, "'");
-  return Kind::kAbsent;
+// `module` is what the shim calls the module that holds the parameter.
+Kind kind_of(const at::Tensor& parameter, const std::string& module) {
+  if (module == "ignored" || !parameter.requires_grad()) return Kind::kAbsent;
+  if (module == "sparse embedding") return Kind::kSparse;
+  if (module == "embedding") return Kind::kTable;
+  // An unknown module may index a matrix like an embedding. Protecting the rows costs a byte each.
+  const bool may_be_table =
+      module == "unknown" && parameter.dim() >= 2 && parameter.size(-1) >= kNarrowestUnknownTable;
+  return may_be_table ? Kind::kTable : Kind::kDense;
+}
+
+// A parameter's name, the parameter, and its module. A tied parameter has several uses.
+using Use = std::tuple<std::string, at::Tensor, std::string>;
+
+std::vector<NamedParameter> merge_tied(const std::vector<Use>& uses) {
+  constexpr std::array kPrecedence = {Kind::kTable, Kind::kDense, Kind::kSparse, Kind::kAbsent};
+  std::vector<NamedParameter> merged;
+  std::unordered_map<const c10::TensorImpl*, std::size_t> places;
+  for (const auto& [name, parameter, module] : uses) {
+    const auto [place, is_new] = places.emplace(parameter.unsafeGetTensorImpl(), merged.size());
+    if (is_new) merged.push_back({{}, parameter, Kind::kAbsent});
+    NamedParameter& named = merged[place->second];
+    named.names.push_back(name);
+    named.kind = *std::ranges::find_first_of(kPrecedence, std::array{named.kind, kind_of(parameter, module)});
+  }
+  return merged;
 }
 
 class Strategy final : public torch::CustomClassHolder {
  public:
-  Strategy(std::optional<std::int64_t> bits, std::string codec, std::optional<std::int64_t> block_size,
-           std::int64_t layer_min_size, std::vector<std::string> patterns,
-           std::vector<std::int64_t> pattern_bits, const std::string& transport) {
-    group::with_torch_errors([&] {
-      const Rules rules(
-          {bits, std::move(codec), block_size, layer_min_size, std::move(patterns), std::move(pattern_bits)});
-      run_ = std::make_shared<Run>(Run{rules, asks_for_mpi(transport)});
-    });
+  // CgxStrategy's, in order, with `layers` as its keys and its values.
+  using Arguments =
+      std::tuple<std::optional<std::int64_t>, std::string, std::optional<std::int64_t>, std::int64_t,
+                 std::vector<std::string>, std::vector<std::int64_t>, std::string>;
+
+  explicit Strategy(Arguments arguments) : arguments_(std::move(arguments)) {
+    const auto& [bits, codec, block_size, layer_min_size, patterns, pattern_bits, transport] = arguments_;
+    const Rules::Arguments rules{bits, codec, block_size, layer_min_size, patterns, pattern_bits};
+    run_ = std::make_shared<Run>(
+        Run{group::with_torch_errors([&] { return Rules(rules); }), asks_for_mpi(transport)});
   }
+
+  const Arguments& arguments() const { return arguments_; }
 
   // Forgets the models, the step and the statistics.
   void restart() { run_ = std::make_shared<Run>(Run{run_->rules, run_->over_mpi}); }
 
   c10::intrusive_ptr<Replica> bind(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
-                                   const std::vector<std::vector<std::string>>& names,
-                                   const std::vector<at::Tensor>& parameters,
-                                   const std::vector<std::string>& kinds) {
+                                   const std::vector<Use>& uses) {
     std::shared_ptr<group::Group> group = group::group_of(*process_group);
     if (run_->over_mpi) group->start_mpi();
-    std::vector<NamedParameter> named;
-    for (std::size_t i = 0; i < names.size(); ++i)
-      named.push_back({names[i], parameters.at(i), kind_named(kinds.at(i))});
-    return c10::make_intrusive<Replica>(run_, std::move(group), named);
+    return c10::make_intrusive<Replica>(run_, std::move(group), merge_tied(uses));
   }
 
   void check_patterns() const {
     group::with_torch_errors([&] { run_->rules.check_patterns(run_->names); });
   }
 
+  // The Trainer says which step it is at, before each batch. Fabric counts none, and says when one is over.
+  void follow_step(std::int64_t step) {
+    if (step != run_->step) begin_step(step);
+  }
+  void end_step() { begin_step(run_->step + 1); }
+
+  // What Fabric's checkpoints hold of a run. The Trainer's hold nothing, since they have the step.
+  std::vector<std::tuple<std::string, std::int64_t>> checkpoint_entry() const {
+    return {{"version", kCheckpointVersion}, {"step", run_->step}};
+  }
+
+  void resume(std::int64_t version, std::optional<std::int64_t> step) {
+    TORCH_CHECK_VALUE(version <= kCheckpointVersion, "the checkpoint's 'lightning_cgx' entry has version ",
+                      version, ", and this lightning-cgx reads up to ", kCheckpointVersion,
+                      ". Upgrade it, or delete that entry");
+    TORCH_CHECK_VALUE(step, "the checkpoint's 'lightning_cgx' entry has no step. Delete that entry");
+    begin_step(*step);
+  }
+
+  // Nothing, unless the Trainer logs its own metrics at this step of its loggers.
+  Statistics::Metrics metrics(std::int64_t step, std::int64_t log_every_n_steps, bool is_stopping) {
+    const bool is_due = log_every_n_steps != 0 && (is_stopping || (step + 1) % log_every_n_steps == 0);
+    return is_due ? run_->statistics->take_metrics(step) : Statistics::Metrics();
+  }
+
+  // The steps, the raw and the sent bytes, and each parameter's name, bits and error.
+  auto stats() const {
+    const Statistics::Totals totals = run_->statistics->totals();
+    const auto row = [](const Statistics::Entry& each) {
+      return std::tuple(each.name, each.bits, each.error());
+    };
+    return std::tuple(totals.steps, totals.raw_bytes, totals.sent_bytes,
+                      c10::fmap(run_->statistics->entries(), row));
+  }
+
+ private:
   void begin_step(std::int64_t step) {
     run_->step = step;
     ++run_->step_changes;
   }
 
-  std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t, double, std::optional<double>> totals()
-      const {
-    const auto [steps, raw_bytes, sent_bytes, waits, wait_seconds, error] = run_->statistics->totals();
-    return {steps, raw_bytes, sent_bytes, waits, wait_seconds, error};
-  }
-
-  std::vector<std::tuple<std::string, std::int64_t, std::optional<double>>> parameters() const {
-    return c10::fmap(run_->statistics->entries(), [](const Statistics::Entry& entry) {
-      return std::tuple(entry.name, entry.bits, entry.error());
-    });
-  }
-
- private:
+  const Arguments arguments_;
   std::shared_ptr<Run> run_;
 };
 
@@ -90,14 +139,19 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
              self->second_moments().assign(moments);
            });
   library.class_<Strategy>("Strategy")
-      .def(torch::init<std::optional<std::int64_t>, std::string, std::optional<std::int64_t>, std::int64_t,
-                       std::vector<std::string>, std::vector<std::int64_t>, std::string>())
+      .def(torch::init<Strategy::Arguments>())
+      // The spawn start method pickles the strategy, before it has a model.
+      .def_pickle([](const c10::intrusive_ptr<Strategy>& self) { return self->arguments(); },
+                  [](Strategy::Arguments state) { return c10::make_intrusive<Strategy>(std::move(state)); })
       .def("restart", &Strategy::restart)
       .def("bind", &Strategy::bind)
       .def("check_patterns", &Strategy::check_patterns)
-      .def("begin_step", &Strategy::begin_step)
-      .def("totals", &Strategy::totals)
-      .def("parameters", &Strategy::parameters);
+      .def("follow_step", &Strategy::follow_step)
+      .def("end_step", &Strategy::end_step)
+      .def("checkpoint_entry", &Strategy::checkpoint_entry)
+      .def("resume", &Strategy::resume)
+      .def("metrics", &Strategy::metrics)
+      .def("stats", &Strategy::stats);
 }
 
 }  // namespace cgx::strategy

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_cgx._arguments import check_type
-from lightning_cgx._collectives import boxed_group
+from lightning_cgx._collectives import boxed_group, future_of
 
 _PARAMETERS = ("bits", "bucket_size")
 
@@ -49,5 +49,4 @@ def cgx_hook(state: CGXState, bucket: dist.GradBucket) -> torch.futures.Future[t
     """Averages a bucket's gradients, compressing each layer by itself with the ``minmax`` codec."""
     group = boxed_group(state.process_group)
     work = state._hook.reduce(group, bucket.buffer(), bucket.parameters(), bucket.index(), bucket.is_last())
-    # DDP takes only a future that holds a Python object.
-    return dist.Work.unbox(work).get_future().then(lambda future: future.value()[0])
+    return future_of(work)

@@ -55,3 +55,8 @@ def boxed_group(group: dist.ProcessGroup | None) -> torch.ScriptObject:
     if group is None:
         raise ValueError('there is no process group; call torch.distributed.init_process_group("cgx") first')
     return group.boxed()
+
+
+def future_of(boxed_work: torch.ScriptObject) -> torch.futures.Future[torch.Tensor]:
+    """Returns what a DDP hook must return. DDP takes only a future that holds a Python object."""
+    return dist.Work.unbox(boxed_work).get_future().then(lambda future: future.value()[0])

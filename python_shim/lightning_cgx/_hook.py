@@ -1,8 +1,9 @@
 """Puts the C++ Strategy between DDP's backward pass and the process group."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import math
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,16 +12,9 @@ from torch.optim import Optimizer
 
 from lightning_cgx import _parameters
 from lightning_cgx._arguments import check_type
-from lightning_cgx._collectives import boxed_group
+from lightning_cgx._collectives import boxed_group, future_of
 
-
-class Totals(NamedTuple):
-    steps: int = 0
-    raw_bytes: int = 0
-    sent_bytes: int = 0
-    waits: int = 0
-    wait_seconds: float = 0.0
-    error: float | None = None
+hooked_models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 class GradientCompression:
@@ -35,7 +29,19 @@ class GradientCompression:
         layer_min_size: int = 1024,
         layers: Mapping[str, int] | None = None,
         transport: str = "auto",
+        **kwargs: Any,
     ) -> None:
+        """Takes these arguments. CgxStrategy also takes DDPStrategy's.
+
+        Args:
+            bits: 1 to 8 for each value, or 32 for exact gradients. None takes
+                CGX_COMPRESSION_QUANTIZATION_BITS, or else 4.
+            codec: "hadamard" or "minmax".
+            block_size: How many values share a scale. By default 256 for hadamard and 512 for minmax.
+            layer_min_size: Parameters with fewer values stay exact, as 1-D ones do.
+            layers: Bits by a glob on the parameter's name. The first match wins.
+            transport: "auto" for Gloo on CPUs and NCCL on GPUs, or "mpi".
+        """
         check_type("bits", bits, int, optional=True)
         check_type("codec", codec, str)
         check_type("block_size", block_size, int, optional=True)
@@ -46,67 +52,48 @@ class GradientCompression:
         for pattern, rule_bits in rules.items():
             check_type("a key of layers", pattern, str)
             check_type(f"layers[{pattern!r}]", rule_bits, int)
-        self._arguments = (bits, codec, block_size, layer_min_size, [*rules], [*rules.values()], transport)
-        self._strategy = torch.classes.cgx.Strategy(*self._arguments)
-
-    # The spawn start method pickles the strategy, before anything is attached.
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._arguments
-
-    def __setstate__(self, arguments: tuple[Any, ...]) -> None:
-        self._arguments = arguments
-        self._strategy = torch.classes.cgx.Strategy(*arguments)
+        arguments = (bits, codec, block_size, layer_min_size, [*rules], [*rules.values()], transport)
+        self._native = torch.classes.cgx.Strategy(arguments)
+        super().__init__(**kwargs)
 
     def stats(self) -> dict[str, Any]:
         """Returns the steps, the bytes before and after packing, and each parameter's bits and error."""
-        totals = self._totals()
-        return {
-            "steps": totals.steps,
-            "raw_bytes": totals.raw_bytes,
-            "sent_bytes": totals.sent_bytes,
-            "parameters": {
-                name: {"bits": bits, "error": error} for name, bits, error in self._strategy.parameters()
-            },
-        }
+        steps, raw_bytes, sent_bytes, rows = self._native.stats()
+        parameters = {name: {"bits": bits, "error": error} for name, bits, error in rows}
+        return {"steps": steps, "raw_bytes": raw_bytes, "sent_bytes": sent_bytes, "parameters": parameters}
 
-    def _totals(self) -> Totals:
-        return Totals(*self._strategy.totals())
-
-    def _attach(
-        self,
-        model: DistributedDataParallel,
-        find_optimizers: Callable[[], Iterable[Optimizer]] = tuple,
-        *,
-        more_may_follow: bool = False,
-    ) -> str:
+    def _attach(self, model: DistributedDataParallel, *, more_may_follow: bool = False) -> str:
         """Returns a summary of what will be sent."""
-        replica = self._strategy.bind(boxed_group(model.process_group), *_parameters.describe(model))
+        replica = self._native.bind(boxed_group(model.process_group), _parameters.uses(model))
         if not more_may_follow:
-            self._strategy.check_patterns()
-        state = _HookState(replica, replica.preconditioned_parameters(), find_optimizers)
-        model.register_comm_hook(state, reduce_bucket)
+            self._native.check_patterns()
+        model.register_comm_hook(_Hook(replica, self), _Hook.reduce)
+        hooked_models.add(model)
         return replica.summary()
 
-
-@dataclass
-class _HookState:
-    replica: Any
-    preconditioned: list[torch.Tensor]
-    find_optimizers: Callable[[], Iterable[Optimizer]]
-    last_bucket: int | None = None
+    def _find_optimizers(self) -> Iterable[Optimizer]:
+        return ()
 
 
-def reduce_bucket(state: _HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    # As in Replica::reduce: buckets come in order, but DDP can be told to skip unused ones.
-    begins_round = state.last_bucket is None or bucket.index() <= state.last_bucket
-    state.last_bucket = bucket.index()
-    if state.preconditioned and begins_round:
-        # Looked up each time, because loading a checkpoint replaces them.
-        moments = _parameters.second_moments(state.preconditioned, state.find_optimizers())
-        state.replica.assign_second_moments(moments)
-    work = state.replica.reduce(bucket.buffer(), bucket.parameters(), bucket.index(), bucket.is_last())
-    # DDP takes only a future that holds a Python object.
-    return dist.Work.unbox(work).get_future().then(lambda future: future.value()[0])
+class _Hook:
+    def __init__(self, replica: Any, owner: GradientCompression) -> None:
+        self._replica = replica
+        self._preconditioned = replica.preconditioned_parameters()
+        # DDP hides a hook's state from the garbage collector, so a cycle through it would leak.
+        self._owner = weakref.ref(owner)
+        self._last_index = math.inf
+
+    def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        index = bucket.index()
+        self._reach(index)
+        return future_of(self._replica.reduce(bucket.buffer(), bucket.parameters(), index, bucket.is_last()))
+
+    def _reach(self, index: int) -> None:
+        """Looks the moments up at a backward pass's first bucket, as loading a checkpoint replaces them."""
+        if index <= self._last_index and self._preconditioned and (owner := self._owner()):
+            moments = _parameters.second_moments(self._preconditioned, owner._find_optimizers())
+            self._replica.assign_second_moments(moments)
+        self._last_index = index
 
 
 def register_hook(ddp_model: DistributedDataParallel, **compression_arguments: Any) -> GradientCompression:
@@ -116,6 +103,8 @@ def register_hook(ddp_model: DistributedDataParallel, **compression_arguments: A
     Returns an object whose ``stats()`` is as CgxStrategy's.
     """
     check_type("ddp_model", ddp_model, DistributedDataParallel)
+    if unknown := compression_arguments.keys() - (GradientCompression.__init__.__kwdefaults__ or {}).keys():
+        raise TypeError(f"register_hook() got an unexpected keyword argument {min(unknown)!r}")
     compression = GradientCompression(**compression_arguments)
     compression._attach(ddp_model)
     return compression

@@ -7,32 +7,23 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-# Any other matrix may be indexed like an embedding. Protecting its rows costs a byte each.
-_NEVER_LOOKED_UP = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention, nn.RNNBase)
-_NARROWEST_UNKNOWN_TABLE = 32
-
 _NO_MOMENT_YET = torch.empty(0)
 
 
-def describe(model: DistributedDataParallel) -> tuple[list[list[str]], list[torch.Tensor], list[str]]:
-    """Returns the parameters' names (several for a tied one), the parameters, and how gradients arrive."""
-    names: dict[torch.Tensor, list[str]] = {}
-    kinds: dict[torch.Tensor, set[str]] = {}
-    for prefix, module in model.module.named_modules(remove_duplicate=False):
-        for name, parameter in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            names.setdefault(parameter, []).append(name)
-            reduced = parameter.requires_grad and name not in model.parameters_to_ignore
-            kinds.setdefault(parameter, set()).add(_kind(module, parameter) if reduced else "absent")
-    precedence = ("table", "dense", "sparse", "absent")
-    return [*names.values()], [*names], [min(each, key=precedence.index) for each in kinds.values()]
+def uses(model: DistributedDataParallel) -> list[tuple[str, torch.Tensor, str]]:
+    """Returns each name of each parameter, with the parameter and what sort of module holds it there."""
+    return [
+        (name, parameter, "ignored" if name in model.parameters_to_ignore else _sort_of(module))
+        for prefix, module in model.module.named_modules(remove_duplicate=False)
+        for name, parameter in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+    ]
 
 
-def _kind(module: nn.Module, parameter: torch.Tensor) -> str:
+def _sort_of(module: nn.Module) -> str:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return "sparse" if module.sparse else "table"
-    if isinstance(module, _NEVER_LOOKED_UP) or parameter.dim() < 2:
-        return "dense"
-    return "table" if parameter.size(-1) >= _NARROWEST_UNKNOWN_TABLE else "dense"
+        return "sparse embedding" if module.sparse else "embedding"
+    is_dense = isinstance(module, nn.Linear | nn.modules.conv._ConvNd | nn.MultiheadAttention | nn.RNNBase)
+    return "dense" if is_dense else "unknown"
 
 
 def second_moments(

@@ -2,12 +2,9 @@
 
 from lightning.fabric.plugins.environments import ClusterEnvironment
 from lightning.fabric.strategies import DDPStrategy
-from lightning.fabric.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
 
-from lightning_cgx._lightning.compression import FabricCompression
 from lightning_cgx._lightning.environment import Environment
-from lightning_cgx._lightning.launch import FabricLaunch, SelfLaunch
-from lightning_cgx._lightning.stopping import Stopping
+from lightning_cgx._lightning.strategy import FabricStrategy
 
 __all__ = ["CgxEnvironment", "CgxStrategy"]
 
@@ -16,12 +13,7 @@ class CgxEnvironment(Environment, ClusterEnvironment):
     __doc__ = Environment.__doc__
 
 
-class _ScriptLauncher(SelfLaunch, _SubprocessScriptLauncher):
-    pass
-
-
-class CgxStrategy(FabricCompression, FabricLaunch, Stopping, DDPStrategy):
+class CgxStrategy(FabricStrategy, DDPStrategy):
     """Data-parallel training that compresses gradients and starts correctly under any launcher."""
 
-    _environment_class = CgxEnvironment
-    _script_launcher_class = _ScriptLauncher
+    _package, _environment_class = "lightning.fabric", CgxEnvironment

@@ -1,36 +1,22 @@
-"""The half of CgxStrategy that starts the job. DDPStrategy assumes equal nodes; this asks the roll call."""
+"""The part of CgxStrategy that starts the job. DDPStrategy assumes equal nodes; this asks the roll call."""
 
 import atexit
 import os
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_only
 
-from lightning_cgx import _roll_call
+from lightning_cgx import _backend, _roll_call
+from lightning_cgx._lightning import private
 from lightning_cgx._lightning.environment import Environment, answers
 from lightning_cgx._roll_call import Gpus, Place
 
-if TYPE_CHECKING:
-    _Base = Any  # the flavour's class, which follows the mixin in the list of bases
-else:
-    _Base = object
 
-
-class SelfLaunch(_Base):
-    """For Lightning's script launcher: marks the processes that it starts as ours."""
-
-    def _call_children_scripts(self) -> None:
-        self.cluster_environment._begin_self_launch()
-        super()._call_children_scripts()
-
-
-class _Launch(_Base):
-    # The flavour's CgxEnvironment, and its script launcher with SelfLaunch.
-    _environment_class: type[Environment]
-    _script_launcher_class: Any
+class Launch(private.Strategy):
+    _environment_class: type[Environment]  # the flavour's CgxEnvironment
 
     parallel_devices: Any
     _cluster_environment: Any = None
@@ -39,6 +25,18 @@ class _Launch(_Base):
     _environment_has_counts = False
     _tells_rank = False
     _seat: Place | None = None  # from the roll call
+
+    def __init__(
+        self,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = dist.default_pg_timeout,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        **kwargs: Any,
+    ) -> None:
+        self._group_timeout = timeout or dist.default_pg_timeout
+        self._spawn_method = None if start_method == "popen" else start_method
+        backend = process_group_backend or _backend.NAME
+        super().__init__(process_group_backend=backend, timeout=timeout, start_method=start_method, **kwargs)
 
     @property
     def cluster_environment(self) -> Any:
@@ -52,11 +50,11 @@ class _Launch(_Base):
     @property
     def num_nodes(self) -> int:
         place = self._place()
-        return place.num_nodes if place else self._num_nodes
+        return place.num_nodes if place else super().num_nodes
 
     @num_nodes.setter
     def num_nodes(self, num_nodes: int) -> None:
-        self._num_nodes = num_nodes
+        super(Launch, type(self)).num_nodes.fset(self, num_nodes)
 
     @property
     def num_processes(self) -> int:
@@ -83,46 +81,46 @@ class _Launch(_Base):
         if not (self._seat and dist.is_initialized() and dist.get_world_size() == self._seat.world_size):
             self._call_roll()
         super().setup_environment()
+        torch.ops.cgx._keep_plain_calls_exact()  # metrics are never compressed, whatever the variables say
 
     def _place(self) -> Place | None:
         """Returns None as long as only Lightning's own arithmetic is to be had."""
         return self._seat or (self.cluster_environment._place() if self._environment_has_counts else None)
 
-    def _settle_ranks(self, lightnings_way: Any) -> None:
+    def _settle_ranks(self) -> None:
         environment = self.cluster_environment
         if not isinstance(environment, Environment):
             # One that knows of no other process, as LightningEnvironment, waits to be told its rank.
             self._tells_rank |= not environment.creates_processes_externally or environment.world_size() <= 1
             if self._tells_rank and not self._seat:
-                lightnings_way()
+                environment.set_global_rank(self.node_rank * self.num_processes + self.local_rank)
+                environment.set_world_size(self.num_nodes * self.num_processes)
         elif not self._seat:
-            environment._set_counts(len(self.parallel_devices or [None]), self._num_nodes)
+            environment._set_counts(len(self.parallel_devices or [None]), super().num_nodes)
             self._environment_has_counts = True
             if environment._read().is_refused():
                 environment._call_roll(Gpus(), _roll_call.DEFAULT_TIMEOUT)  # tells the others, and raises
         rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
-    def _configure_launcher(self) -> None:
+    def _prepare_launch(self) -> str | None:
+        """Returns multiprocessing's start method, or None if the processes are not to be spawned."""
         environment = self.cluster_environment
-        if not isinstance(environment, Environment):
-            super()._configure_launcher()
-            return
-        place = environment._place()
-        if place.world_size > 1:
-            _roll_call.drop_group_of_one()
-        # Where a launcher has started the processes there is nothing left to spawn.
-        if self._start_method == "popen" or (place.world_size > 1 and not place.starts_others):
-            self._launcher = self._script_launcher_class(environment, self.num_processes, self.num_nodes)
-        else:
-            self._spawn_variables = environment._self_launch_variables()
-            super()._configure_launcher()
+        if isinstance(environment, Environment):
+            place = environment._place()
+            if place.world_size > 1:
+                _roll_call.drop_group_of_one()
+                if not place.starts_others:  # a launcher has started them
+                    return None
+            if self._spawn_method:
+                self._spawn_variables = environment._self_launch_variables()
+        return self._spawn_method
 
     def _call_roll(self) -> None:
         self._seat = None
         self.parallel_devices = self._requested_devices = devices = (
             self._requested_devices or self.parallel_devices
         )
-        self._set_ranks()
+        self._settle_ranks()
         self._seat = seat = self._own_environment()._call_roll(self._gpus(devices), self._roll_call_timeout())
         rank_zero_only.rank = seat.global_rank  # type: ignore[attr-defined]
         # One entry per process of this host, as Lightning expects. Each index is as its own process counts.
@@ -132,10 +130,9 @@ class _Launch(_Base):
         rank_zero_info(seat.summary)
 
     def _roll_call_timeout(self) -> timedelta:
-        timeout = self._timeout or dist.default_pg_timeout
         # Before a second Trainer a rank may be late for the same good reasons as before any collective.
-        is_chosen = timeout != dist.default_pg_timeout
-        return timeout if is_chosen or dist.is_initialized() else _roll_call.DEFAULT_TIMEOUT
+        is_chosen = self._group_timeout != dist.default_pg_timeout
+        return self._group_timeout if is_chosen or dist.is_initialized() else _roll_call.DEFAULT_TIMEOUT
 
     def _own_environment(self) -> Environment:
         """Returns the environment, or one of ours that gives the same answers."""
@@ -146,7 +143,7 @@ class _Launch(_Base):
         names += ["main_address", "main_port"] if given.world_size() > 1 else []
         names += ["device_index"] if hasattr(given, "device_index") else []
         environment = Environment(**answers(given, names))
-        environment._set_counts(len(self.parallel_devices), self._num_nodes)
+        environment._set_counts(len(self.parallel_devices), super().num_nodes)
         return environment
 
     def _gpus(self, devices: list[torch.device]) -> Gpus:
@@ -159,47 +156,9 @@ class _Launch(_Base):
     def _make_group(self) -> None:
         if dist.is_initialized() or not self._seat:
             return
-        backend = self._get_process_group_backend()
-        _roll_call.make_group(self._seat, backend, self._timeout, self.root_device)
+        _roll_call.make_group(self._seat, self.process_group_backend, self._group_timeout, self.root_device)
         if self.root_device.type != "cpu":
             atexit.register(_destroy_group)  # NCCL warns of a group that is left to the interpreter
-
-
-class TrainerLaunch(_Launch):
-    _saved_for_requeue = False
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        super().save_checkpoint(checkpoint, filepath, storage_options)
-        self._saved_for_requeue = os.path.basename(filepath).startswith("hpc_ckpt_")
-
-    def barrier(self, name: str | None = None) -> None:
-        # Lightning saves for a requeue inside a signal handler, which interrupts each rank somewhere else. A
-        # barrier there would meet another rank's all-reduce. Only rank 0 writes, and it needs none.
-        skip, self._saved_for_requeue = self._saved_for_requeue and name == "Trainer.save_checkpoint", False
-        if not skip:
-            super().barrier(name)
-
-    def set_world_ranks(self) -> None:
-        self._settle_ranks(super().set_world_ranks)
-
-    def setup_distributed(self) -> None:
-        self._make_group()
-        super().setup_distributed()
-
-    def _set_ranks(self) -> None:
-        self.set_world_ranks()
-
-
-class FabricLaunch(_Launch):
-    def _set_world_ranks(self) -> None:
-        self._settle_ranks(super()._set_world_ranks)
-
-    def _setup_distributed(self) -> None:
-        self._make_group()
-        super()._setup_distributed()
-
-    def _set_ranks(self) -> None:
-        self._set_world_ranks()
 
 
 def _destroy_group() -> None:

@@ -7,23 +7,19 @@ import subprocess
 import time
 import zlib
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from lightning_cgx import _backend, _ending
-
-if TYPE_CHECKING:
-    _Base = Any  # the flavour's class, which follows the mixin in the list of bases
-else:
-    _Base = object
+from lightning_cgx._lightning import private
 
 # For the processes that Lightning started to print their own errors.
 _SECONDS_TO_EXIT = 10
 
 
-class _Sigterm:
+class _Sigterm(private.SigtermPatch):
     """Makes the ranks act on SIGTERM at the same batch, whichever of them get it and whenever.
 
     Lightning's handler broadcasts there and then, in the midst of the other calls, and each rank stops by its
@@ -31,21 +27,7 @@ class _Sigterm:
     flag, before each training batch, and at the end of each epoch.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._noted = False
-        fit_loop = trainer.fit_loop
-        self._replacements = [
-            (trainer._signal_connector, "_sigterm_notifier_fn", self._on_signal),
-            (fit_loop.epoch_loop, "_broadcast_sigterm_tensor", self._before_batch),
-            (fit_loop, "on_advance_end", self._end_epoch),
-        ]
-        for owner, name, replacement in self._replacements:
-            setattr(owner, name, replacement)
-
-    def remove(self) -> None:
-        for owner, name, _ in self._replacements:
-            delattr(owner, name)
+    _noted = False
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         launcher = self._trainer.strategy.launcher
@@ -53,26 +35,16 @@ class _Sigterm:
             launcher.kill(number)
         self._noted = True
         if self._trainer.state.fn != "fit":  # the other loops have no call that all ranks are sure to make
-            self._trainer._signal_connector.received_sigterm = True
+            self._stop_trainer()
 
-    def _compare_notes(self) -> bool:
+    def _agree(self) -> None:
         signalled = torch.tensor([float(self._noted)])
         dist.all_reduce(signalled)
-        self._trainer._signal_connector.received_sigterm |= bool(signalled)
-        return self._trainer.received_sigterm
-
-    def _before_batch(self) -> None:
-        loop = self._trainer.fit_loop.epoch_loop
-        if self._compare_notes():
-            type(loop)._broadcast_sigterm_tensor(loop)  # raises the flavour's SIGTERMException
-
-    def _end_epoch(self) -> None:
-        loop = self._trainer.fit_loop
-        self._compare_notes()
-        type(loop).on_advance_end(loop)
+        if signalled:
+            self._stop_trainer()
 
 
-class Stopping(_Base):
+class Stopping(private.Strategy):
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         # A GPU goes on to the optimizer's step with gradients that a fault has left unfinished.
         torch.ops.cgx._confirm_gpu_results("saving a checkpoint")
@@ -96,9 +68,9 @@ class TrainerStopping(Stopping):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        children = getattr(self.launcher, "procs", [])
+        children = private.child_scripts(self.launcher)
         is_fault = "cgx: " in str(exception)  # DDP's backward pass does not keep the error's type
-        if is_fault and children and isinstance(children[0], subprocess.Popen):
+        if is_fault and children:
             atexit.register(_end_children, children)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:

@@ -1,0 +1,106 @@
+"""CgxStrategy, less its base class: joins its parts, and tells the compression what the run is doing."""
+
+import weakref
+from typing import Any
+
+import torch
+from lightning_utilities.core.rank_zero import rank_zero_info
+from torch.optim import Optimizer
+
+from lightning_cgx._hook import GradientCompression, hooked_models
+from lightning_cgx._lightning import private
+from lightning_cgx._lightning.launch import Launch
+from lightning_cgx._lightning.stopping import Stopping, TrainerStopping
+
+_HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
+_CHECKPOINT_KEY = "lightning_cgx"
+
+
+class _OnlyHook(private.Strategy):
+    def __init__(self, **kwargs: Any) -> None:
+        for name in _HOOK_ARGUMENTS:
+            if kwargs.get(name) is not None:
+                raise ValueError(
+                    f"CgxStrategy cannot take {name}: DDP has room for one communication hook, and the "
+                    f"compression is that hook. Remove {name}, or use "
+                    'DDPStrategy(process_group_backend="cgx", ...) to keep it and send what it sends'
+                )
+        super().__init__(**kwargs)
+
+
+class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerStrategy, TrainerStopping):
+    _spawned_stats: dict[str, Any] | None = None  # from the process that ran the fit, if this one did not
+
+    def stats(self) -> dict[str, Any]:
+        """Returns the steps, the bytes before and after packing, and each parameter's bits and error.
+
+        They count from the start of the latest fit.
+        """
+        return self._spawned_stats or super().stats()
+
+    def set_world_ranks(self) -> None:
+        self._settle_ranks()
+
+    def setup_distributed(self) -> None:
+        self._make_group()
+        super().setup_distributed()
+
+    def configure_ddp(self) -> None:
+        super().configure_ddp()
+        self._native.restart()
+        self._spawned_stats = None
+        rank_zero_info(self._attach(self.model))
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        if hooked_models.isdisjoint(self.model.modules()):
+            raise RuntimeError(
+                "The model did not get CgxStrategy's hook, so its gradients would not be compressed. "
+                "CgxStrategy.configure_ddp() must be what wraps it in DistributedDataParallel: an override "
+                "has to call super(). If you have none, upgrade lightning-cgx or use Lightning 2.6"
+            )
+        self._native.follow_step(self.lightning_module.trainer.global_step)
+
+    def post_backward(self, closure_loss: torch.Tensor) -> None:
+        super().post_backward(closure_loss)
+        trainer = self.lightning_module.trainer
+        if trainer.loggers and self.is_global_zero:
+            step = private.logger_step(trainer)
+            metrics = self._native.metrics(step, trainer.log_every_n_steps, bool(trainer.should_stop))
+            for logger in trainer.loggers if metrics else ():
+                logger.log_metrics(dict(metrics), step=step)
+
+    def _find_optimizers(self) -> list[Optimizer]:
+        return self.optimizers
+
+
+class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricStrategy, Stopping):
+    _optimizer_references: tuple[weakref.ref[Optimizer], ...] = ()
+
+    def setup_module(self, module: torch.nn.Module) -> Any:
+        model = super().setup_module(module)
+        rank_zero_info(self._attach(model, more_may_follow=True))
+        return model
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        optimizer = super().setup_optimizer(optimizer)
+        self._optimizer_references += (weakref.ref(optimizer),)
+        return optimizer
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(optimizer, **kwargs)
+        self._native.end_step()
+        return result
+
+    def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        ours = dict(self._native.checkpoint_entry())
+        super().save_checkpoint(path, {**state, _CHECKPOINT_KEY: ours}, *args, **kwargs)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        remainder = super().load_checkpoint(*args, **kwargs)
+        if isinstance(remainder, dict) and (ours := remainder.pop(_CHECKPOINT_KEY, None)):
+            self._native.resume(ours["version"], ours.get("step"))
+        return remainder
+
+    def _find_optimizers(self) -> list[Optimizer]:
+        return [each for reference in self._optimizer_references if (each := reference()) is not None]
