@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "ops/group/engine.h"
+#include "ops/group/operation.h"
 
 namespace cgx::strategy {
 

@@ -29,9 +29,12 @@ std::uint64_t key_for(const std::string& name) {
   return key;
 }
 
-std::vector<Layer> enrol(Run& run, const group::Group& group, const std::vector<NamedParameter>& parameters) {
+std::vector<Layer> enrol(Run& run, group::Group& group, const std::vector<NamedParameter>& parameters) {
   const int model = run.models++;
-  const bool compresses = group.compresses() && group.membership().size() > 1;
+  const auto compresses = [&](const at::Tensor& parameter) {
+    return group.membership().size() > 1 && group::Group::can_compress(parameter) &&
+           group.route_for(group::Traffic::Class::kCompressed, parameter.device(), run.over_mpi).compressed;
+  };
   std::vector<Layer> layers;
   for (const auto& [given_names, parameter, kind] : parameters) {
     std::vector<std::string> names;
@@ -43,7 +46,7 @@ std::vector<Layer> enrol(Run& run, const group::Group& group, const std::vector<
     if (kind == Kind::kAbsent) continue;
 
     codec::Settings settings;
-    if (compresses && kind != Kind::kSparse && group::Group::can_compress(parameter)) {
+    if (kind != Kind::kSparse && compresses(parameter)) {
       settings = run.rules.settings_for(names, parameter.dim(), parameter.numel());
     }
     layers.push_back({.name = names.at(0),
@@ -150,7 +153,7 @@ group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vecto
   return group_->all_reduce(bucket, {.parameters = std::move(plan.parameters),
                                      .average = true,
                                      .seed = seed_,
-                                     .over_mpi = run_->over_mpi || group_->config().wants_mpi()});
+                                     .asks_for_mpi = run_->over_mpi});
 }
 
 group::WorkPtr Replica::reduce_exactly(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters) {

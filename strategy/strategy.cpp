@@ -71,7 +71,7 @@ class Strategy final : public torch::CustomClassHolder {
 
   c10::intrusive_ptr<Replica> bind(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
                                    const std::vector<Use>& uses) {
-    std::shared_ptr<group::Group> group = group::group_of(*process_group);
+    std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
     if (run_->over_mpi) group->start_mpi();
     return c10::make_intrusive<Replica>(run_, std::move(group), merge_tied(uses));
   }

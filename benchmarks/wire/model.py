@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 TCP_PAYLOAD = 1448 / 1514
 PACKED_FRACTION = 4.125 / 32
-# As ops/group/host_pipelines.cpp chooses them, with the default scratch memory.
+# As ops/group/pipelines.cpp chooses them, with the default scratch memory.
 SEGMENT_RAW_BYTES = 2 << 20
-MOST_SEGMENT_PACKED_BYTES = (64 << 20) / 26
+MOST_SEGMENT_PACKED_BYTES = (64 << 20) / 24
 
 
 @dataclass(frozen=True)

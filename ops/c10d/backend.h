@@ -5,9 +5,11 @@
 #include <memory>
 #include <vector>
 
+#include "ops/c10d/tensor_lists.h"
+#include "ops/group/description.h"
 #include "ops/group/group.h"
 
-namespace cgx::group {
+namespace cgx::adapter {
 
 // c10d's wide interface, adapted in one place. Each collective is described, so that the ranks can compare
 // their calls, and handed to the group with a function that issues it on an inner backend.
@@ -15,10 +17,7 @@ namespace cgx::group {
 // Where torch has renamed a method, the old name is overridden; the new one forwards to it.
 class Backend final : public c10d::Backend {
  public:
-  using Tensors = std::vector<at::Tensor>;
-  using TensorLists = std::vector<Tensors>;
-
-  Backend(std::shared_ptr<Group> group, std::chrono::milliseconds timeout);
+  Backend(std::shared_ptr<group::Group> group, std::chrono::milliseconds timeout);
 
   const std::string getBackendName() const override { return "cgx"; }  // NOLINT(*-const-return-type)
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
@@ -71,13 +70,17 @@ class Backend final : public c10d::Backend {
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
 
  private:
-  std::string describe_rank(const char* role, std::int64_t rank) const;
+  // `issue` gets the inner backend, the staging for its tensors, and the options as it should have them.
+  template <typename CallOptions, typename Issue>
+  WorkPtr run(control::Call call, c10d::OpType type, Tensors inputs, Tensors outputs,
+              const CallOptions& options, Issue issue);
+  group::Argument describe_rank(const char* role, std::int64_t rank) const;
   void check_whole(const char* collective, const Tensors& wholes, const Tensors& parts) const;
   std::vector<std::int64_t> counts_of(const at::Tensor& tensor,
                                       const std::vector<std::int64_t>& splits) const;
 
-  const std::shared_ptr<Group> group_;
+  const std::shared_ptr<group::Group> group_;
   const c10::intrusive_ptr<Options> options_;
 };
 
-}  // namespace cgx::group
+}  // namespace cgx::adapter

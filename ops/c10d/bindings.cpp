@@ -7,29 +7,29 @@
 #include "ops/group/registry.h"
 #include "ops/group/work.h"
 
-namespace cgx::group {
+namespace cgx::adapter {
 namespace {
 
 using ProcessGroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 
-WorkPtr all_reduce_op(const at::Tensor& tensor, const ProcessGroupPtr& process_group, bool average,
-                      std::int64_t bits, const std::string& codec, std::optional<std::int64_t> block_size) {
+group::WorkPtr all_reduce_op(const at::Tensor& tensor, const ProcessGroupPtr& process_group, bool average,
+                             std::int64_t bits, const std::string& codec,
+                             std::optional<std::int64_t> block_size) {
   const codec::Settings settings =
-      with_torch_errors([&] { return codec::parse_settings(bits, codec, block_size); });
-  const std::shared_ptr<Group> group = group_of(*process_group);
-  if (settings.exact() && !Group::can_compress(tensor)) {
+      group::with_torch_errors([&] { return codec::parse_settings(bits, codec, block_size); });
+  const std::shared_ptr<group::Group> group = group_of(*process_group);
+  if (settings.exact() && !group::Group::can_compress(tensor)) {
     return group->all_reduce_exactly({tensor},
                                      {.reduceOp = average ? c10d::ReduceOp::AVG : c10d::ReduceOp::SUM});
   }
   const std::uint64_t seed = settings.exact() ? 0 : group->next_seed();
-  return group->all_reduce(tensor,
-                           {{{tensor.numel(), settings, 0}}, average, seed, group->config().wants_mpi()});
+  return group->all_reduce(tensor, {{{tensor.numel(), settings, 0}}, average, seed});
 }
 
 }  // namespace
 
-std::shared_ptr<Group> group_of(const c10d::ProcessGroup& process_group) {
-  std::shared_ptr<Group> group = registry::find(process_group.getGroupName());
+std::shared_ptr<group::Group> group_of(const c10d::ProcessGroup& process_group) {
+  std::shared_ptr<group::Group> group = group::registry::find(process_group.getGroupName());
   TORCH_CHECK_VALUE(group, "compression needs a process group with the cgx backend, but this one's is '",
                     process_group.getBackendName(),
                     "'. Create it with init_process_group(\"cgx\") or new_group(backend=\"cgx\")");
@@ -41,8 +41,8 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def(
       "_add_nccl(__torch__.torch.classes.c10d.ProcessGroup carrier, str name, int[] ranks, "
       "int timeout_ms) -> ()");  // the shim implements it
-  library.def("_keep_plain_calls_exact", registry::keep_plain_calls_exact);
-  library.def("_confirm_gpu_results", registry::confirm_gpu_results);
+  library.def("_keep_plain_calls_exact", group::registry::keep_plain_calls_exact);
+  library.def("_confirm_gpu_results", group::registry::confirm_gpu_results);
 }
 
-}  // namespace cgx::group
+}  // namespace cgx::adapter

@@ -6,9 +6,9 @@
 
 #include "ops/group/group.h"
 
-namespace cgx::group {
+namespace cgx::adapter {
 
 // Throws, with the fix, if `process_group` does not have the cgx backend.
-std::shared_ptr<Group> group_of(const c10d::ProcessGroup& process_group);
+std::shared_ptr<group::Group> group_of(const c10d::ProcessGroup& process_group);
 
-}  // namespace cgx::group
+}  // namespace cgx::adapter

@@ -78,7 +78,7 @@ class NewGroup final : public torch::CustomClassHolder {
     if (setting_.config.wants_mpi() && group->membership().is_default) group->start_mpi();
     registry::add(group);
     result->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM,
-                       c10::make_intrusive<Backend>(std::move(group), setting_.timeout));
+                       c10::make_intrusive<adapter::Backend>(std::move(group), setting_.timeout));
   }
 
  private:

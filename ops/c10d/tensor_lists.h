@@ -4,11 +4,13 @@
 
 #include <vector>
 
-#include "ops/group/engine.h"
+#include "ops/group/operation.h"
 
-namespace cgx::group {
+namespace cgx::adapter {
 
-using Tensors = std::vector<at::Tensor>;
+using group::Staging;
+using group::Tensors;
+using group::WorkPtr;
 using TensorLists = std::vector<Tensors>;
 
 inline Tensors joined(const TensorLists& lists) {
@@ -56,4 +58,4 @@ inline WorkPtr gather_each(c10d::Backend& nccl, const TensorLists& outputs, cons
   return nullptr;
 }
 
-}  // namespace cgx::group
+}  // namespace cgx::adapter

@@ -13,18 +13,23 @@ namespace {
 // done for it early: starting a segment.
 struct Step {
   void (Slot::*take)();
+  Halves half;
   int lag;
 };
-
-constexpr std::array<Step, 3> kFlatSteps = {{{&Slot::reduce, 0}, {&Slot::relay, 3}, {&Slot::finish, 3}}};
-constexpr std::array<Step, 4> kHierarchySteps = {
-    {{&Slot::scatter, 0}, {&Slot::reduce, 2}, {&Slot::relay, 4}, {&Slot::finish, 5}}};
+constexpr std::array<Step, 4> kFlatSteps = {{{&Slot::reduce, kReduceScatter, 0},
+                                             {&Slot::share, kAllGather, 0},
+                                             {&Slot::relay, kAllGather, 3},
+                                             {&Slot::finish, kAllGather, 3}}};
+constexpr std::array<Step, 5> kHierarchySteps = {{{&Slot::scatter, kReduceScatter, 0},
+                                                  {&Slot::reduce, kReduceScatter, 2},
+                                                  {&Slot::share, kAllGather, 2},
+                                                  {&Slot::relay, kAllGather, 4},
+                                                  {&Slot::finish, kAllGather, 5}}};
 
 // One slot rests between segments, so that its messages have left by the time it is needed.
-constexpr int kInFlight = Pipeline::kSlots - 1;
-
+constexpr int kInFlight = Schedule::kSlots - 1;
 static_assert(kHierarchySteps.back().lag < kInFlight);
-static_assert(Pipeline::kSlots * Slot::kChannels <= transport::Transport::kChannels);
+static_assert(Schedule::kSlots * Slot::kChannels <= transport::Transport::kChannels);
 
 bool overlap(const Reduction& first, const Reduction& second) {
   const std::less<> before;
@@ -34,62 +39,44 @@ bool overlap(const Reduction& first, const Reduction& second) {
 
 }  // namespace
 
-Pipeline::Pipeline(Topology topology, const Links& links, const SegmentLimits& limits, std::byte* outbox)
-    : topology_(std::move(topology)), limits_(limits) {
+Pipeline::Pipeline(Topology topology, const Links& links, const Schedule& schedule, std::byte* outbox)
+    : topology_(std::move(topology)), schedule_(schedule) {
+  const std::size_t bytes_each = schedule.outbox_bytes(topology_);
   if (outbox == nullptr) {
-    own_outbox_ = links.device->allocate(outbox_bytes(topology_, limits));
+    own_outbox_ = links.device->allocate(Schedule::kSlots * bytes_each);
     outbox = own_outbox_.get();
   }
-  slots_.reserve(kSlots);
-  for (int number = 0; number < kSlots; ++number) {
-    slots_.emplace_back(topology_, links, limits, number,
-                        outbox + number * Slot::outbox_bytes(topology_, limits));
+  slots_.reserve(Schedule::kSlots);
+  for (int number = 0; number < Schedule::kSlots; ++number) {
+    slots_.emplace_back(topology_, links, schedule_, number, outbox + number * bytes_each);
   }
 }
 
-std::size_t Pipeline::outbox_bytes(const Topology& topology, const SegmentLimits& limits) {
-  return kSlots * Slot::outbox_bytes(topology, limits);
-}
-
-SegmentLimits Pipeline::fit(const Topology& topology, SegmentLimits wanted, std::int64_t scratch_bytes) {
-  constexpr SegmentLimits kOneBlock = {4 * kMaxBlockSize, kMaxBlockSize + 64};
-  // Beside its outbox, a slot has an inbox for about one segment in each form that it receives.
-  const std::int64_t inbox = wanted.packed_bytes + (topology.is_flat() ? 0 : wanted.raw_bytes);
-  const std::size_t needed = outbox_bytes(topology, wanted) + kSlots * (inbox + inbox / 4);
-  const double scale = std::min(1.0, static_cast<double>(scratch_bytes) / static_cast<double>(needed));
-  const auto scaled = [scale](std::int64_t bytes) {
-    return static_cast<std::int64_t>(scale * static_cast<double>(bytes));
-  };
-  // Only neighbours exchange raw values. Without any, the raw size costs no memory.
-  return {std::max(topology.is_flat() ? wanted.raw_bytes : scaled(wanted.raw_bytes), kOneBlock.raw_bytes),
-          std::max(scaled(wanted.packed_bytes), kOneBlock.packed_bytes)};
+Segmenter Pipeline::segments_of(const Reduction& reduction) const {
+  return {reduction, schedule_.limits, topology_.shard_count()};
 }
 
 void Pipeline::run(const Reduction& reduction, const Upcoming& upcoming) {
-  if (segmenter_.reduction() != &reduction) segmenter_ = Segmenter(reduction, limits_);
+  if (segmenter_.reduction() != &reduction) segmenter_ = segments_of(reduction);
   const std::int64_t first = finished_;
-  const std::int64_t end = first + count_segments(reduction);
+  std::int64_t end = first;
+  for (Segmenter counter = segments_of(reduction); !counter.done(); counter.next(slices_)) ++end;
   const auto steps = topology_.is_flat() ? std::span<const Step>(kFlatSteps) : kHierarchySteps;
 
   for (std::int64_t tick = first; finished_ < end; ++tick) {
     start_segments(reduction, upcoming);
     for (const Step& step : steps) {
       const std::int64_t segment = tick - step.lag;
-      if (segment >= first && segment < end) (slot(segment).*step.take)();
+      if (segment >= first && segment < end && slot(segment).takes(step.half)) (slot(segment).*step.take)();
     }
     finished_ = std::max(first, tick - steps.back().lag + 1);
   }
+
   // The caller may exit as soon as this returns.
-  for (std::int64_t segment = std::max(first, started_ - kSlots); segment < end; ++segment) {
+  for (std::int64_t segment = std::max(first, started_ - std::ssize(slots_)); segment < end; ++segment) {
     slot(segment).flush();
   }
   if (segmenter_.reduction() == &reduction) segmenter_ = {};
-}
-
-std::int64_t Pipeline::count_segments(const Reduction& reduction) {
-  std::int64_t count = 0;
-  for (Segmenter segmenter(reduction, limits_); !segmenter.done(); segmenter.next(slices_)) ++count;
-  return count;
 }
 
 void Pipeline::start_segments(const Reduction& running, const Upcoming& upcoming) {
@@ -97,7 +84,7 @@ void Pipeline::start_segments(const Reduction& running, const Upcoming& upcoming
   for (; started_ < finished_ + kInFlight; ++started_) {
     if (segmenter_.done() && segmenter_.reduction() == &running && upcoming) {
       const Reduction* next = upcoming();
-      if (next != nullptr && !overlap(running, *next)) segmenter_ = Segmenter(*next, limits_);
+      if (next != nullptr && !overlap(running, *next)) segmenter_ = segments_of(*next);
     }
     if (segmenter_.done()) break;
     segmenter_.next(slices_);
@@ -106,6 +93,7 @@ void Pipeline::start_segments(const Reduction& running, const Upcoming& upcoming
   }
   // All receives are posted first: Gloo's notice of one would otherwise queue behind our own data.
   for (std::int64_t segment = first; segment < started_; ++segment) {
+    if (!slot(segment).takes(kReduceScatter)) continue;
     slot(segment).offer();
     if (topology_.is_flat()) slot(segment).scatter();
   }

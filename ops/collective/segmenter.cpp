@@ -17,8 +17,8 @@ BlockRange Slice::within(const BlockRange& shard) const {
   return {start_of(index), start_of(index + 1)};
 }
 
-Segmenter::Segmenter(const Reduction& reduction, const SegmentLimits& limits)
-    : reduction_(&reduction), limits_(limits) {
+Segmenter::Segmenter(const Reduction& reduction, const SegmentLimits& limits, int shards)
+    : reduction_(&reduction), limits_(limits), shards_(shards) {
   enter_parameter();
 }
 
@@ -30,19 +30,23 @@ void Segmenter::enter_parameter() {
   const auto raw = static_cast<std::int64_t>(values * codec::size_of(reduction_->dtype));
   const auto packed =
       static_cast<std::int64_t>(codec::packed_size(parameter.settings, reduction_->dtype, values));
-  const std::int64_t most = std::min(limits_.raw_bytes / raw, limits_.packed_bytes / packed);
+  const SegmentLimits spare = {shards_ * (raw + kAlignment), shards_ * (packed + kAlignment)};
+  const auto fitting = [&](const SegmentLimits& taken) {
+    return std::min((limits_.raw_bytes - taken.raw_bytes) / raw,
+                    (limits_.packed_bytes - taken.packed_bytes) / packed);
+  };
+  const std::int64_t most = std::max(fitting(spare), std::min(fitting({}), shards_));
   if (most == 0) throw std::logic_error("a block does not fit in a segment");
-
   slice_ = {&parameter, slice_.tensor_offset, 0, (parameter.blocks() + most - 1) / most};
   const std::int64_t blocks = (parameter.blocks() + slice_.count - 1) / slice_.count;
-  slice_size_ = {blocks * raw, blocks * packed};
+  slice_size_ = {blocks * raw + spare.raw_bytes, blocks * packed + spare.packed_bytes};
 }
 
 void Segmenter::next(std::vector<Slice>& slices) {
   slices.clear();
   SegmentLimits room = limits_;
-  while (!done() && slice_size_.raw_bytes <= room.raw_bytes &&
-         slice_size_.packed_bytes <= room.packed_bytes) {
+  while (!done() && (slices.empty() || (slice_size_.raw_bytes <= room.raw_bytes &&
+                                        slice_size_.packed_bytes <= room.packed_bytes))) {
     slices.push_back(slice_);
     room.raw_bytes -= slice_size_.raw_bytes;
     room.packed_bytes -= slice_size_.packed_bytes;

@@ -9,6 +9,12 @@
 
 namespace cgx::collective {
 
+// Buffers, and the places of messages in them, start on a cache line.
+inline constexpr std::int64_t kAlignment = 64;
+constexpr std::size_t aligned(std::size_t bytes) {
+  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+}
+
 // The most that a segment may hold. One block must fit.
 struct SegmentLimits {
   std::int64_t raw_bytes = 0;
@@ -28,10 +34,14 @@ struct Slice {
 };
 
 // Cuts a reduction into segments: large parameters are sliced and small ones travel together.
+//
+// Shards hold whole blocks, so some are fuller than others, and the owner of a full one receives it from
+// every host. Each slice therefore counts with one more block for every shard, which makes the limits bound
+// the receivers' buffers too. That fails only if the limits are too small for two blocks a shard.
 class Segmenter {
  public:
   Segmenter() = default;
-  Segmenter(const Reduction& reduction, const SegmentLimits& limits);
+  Segmenter(const Reduction& reduction, const SegmentLimits& limits, int shards);
 
   const Reduction* reduction() const { return reduction_; }
   bool done() const { return reduction_ == nullptr || position_ == reduction_->parameters.size(); }
@@ -44,6 +54,7 @@ class Segmenter {
 
   const Reduction* reduction_ = nullptr;
   SegmentLimits limits_;
+  std::int64_t shards_ = 0;
   std::size_t position_ = 0;
   Slice slice_;               // the next one
   SegmentLimits slice_size_;  // at most

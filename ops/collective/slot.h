@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ops/collective/device.h"
-#include "ops/collective/layout.h"
+#include "ops/collective/plan.h"
 #include "ops/transport/transport.h"
 
 namespace cgx::collective {
@@ -15,37 +15,40 @@ struct Links {
   Device* device = nullptr;
   transport::Transport* within_host = nullptr;
   transport::Transport* between_hosts = nullptr;  // may lend memory only in a flat topology
-  bool compress_within_host = false;
 };
 
-// Takes one segment at a time through the all-reduce. The steps, in the words of Topology:
-//
-//   open     posts every receive.
-//   offer    gives each neighbour our values for its part.
-//   scatter  sums the host's values for each shard that we handle for another host, packs the sum and sends
-//            it to the partner that owns the shard.
-//   reduce   sums, for the shards that we own, our host's values and the other hosts' packed sums; packs the
-//            total and sends it back to the partners.
-//   relay    passes the totals of our whole part on to the neighbours.
-//   finish   takes the neighbours' totals.
-//
-// Every rank, the owner too, decodes the same packed totals, so all end with the same bits. Between hosts a
-// value is quantized twice, at any world size. Each step from `scatter` on first waits for the step before
-// it on other ranks; with no neighbours, `scatter` and `finish` have nobody to wait for.
+// How a pipeline runs. It must be the same on all ranks.
+struct Schedule {
+  static constexpr int kSlots = 8;
+
+  SegmentLimits limits;
+  codec::Form offer_form = codec::Form::kRaw;  // packed, to compress within a host too
+
+  // A slot's scratch memory: all that it sends from, and all that it receives into.
+  std::size_t outbox_bytes(const Topology& topology) const;
+  std::size_t inbox_bytes(const Topology& topology) const;
+  std::size_t offer_bytes(const Topology& topology) const;
+  // Lowers the limits until all slots fit in `scratch_bytes`, but never below one block.
+  void fit(const Topology& topology, std::int64_t scratch_bytes);
+};
+
+// Takes one segment at a time through its Plan. Each step ends by starting an exchange, and the next begins
+// by waiting for it. reduce_scatter.cpp and all_gather.cpp have the steps.
 class Slot {
  public:
   static constexpr int kChannels = 4;
 
-  // Everything that is sent comes from `outbox`.
-  Slot(const Topology& topology, const Links& links, const SegmentLimits& limits, int number,
-       std::byte* outbox);
+  Slot(const Topology& topology, const Links& links, const Schedule& schedule, int number, std::byte* outbox);
 
-  static std::size_t outbox_bytes(const Topology& topology, const SegmentLimits& limits);
-
+  // Plans the segment, and posts every receive.
   void open(const Reduction& reduction, std::span<const Slice> slices);
+  bool takes(Halves half) const { return (reduction_->halves & half) != 0; }
+
   void offer();
   void scatter();
   void reduce();
+
+  void share();
   void relay();
   void finish();
 
@@ -53,49 +56,60 @@ class Slot {
   void flush();
 
  private:
-  // The messages of one channel, with the shards that each incoming one holds.
-  struct Exchange {
-    std::unique_ptr<transport::Channel> channel;
-    std::vector<transport::Message> messages;
-    std::vector<ShardRange> expected;
+  using Messages = std::span<const transport::Message>;
 
-    void add(int peer, std::byte* data, std::size_t size);
-    void add_incoming(int peer, std::byte* data, std::size_t size, const ShardRange& shards);
-    void expect();
+  // One of the plan's exchanges, with a channel to carry it.
+  class Port {
+   public:
+    Port(transport::Transport& transport, int number) : channel_(transport.open(number)) {}
+
+    void open(const Plan::Exchange& exchange, std::byte* from, std::byte* into);
     void send();
-  };
-  enum class Stage : std::uint8_t { kOffer, kScatter, kTotal };
+    transport::Channel* operator->() const { return channel_.get(); }
 
-  void expect_contributions();
-  void expect_totals();
+   private:
+    Messages place(std::span<const Plan::Entry> entries, std::byte* buffer);
+
+    std::unique_ptr<transport::Channel> channel_;
+    const Plan::Exchange* exchange_ = nullptr;
+    std::byte* from_ = nullptr;
+    std::vector<transport::Message> messages_;
+  };
+
+  enum class Stage : std::uint8_t { kOffer, kHostSum, kTotal };
+
   void add_host_sources();
-  void decode_totals(std::span<const transport::Message> messages, std::span<const ShardRange> shards);
-  void decode(const ShardRange& shards, const std::byte* packed);
-  void combine(const ShardRange& shards, float divisor, const codec::Destination& destination);
+  void decode(Messages messages, const Plan::Exchange& exchange, const ShardRange& shards,
+              const ShardRange& except);
+  void decode(const ShardRange& shards, const ShardRange& except, const std::byte* packed);
+  // Combines `sources_` over `shards`, less a range that lies within them, in one call of the device.
+  void combine(const ShardRange& shards, const ShardRange& except, float divisor,
+               const codec::Destination& destination);
+  codec::Source own_values() const { return {.form = codec::Form::kTensor, .data = reduction_->data}; }
+  codec::Destination tensor() const { return {.form = codec::Form::kTensor, .data = reduction_->data}; }
+  codec::Destination totals() const { return {codec::Form::kPacked, totals_, 0, seed(Stage::kTotal, 0)}; }
   std::uint64_t seed(Stage stage, int sender) const;
-  std::size_t packed_size(const ShardRange& shards) const;
-  std::byte* packed_in(std::byte* buffer, const ShardRange& shards) const;
 
   const Topology& topology_;
+  const Schedule& schedule_;
   Device& device_;
-  const codec::Form offer_form_;
-
-  std::byte* const totals_;
+  std::byte* const totals_;  // these three make up the outbox
   std::byte* const host_sums_;
   std::byte* const offers_;
+  std::size_t inbox_bytes_;
   std::shared_ptr<std::byte[]> inbox_;
-  std::size_t inbox_bytes_ = 0;
 
   // After the buffers, so that a failed exchange ends before its memory goes.
-  Exchange offered_;
-  Exchange scattered_;
-  Exchange reduced_;
-  Exchange relayed_;
+  Port offer_port_;
+  Port host_sum_port_;
+  Port total_port_;
+  Port relay_port_;
 
   const Reduction* reduction_ = nullptr;  // until flushed
-  Layout layout_;
-  std::span<const transport::Message> neighbours_values_;
+  Plan plan_;
+  Messages neighbours_values_;
   std::vector<codec::Source> sources_;
+  std::vector<codec::Piece> pieces_;
 };
 
 }  // namespace cgx::collective

@@ -9,19 +9,20 @@ namespace cgx::collective {
 
 Topology::Topology(std::vector<std::vector<int>> hosts, int rank) : hosts_(std::move(hosts)), rank_(rank) {
   while (std::ranges::count(hosts_.at(host_), rank) == 0) ++host_;
+  member_ = static_cast<int>(std::ranges::find(hosts_[host_], rank) - hosts_[host_].begin());
   list_shards();
-  const auto member = static_cast<int>(std::ranges::find(hosts_[host_], rank) - hosts_[host_].begin());
-  const ShardRange part = neighbours_[member].part;
-  const int per_host = (part.end - part.begin) / host_count();
-  delegated_ = {part.begin, part.end - per_host};
-  owned_ = {part.end - per_host, part.end};
-  find_partners(member);
+  owned_ = find(host_, stretch_of(host_, member_));
+  find_partners();
 }
 
 Topology Topology::flat(int size, int rank) {
   std::vector<std::vector<int>> hosts(size);
   for (int each = 0; each < size; ++each) hosts[each] = {each};
   return {std::move(hosts), rank};
+}
+
+int Topology::smallest_host() const {
+  return static_cast<int>(std::ranges::min(hosts_, {}, &std::vector<int>::size).size());
 }
 
 Topology::Stretch Topology::stretch_of(int host, int member) const {
@@ -36,28 +37,26 @@ void Topology::list_shards() {
   for (int member = 0; member < size_of_host(host_); ++member) {
     const Stretch stretch = stretch_of(host_, member);
     const int begin = shard_count();
-    for (int step = 1; step <= host_count(); ++step) {
-      const std::uint64_t share = kShare * ((host_ + step) % host_count());
+    for (std::uint64_t share = 0; share < kShare * host_count(); share += kShare) {
       for (auto cut = cuts.find(stretch.begin); *cut < stretch.end; ++cut) {
         shards_.push_back({share + *cut, share + *std::next(cut)});
       }
     }
-    neighbours_.push_back({hosts_[host_][member], {begin, shard_count()}});
+    neighbours_.push_back({hosts_[host_][member], member, {begin, shard_count()}});
   }
 }
 
 // The shards of this rank's part that make up `stretch` of that host's share.
 ShardRange Topology::find(int host, const Stretch& stretch) const {
-  const int per_host = owned_.end - owned_.begin;
-  int begin = delegated_.begin + (host - host_ - 1 + host_count()) % host_count() * per_host;
+  int begin = part().begin + host * (part().end - part().begin) / host_count();
   while (shards_[begin].begin != kShare * host + stretch.begin) ++begin;
   int last = begin;
   while (shards_[last].end != kShare * host + stretch.end) ++last;
   return {begin, last + 1};
 }
 
-void Topology::find_partners(int member) {
-  const Stretch mine = stretch_of(host_, member);
+void Topology::find_partners() {
+  const Stretch mine = stretch_of(host_, member_);
   for (int host = 0; host < host_count(); ++host) {
     if (host == host_) continue;
     for (int other = 0; other < size_of_host(host); ++other) {

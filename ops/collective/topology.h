@@ -25,13 +25,14 @@ struct BlockRange {
 // each rank handles an equal part of every share. Hosts of different sizes cut the shares at different
 // places; a shard is what lies between two neighbouring cuts, so one rank of each host handles all of it.
 //
-// Buffers order the shards by the rank of this host that handles them, then by owning host with this one
-// last. That makes every message one run of bytes.
+// Buffers order the shards by the rank of this host that handles them, and then by owning host. That makes
+// every message one run of bytes.
 class Topology {
  public:
   // A rank of this host, and all that it handles.
   struct Neighbour {
     int rank = 0;
+    int member = 0;  // its number on this host
     ShardRange part;
   };
 
@@ -53,16 +54,16 @@ class Topology {
   int host() const { return host_; }
   int host_count() const { return static_cast<int>(hosts_.size()); }
   int size_of_host(int host) const { return static_cast<int>(hosts_[host].size()); }
+  int smallest_host() const;
   int shard_count() const { return static_cast<int>(shards_.size()); }
   bool is_flat() const { return shard_count() == host_count(); }
 
   std::span<const Neighbour> neighbours() const { return neighbours_; }  // this rank included
   std::span<const Partner> partners() const { return partners_; }        // in order of host
 
-  // What this rank handles: the shards that other hosts own, and then those that it owns.
-  ShardRange part() const { return {delegated_.begin, owned_.end}; }
-  ShardRange delegated() const { return delegated_; }
-  ShardRange owned() const { return owned_; }
+  ShardRange all() const { return {0, shard_count()}; }
+  ShardRange part() const { return neighbours_[member_].part; }  // what this rank handles
+  ShardRange owned() const { return owned_; }                    // of that, what this host owns
 
   BlockRange blocks_of(const Parameter& parameter, int shard) const;
 
@@ -77,15 +78,15 @@ class Topology {
   Stretch stretch_of(int host, int member) const;
   ShardRange find(int host, const Stretch& stretch) const;
   void list_shards();
-  void find_partners(int member);
+  void find_partners();
 
   std::vector<std::vector<int>> hosts_;
   int rank_;
   int host_ = 0;
+  int member_ = 0;
   std::vector<Stretch> shards_;
   std::vector<Neighbour> neighbours_;
   std::vector<Partner> partners_;
-  ShardRange delegated_;
   ShardRange owned_;
 };
 

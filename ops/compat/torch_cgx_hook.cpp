@@ -9,8 +9,12 @@
 #include "ops/compat/torch_cgx_mode.h"
 #include "ops/group/work.h"
 
-namespace cgx::group {
+namespace cgx::compat {
 namespace {
+
+using group::CompressionVariables;
+using group::Group;
+using group::with_torch_errors;
 
 constexpr std::int64_t kHookBlockSize = 1024;
 
@@ -99,15 +103,15 @@ class TorchCgxHook final : public torch::CustomClassHolder {
     defaults_.check();
   }
 
-  WorkPtr reduce(c10::intrusive_ptr<c10d::ProcessGroup> process_group, const at::Tensor& buffer,
-                 const std::vector<at::Tensor>& layers, std::int64_t bucket_index, bool is_last) {
-    const std::shared_ptr<Group> group = group_of(*process_group);
+  group::WorkPtr reduce(c10::intrusive_ptr<c10d::ProcessGroup> process_group, const at::Tensor& buffer,
+                        const std::vector<at::Tensor>& layers, std::int64_t bucket_index, bool is_last) {
+    const std::shared_ptr<Group> group = adapter::group_of(*process_group);
     const CompressionVariables variables = with_torch_errors(CompressionVariables::read);
-    Compression compression{.parameters = {}, .average = true, .over_mpi = group->config().wants_mpi()};
+    group::Compression compression{.parameters = {}, .average = true};
     for (std::int64_t i = 0; i < std::ssize(layers); ++i) {
       const codec::Settings settings = settings_for(layers[i], {bucket_index, i}, variables);
-      add_torch_cgx_parameter({layers[i].numel(), settings, static_cast<std::uint64_t>(i)}, variables,
-                              compression.parameters);
+      add_parameter({layers[i].numel(), settings, static_cast<std::uint64_t>(i)}, variables,
+                    compression.parameters);
     }
     if (is_last && steps_++ >= kStepsUntilBucketsSettle) LayerTable::instance().warn_of_unused();
 
@@ -147,4 +151,4 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def("_set_torch_cgx_layer", set_torch_cgx_layer);
 }
 
-}  // namespace cgx::group
+}  // namespace cgx::compat

@@ -16,6 +16,7 @@ namespace cgx::control {
 struct Call {
   std::string text;               // as in "all_reduce(SUM, float32[1000])"
   std::uint64_t fingerprint = 0;  // of what is too long for the text
+  std::uint64_t signature = 0;    // of all that the text shows
   // In an all-to-all, the values for each rank and from each rank.
   std::vector<std::int64_t> sent{};
   std::vector<std::int64_t> expected{};

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
+#include <list>
+#include <mutex>
 #include <vector>
 
-#include "ops/group/engine.h"
+#include "ops/group/operation.h"
 
 namespace cgx::group {
 
@@ -13,24 +14,47 @@ class BatchWork final : public c10d::Work {
  public:
   explicit BatchWork(int rank) : Work(rank, c10d::OpType::COALESCED) {}
 
-  void start(std::vector<WorkPtr> parts) {
-    parts_ = std::move(parts);
-    started_ = true;
+  // After an exception torch never ends a batch, and all later calls join it. So finished ones are let go.
+  void add(WorkPtr part) {
+    std::list<WorkPtr> finished;  // destroyed after the lock is released, as that can need the GIL
+    const std::scoped_lock lock(mutex_);
+    for (auto each = parts_.begin(); each != parts_.end();) {
+      const auto next = std::next(each);
+      if ((*each)->isCompleted()) finished.splice(finished.end(), parts_, each);
+      each = next;
+    }
+    for (const WorkPtr& work : finished) exception_ = exception_ ? exception_ : work->exception();
+    parts_.push_back(std::move(part));
+  }
+
+  // A GPU's sends and receives start together, at the end.
+  void defer(Operation transfer) {
+    const std::scoped_lock lock(mutex_);
+    transfers_.push_back(std::move(transfer));
+  }
+
+  void end(const std::function<std::vector<WorkPtr>(const std::vector<Operation>&)>& start_transfers) {
+    if (!transfers_.empty()) {
+      for (WorkPtr& work : start_transfers(std::exchange(transfers_, {}))) parts_.push_back(std::move(work));
+    }
+    ended_ = true;
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    TORCH_CHECK(started_, "these calls have not started; wait for them after the end of their batch");
+    TORCH_CHECK(ended_, "these calls have not started; wait for them after the end of their batch");
+    if (exception_) std::rethrow_exception(exception_);
     for (const WorkPtr& part : parts_) part->wait(timeout);
     return true;
   }
 
   bool isCompleted() override {
-    return started_ && std::ranges::all_of(parts_, [](const WorkPtr& part) { return part->isCompleted(); });
+    return ended_ && std::ranges::all_of(parts_, [](const WorkPtr& part) { return part->isCompleted(); });
   }
 
  private:
-  std::vector<WorkPtr> parts_;
-  std::atomic<bool> started_ = false;
+  std::list<WorkPtr> parts_;
+  std::vector<Operation> transfers_;
+  std::atomic<bool> ended_ = false;
 };
 
 }  // namespace cgx::group

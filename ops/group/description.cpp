@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/hash.h"
 #include "ops/codec/combine.h"
 
 namespace cgx::group {
@@ -10,52 +11,73 @@ namespace {
 
 constexpr std::size_t kMostDescribed = 4;
 
+template <typename... Fields>
+std::uint64_t signature_of(std::uint64_t signature, Fields... fields) {
+  ((signature = codec::mix(signature, static_cast<std::uint64_t>(fields))), ...);
+  return signature;
+}
+
+Argument listed(const std::vector<Argument>& arguments, std::size_t most) {
+  Argument list;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (i < most) list.text += (i > 0 ? ", " : "") + arguments[i].text;
+    list.signature = signature_of(list.signature, arguments[i].signature);
+  }
+  if (arguments.size() > most) {
+    list.text += " and " + std::to_string(arguments.size() - most) + " more with checksum " +
+                 std::to_string(list.signature >> 32);
+  }
+  return list;
+}
+
 }  // namespace
 
-std::string describe_type(const at::Tensor& tensor) {
-  const std::string device = tensor.is_cpu() ? "" : c10::DeviceTypeName(tensor.device().type(), true) + " ";
-  return device + (tensor.is_sparse() ? "sparse " : "") +
-         std::string(c10::getDtypeNames(tensor.scalar_type()).first);
+Argument describe_type(const at::Tensor& tensor) {
+  const c10::DeviceType device = tensor.device().type();
+  return {(tensor.is_cpu() ? "" : c10::DeviceTypeName(device, true) + " ") +
+              (tensor.is_sparse() ? "sparse " : "") +
+              std::string(c10::getDtypeNames(tensor.scalar_type()).first),
+          signature_of(0, device, tensor.is_sparse(), tensor.scalar_type())};
 }
 
-std::string describe(const at::Tensor& tensor) {
-  return describe_type(tensor) + "[" + std::to_string(tensor.numel()) + "]";
+Argument describe(const at::Tensor& tensor) {
+  const Argument type = describe_type(tensor);
+  return {type.text + "[" + std::to_string(tensor.numel()) + "]",
+          signature_of(type.signature, tensor.numel())};
 }
 
-std::string describe(const std::vector<at::Tensor>& tensors) {
-  std::string text;
-  std::uint64_t checksum = 0;
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (i < kMostDescribed) text += (i > 0 ? ", " : "") + describe(tensors[i]);
-    checksum =
-        codec::mix(codec::mix(checksum, tensors[i].numel()), static_cast<int>(tensors[i].scalar_type()));
-  }
-  if (tensors.size() <= kMostDescribed) return text;
-  return text + " and " + std::to_string(tensors.size() - kMostDescribed) + " more with checksum " +
-         std::to_string(checksum >> 32);
+Argument describe(const std::vector<at::Tensor>& tensors) {
+  if (tensors.size() == 1) return describe(tensors[0]);
+  return listed(c10::fmap(tensors, [](const at::Tensor& tensor) { return describe(tensor); }),
+                kMostDescribed);
 }
 
-std::string describe(const c10d::ReduceOp& op) {
+Argument describe(const c10d::ReduceOp& op) {
   static constexpr std::array kNames = {"SUM",  "AVG", "PRODUCT", "MIN",       "MAX",
                                         "BAND", "BOR", "BXOR",    "PREMUL_SUM"};
-  return op.op_ < kNames.size() ? kNames[op.op_] : "op " + std::to_string(op.op_);
+  return {op.op_ < kNames.size() ? kNames[op.op_] : "op " + std::to_string(op.op_), op.op_};
 }
 
-control::Call describe(const at::Tensor& tensor, const collective::Reduction& reduction, bool over_mpi) {
+control::Call describe_call(std::string_view name, const std::vector<Argument>& arguments) {
+  const Argument list = listed(arguments, arguments.size());
+  return {.text = std::string(name) + "(" + list.text + ")",
+          .signature = signature_of(hash_of(name), list.signature)};
+}
+
+control::Call describe_call(const at::Tensor& tensor, const collective::Reduction& reduction, bool over_mpi) {
+  const c10d::ReduceOp op = reduction.divisor == 1 ? c10d::ReduceOp::SUM : c10d::ReduceOp::AVG;
+  std::vector<Argument> arguments = {describe(op), describe(tensor)};
   std::uint64_t fingerprint = reduction.seed;
-  std::vector<codec::Settings> distinct;
   for (const auto& [numel, settings, key] : reduction.parameters) {
-    for (const std::int64_t field :
-         {numel, std::int64_t{settings.bits}, std::int64_t{settings.block_size},
-          static_cast<std::int64_t>(settings.codec), static_cast<std::int64_t>(key)}) {
-      fingerprint = codec::mix(fingerprint, field);
-    }
-    if (!settings.exact() && std::ranges::count(distinct, settings) == 0) distinct.push_back(settings);
+    const std::uint64_t signature = signature_of(0, settings.codec, settings.bits, settings.block_size);
+    fingerprint = signature_of(fingerprint, numel, signature, key);
+    if (settings.exact() || std::ranges::count(arguments, signature, &Argument::signature) > 0) continue;
+    arguments.push_back({codec::describe(settings), signature});
   }
-  std::string text =
-      std::string("all_reduce(") + (reduction.divisor == 1 ? "SUM, " : "AVG, ") + describe(tensor);
-  for (const codec::Settings& settings : distinct) text += ", " + codec::describe(settings);
-  return {text + (over_mpi ? ", over MPI)" : ")"), fingerprint};
+  if (over_mpi) arguments.push_back({"over MPI"});
+  control::Call call = describe_call("all_reduce", arguments);
+  call.fingerprint = fingerprint;
+  return call;
 }
 
 }  // namespace cgx::group

@@ -2,9 +2,12 @@
 
 #include <ATen/MemoryOverlap.h>
 
+#include <algorithm>
+
 #include "ops/codec/combine.h"
 #include "ops/group/description.h"
 #include "ops/group/gpu/gpu_engine.h"
+#include "ops/group/gpu/kernel.h"
 #include "ops/group/host_engine.h"
 #include "ops/group/work.h"
 #include "ops/transport/mpi/mpi.h"
@@ -23,33 +26,35 @@ std::optional<codec::Dtype> codec_dtype(const at::Tensor& tensor) {
 }
 
 at::Device device_of(const Operation& operation) {
-  const std::vector<at::Tensor>& tensors = operation.inputs.empty() ? operation.outputs : operation.inputs;
+  const Tensors& tensors = operation.inputs.empty() ? operation.outputs : operation.inputs;
   return tensors.empty() ? at::Device(at::kCPU) : tensors[0].device();
+}
+
+Traffic::Class class_of(const Operation& operation) {
+  const ReduceOp::RedOpType op = operation.op.value_or(ReduceOp()).op_;
+  const bool is_bitwise = op == ReduceOp::BAND || op == ReduceOp::BOR || op == ReduceOp::BXOR;
+  return is_bitwise || std::ranges::any_of(operation.tensors(), &at::Tensor::is_sparse)
+             ? Traffic::Class::kBeyondNccl
+             : Traffic::Class::kOther;
 }
 
 }  // namespace
 
 Group::Group(control::Connections connections, const Setting& setting, c10::intrusive_ptr<c10d::Store> store,
              c10::intrusive_ptr<c10d::Backend> gloo, std::shared_ptr<control::Process> process)
-    : setting_(setting),
-      monitor_(std::make_shared<control::Monitor>(
-          std::move(connections.membership), std::move(connections.sockets), std::move(process),
-          control::Monitor::Options{setting.config.check_agreement, setting.config.liveness_timeout})),
+    : context_{setting.config, setting.world_size, connections.nonce,
+               std::make_shared<control::Monitor>(
+                   std::move(connections.membership), std::move(connections.sockets), std::move(process),
+                   control::Monitor::Options{setting.config.check_agreement,
+                                             setting.config.liveness_timeout})},
       one_host_(membership().hosts().size() == 1),
       timeout_(setting.timeout),
-      host_engine_(std::make_shared<HostEngine>(
-          monitor_, gloo, HostPipelines::Setting{setting.config, setting.world_size, connections.nonce})),
-      gpu_context_(std::make_unique<GpuContext>(GpuContext{setting.config, setting.world_size,
-                                                           connections.nonce, std::move(store),
-                                                           std::move(gloo), monitor_, host_engine_})) {
-  monitor_->start([this, host = host_engine_.get()] {
+      store_(std::move(store)),
+      host_engine_(std::make_shared<HostEngine>(context_, std::move(gloo))) {
+  context_.monitor->start([this, host = host_engine_.get()] {
     host->abort();
     if (const std::shared_ptr<GpuEngine> gpu = gpu_engine_if_any()) gpu->abort();
   });
-}
-
-Group::~Group() {
-  shut_down();
 }
 
 void Group::shut_down() {
@@ -57,18 +62,18 @@ void Group::shut_down() {
     host_engine_->finish();
     const std::shared_ptr<GpuEngine> gpu = gpu_engine_if_any();
     if (gpu) gpu->finish();
-    monitor_->leave();
+    context_.monitor->leave();
     if (gpu) gpu->close();
     std::unique_lock lock(mutex_);
-    const std::tuple last_references(std::move(host_engine_), std::move(gpu_context_),
-                                     std::move(gpu_engine_));
+    const std::tuple last_references(std::move(store_), std::move(host_engine_), std::move(gpu_engine_),
+                                     std::move(batch_));
     lock.unlock();
   });
 }
 
 std::shared_ptr<HostEngine> Group::host_engine(const std::string& call) const {
   const std::scoped_lock lock(mutex_);
-  if (!host_engine_) monitor_->throw_if_broken(call);
+  if (!host_engine_) context_.monitor->throw_if_broken(call);
   return host_engine_;
 }
 
@@ -76,8 +81,8 @@ std::shared_ptr<GpuEngine> Group::gpu_engine(const at::Device& device, const std
   TORCH_CHECK_VALUE(is_gpu(device.type()), "cgx takes CPU and CUDA tensors, but ", call, " has one on ",
                     device);
   const std::scoped_lock lock(mutex_);
-  if (!host_engine_) monitor_->throw_if_broken(call);
-  if (!gpu_engine_) gpu_engine_ = std::make_shared<GpuEngine>(*gpu_context_, device);
+  if (!host_engine_) context_.monitor->throw_if_broken(call);
+  if (!gpu_engine_) gpu_engine_ = std::make_shared<GpuEngine>(context_, store_, host_engine_, device);
   return gpu_engine_;
 }
 
@@ -86,91 +91,55 @@ std::shared_ptr<GpuEngine> Group::gpu_engine_if_any() const {
   return gpu_engine_;
 }
 
-std::shared_ptr<Engine> Group::engine_for(const at::Device& device, const std::string& call) {
-  if (device.is_cpu()) return host_engine(call);
-  return gpu_engine(device, call);
+Route Group::route_for(Traffic::Class what, const at::Device& device, bool asks_for_mpi) {
+  return choose_route({what, !device.is_cpu(), asks_for_mpi}, context_.config, {one_host_});
 }
 
-std::chrono::milliseconds Group::or_default(std::chrono::milliseconds timeout) const {
-  return timeout == c10d::kUnsetTimeout ? timeout_.load() : timeout;
+WorkPtr Group::dispatch(Operation operation) {
+  return with_torch_errors([&] {
+    if (operation.timeout == c10d::kUnsetTimeout) operation.timeout = timeout_;
+    std::shared_ptr<GpuEngine> gpu;
+    if (operation.route.on_gpu) gpu = gpu_engine(device_of(operation), operation.call.text);
+    if (operation.type == c10d::OpType::BARRIER) gpu = gpu_engine_if_any();
+    const std::shared_ptr<HostEngine> host = host_engine(operation.call.text);
+    ++calls_;
+    return add_to_batch(gpu ? gpu->run(std::move(operation)) : host->run(std::move(operation)));
+  });
 }
 
 WorkPtr Group::run(Operation operation) {
-  return with_torch_errors([&] {
-    operation.timeout = or_default(operation.timeout);
-    const std::shared_ptr<Engine> engine = engine_for(device_of(operation), operation.call.text);
-    ++calls_;
-    const std::shared_ptr<GpuEngine> gpu =
-        operation.type == c10d::OpType::BARRIER ? gpu_engine_if_any() : nullptr;
-    return add_to_batch(gpu ? gpu->barrier(std::move(operation)) : engine->run(std::move(operation)));
-  });
+  operation.route = route_for(class_of(operation), device_of(operation));
+  return dispatch(std::move(operation));
 }
 
-WorkPtr Group::run_with(int peer, Operation operation) {
-  return with_torch_errors([&] {
-    operation.timeout = timeout_;
+WorkPtr Group::transfer(Operation operation) {
+  return with_torch_errors([&]() -> WorkPtr {
     const at::Device device = device_of(operation);
-    const std::shared_ptr<Engine> engine = engine_for(device, operation.call.text);
-    if (const std::scoped_lock lock(mutex_); batch_ && !device.is_cpu()) {
-      batch_->transfers.push_back({peer, std::move(operation)});
-      return WorkPtr(batch_->work);
-    }
-    return add_to_batch(engine->run_with(peer, std::move(operation)));
+    operation.route = route_for(Traffic::Class::kOther, device);
+    operation.timeout = timeout_;
+    if (device.is_cpu()) return add_to_batch(host_engine(operation.call.text)->transfer(operation));
+    const std::shared_ptr<GpuEngine> gpu = gpu_engine(device, operation.call.text);
+    const c10::intrusive_ptr<BatchWork> batch = open_batch();
+    if (!batch) return gpu->transfer({operation}, false)[0];
+    batch->defer(std::move(operation));
+    return batch;
   });
-}
-
-// A batch that is still open was left by an exception, after which torch does not end it.
-void Group::start_batch() {
-  auto batch = std::make_unique<Batch>(Batch{c10::make_intrusive<BatchWork>(membership().rank)});
-  const std::scoped_lock lock(mutex_);
-  batch_.swap(batch);
-}
-
-WorkPtr Group::add_to_batch(WorkPtr work) {
-  const std::scoped_lock lock(mutex_);
-  if (batch_) batch_->started.push_back(work);
-  return work;
-}
-
-WorkPtr Group::end_batch() {
-  std::unique_lock lock(mutex_);
-  const std::unique_ptr<Batch> batch = std::move(batch_);
-  lock.unlock();
-  TORCH_CHECK(batch, "no batch of calls has been started on this group");
-  if (!batch->transfers.empty()) {
-    const Operation& first = batch->transfers[0].operation;
-    const std::vector<WorkPtr> works = with_torch_errors(
-        [&] { return gpu_engine(device_of(first), first.call.text)->run_together(batch->transfers); });
-    batch->started.insert(batch->started.end(), works.begin(), works.end());
-  }
-  batch->work->start(std::move(batch->started));
-  return batch->work;
 }
 
 void Group::monitored_barrier(c10d::BarrierOptions options, bool wait_all_ranks) {
-  options.timeout = or_default(options.timeout);
+  if (options.timeout == c10d::kUnsetTimeout) options.timeout = timeout_;
   with_torch_errors([&] { host_engine("monitored_barrier()")->monitored_barrier(options, wait_all_ranks); });
 }
 
-void Group::confirm_gpu_results(const std::string& purpose) const {
-  if (!gpu_engine_if_any()) return;
-  with_torch_errors([&] {
-    host_engine(purpose)->drain();
-    monitor_->throw_if_broken(purpose);
-  });
-}
-
-WorkPtr Group::all_reduce_exactly(const std::vector<at::Tensor>& tensors,
-                                  const c10d::AllreduceOptions& options) {
+WorkPtr Group::all_reduce_exactly(const Tensors& tensors, const c10d::AllreduceOptions& options) {
   const ReduceOp& op = options.reduceOp;
-  // Within a host, the pipeline over shared memory is several times faster than Gloo.
-  if (one_host_ && tensors.size() == 1 && tensors[0].is_cpu() && can_compress(tensors[0]) &&
+  if (tensors.size() == 1 && can_compress(tensors[0]) &&
       (op.op_ == ReduceOp::SUM || op.op_ == ReduceOp::AVG)) {
-    return all_reduce(tensors[0],
-                      {.parameters = {{tensors[0].numel(), {}, 0}}, .average = op.op_ == ReduceOp::AVG},
-                      options.timeout);
+    const Route route = route_for(Traffic::Class::kPlainSum, tensors[0].device());
+    const Compression exact{.parameters = {{tensors[0].numel(), {}, 0}}, .average = op.op_ == ReduceOp::AVG};
+    if (route.pipelined) return all_reduce_by(route, tensors[0], exact, options.timeout);
   }
-  return run({.call = {"all_reduce(" + describe(op) + ", " + describe(tensors) + ")"},
+  return run({.call = describe_call("all_reduce", {describe(op), describe(tensors)}),
               .type = c10d::OpType::ALLREDUCE,
               .outputs = tensors,
               .op = op,
@@ -188,42 +157,87 @@ bool Group::can_compress(const at::Tensor& tensor) {
 codec::Dtype Group::dtype_of(const at::Tensor& tensor) {
   if (const std::optional<codec::Dtype> dtype = codec_dtype(tensor)) return *dtype;
   C10_THROW_ERROR(ValueError, "only dense float32, float16 and bfloat16 tensors can be compressed, got " +
-                                  describe_type(tensor) + ". Pass bits=32 to reduce it exactly");
+                                  describe_type(tensor).text + ". Pass bits=32 to reduce it exactly");
 }
 
 WorkPtr Group::all_reduce(const at::Tensor& tensor, Compression compression,
                           std::chrono::milliseconds timeout) {
-  return with_torch_errors([&] {
-    collective::Reduction reduction{
-        .dtype = dtype_of(tensor),
-        .parameters = std::move(compression.parameters),
-        .divisor = compression.average ? static_cast<float>(membership().size()) : 1,
-        .seed = compression.seed};
-    at::assert_no_internal_overlap(tensor);
-    TORCH_INTERNAL_ASSERT(reduction.raw_bytes() == tensor.nbytes());
-    for (collective::Parameter& parameter : reduction.parameters) {
-      collective::check_block_size(parameter.settings.block_size);
-      if (!compresses()) parameter.settings = {};
-    }
-    // On the links for which one turns compression off, nothing beats NCCL's own all-reduce.
-    if (!compresses() && !tensor.is_cpu() && !compression.over_mpi) {
-      return all_reduce_exactly(
-          {tensor}, {.reduceOp = compression.average ? ReduceOp::AVG : ReduceOp::SUM, .timeout = timeout});
-    }
-    control::Call call = describe(tensor, reduction, compression.over_mpi);
-    const std::shared_ptr<Engine> engine = engine_for(tensor.device(), call.text);
-    ++calls_;
-    return add_to_batch(engine->run(PipelinedOperation{std::move(call), tensor, std::move(reduction),
-                                                       compression.over_mpi, or_default(timeout)}));
-  });
+  dtype_of(tensor);  // refuses it on any route
+  auto what = Traffic::Class::kExact;
+  for (const collective::Parameter& parameter : compression.parameters) {
+    with_torch_errors([&] { collective::check_block_size(parameter.settings.block_size); });
+    if (!parameter.settings.exact()) what = Traffic::Class::kCompressed;
+  }
+  const Route route = route_for(what, tensor.device(), compression.asks_for_mpi);
+  if (route.pipelined) return all_reduce_by(route, tensor, std::move(compression), timeout);
+  return all_reduce_exactly(
+      {tensor}, {.reduceOp = compression.average ? ReduceOp::AVG : ReduceOp::SUM, .timeout = timeout});
+}
+
+WorkPtr Group::all_reduce_by(const Route& route, const at::Tensor& tensor, Compression compression,
+                             std::chrono::milliseconds timeout) {
+  collective::Reduction reduction{
+      .dtype = dtype_of(tensor),
+      .parameters = std::move(compression.parameters),
+      .divisor = compression.average ? static_cast<float>(membership().size()) : 1,
+      .seed = compression.seed};
+  at::assert_no_internal_overlap(tensor);
+  TORCH_INTERNAL_ASSERT(reduction.raw_bytes() == tensor.nbytes());
+  for (collective::Parameter& parameter : reduction.parameters) {
+    if (!route.compressed) parameter.settings = {};
+  }
+  return dispatch({.call = describe_call(tensor, reduction, route.uses(Link::kMpi)),
+                   .type = c10d::OpType::ALLREDUCE,
+                   .outputs = {tensor},
+                   .timeout = timeout,
+                   .route = route,
+                   .reduction = std::move(reduction)});
 }
 
 std::uint64_t Group::next_seed() {
   return codec::mix(0, seeds_++);
 }
 
+// A batch that is still open was left by an exception, after which torch does not end it.
+void Group::start_batch() {
+  auto batch = c10::make_intrusive<BatchWork>(membership().rank);
+  const std::scoped_lock lock(mutex_);
+  batch_.swap(batch);
+}
+
+c10::intrusive_ptr<BatchWork> Group::open_batch() const {
+  const std::scoped_lock lock(mutex_);
+  return batch_;
+}
+
+WorkPtr Group::add_to_batch(WorkPtr work) const {
+  if (const c10::intrusive_ptr<BatchWork> batch = open_batch()) batch->add(work);
+  return work;
+}
+
+WorkPtr Group::end_batch() {
+  std::unique_lock lock(mutex_);
+  c10::intrusive_ptr<BatchWork> batch = std::move(batch_);
+  lock.unlock();
+  TORCH_CHECK(batch, "no batch of calls has been started on this group");
+  batch->end([this](const std::vector<Operation>& transfers) {
+    return with_torch_errors([&] {
+      return gpu_engine(device_of(transfers[0]), transfers[0].call.text)->transfer(transfers, true);
+    });
+  });
+  return batch;
+}
+
+void Group::confirm_gpu_results(const std::string& purpose) const {
+  if (!gpu_engine_if_any()) return;
+  with_torch_errors([&] {
+    host_engine(purpose)->drain();
+    context_.monitor->throw_if_broken(purpose);
+  });
+}
+
 void Group::start_mpi() const {
-  transport::start_mpi(membership().members[membership().rank].global_rank, setting_.world_size, timeout_);
+  transport::start_mpi(membership().members[membership().rank].global_rank, context_.world_size, timeout_);
 }
 
 }  // namespace cgx::group

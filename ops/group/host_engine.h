@@ -5,48 +5,57 @@
 #include <memory>
 
 #include "base/thread.h"
-#include "ops/collective/host_device.h"
 #include "ops/group/callback_pool.h"
-#include "ops/group/engine.h"
-#include "ops/group/host_pipelines.h"
+#include "ops/group/operation.h"
+#include "ops/group/pipelines.h"
+#include "ops/group/work.h"
 #include "ops/group/worker.h"
 #include "ops/transport/gloo.h"
 
 namespace cgx::group {
 
-// The engine for CPU tensors. Its worker runs the pipelines and hands exact operations to Gloo.
-class HostEngine final : public Engine {
+// Runs a group's operations on the host: its worker runs the pipelines and hands the rest to Gloo. The GPU's
+// engine takes its place in the order of the calls through this one.
+class HostEngine {
  public:
-  HostEngine(std::shared_ptr<control::Monitor> monitor, c10::intrusive_ptr<c10d::Backend> gloo,
-             HostPipelines::Setting setting);
+  HostEngine(const GroupContext& context, c10::intrusive_ptr<c10d::Backend> gloo);
+  ~HostEngine() { worker_->stop(); }  // a waiting caller may keep the worker itself a while longer
 
-  ~HostEngine() override { worker_->stop(); }  // a waiting caller may keep the worker itself a while longer
+  WorkPtr run(Operation operation);
+  // Runs `step` on the worker, in the place of the operation. The group survives an error only if every rank
+  // has it, and `can_fail_cleanly`.
+  c10::intrusive_ptr<QueuedWork> run_instead(const Operation& operation, std::function<void()> step,
+                                             bool can_fail_cleanly);
+  // A send or a receive, which takes no place in the order of the collectives.
+  WorkPtr transfer(const Operation& operation);
+  void monitored_barrier(const c10d::BarrierOptions& options, bool wait_all_ranks);
 
-  WorkPtr run(Operation operation) override;
-  WorkPtr run(PipelinedOperation operation) override;
-  WorkPtr run_with(int peer, Operation operation) override;
-  void abort() noexcept override;
-  void finish() override;
+  // For a step on the worker.
+  Pipelines& pipelines() { return pipelines_; }
 
   // Waits until every call so far is complete.
   void drain() { worker_->drain(); }
-
-  void monitored_barrier(const c10d::BarrierOptions& options, bool wait_all_ranks);
+  // Makes all present and future waits throw. Runs on the monitor's thread.
+  void abort() noexcept;
+  // Waits for all that has been started, and takes no more.
+  void finish();
 
  private:
   class QueuedTask;
+  class StepTask;
   class GlooTask;
   class PipelineTask;
 
-  void run_in_parallel(int threads, const std::function<void(int)>& work);
+  c10::intrusive_ptr<QueuedWork> submit(const Operation& operation, std::unique_ptr<QueuedTask> task);
+  std::shared_ptr<collective::Device> make_device();
 
-  const std::shared_ptr<control::Monitor> monitor_;
+  const GroupContext context_;
   const c10::intrusive_ptr<c10d::Backend> gloo_;
   transport::Gloo gloo_transport_;
   const int threads_;
   std::unique_ptr<c10::ThreadPool> helpers_;
-  collective::HostDevice device_;
-  HostPipelines pipelines_;
+  Pipelines pipelines_;
+  // When a connection closes, Gloo does not wake a collective whose message was half sent or half read.
   AbandonableThread gloo_thread_;
   CallbackPool callbacks_;
   const std::shared_ptr<Worker> worker_;

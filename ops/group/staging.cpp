@@ -82,15 +82,15 @@ at::Tensor Staging::remember(const at::Tensor& tensor, at::Tensor staged) {
   return staged;
 }
 
-Staging::Tensors Staging::inputs(const Tensors& tensors) const {
+Tensors Staging::inputs(const Tensors& tensors) const {
   return c10::fmap(tensors, [this](const at::Tensor& tensor) { return input(tensor); });
 }
 
-Staging::Tensors Staging::outputs(const Tensors& tensors) {
+Tensors Staging::outputs(const Tensors& tensors) {
   return c10::fmap(tensors, [this](const at::Tensor& tensor) { return output(tensor); });
 }
 
-Staging::Tensors Staging::in_place(const Tensors& tensors) {
+Tensors Staging::in_place(const Tensors& tensors) {
   return c10::fmap(tensors, [this](const at::Tensor& tensor) { return in_place(tensor); });
 }
 

@@ -8,13 +8,13 @@
 
 namespace cgx::group {
 
+using Tensors = std::vector<at::Tensor>;
+
 // Gives an inner backend the tensors of one collective in a form that it handles correctly, and afterwards
 // puts the results where the user wants them. Gloo and NCCL need contiguous tensors of the same few dtypes,
 // and do not average integers as torch does; Gloo needs them on the CPU. Most tensors pass through untouched.
 class Staging {
  public:
-  using Tensors = std::vector<at::Tensor>;
-
   // `op` is absent for a collective that only moves values.
   static Staging for_gloo(const std::optional<c10d::ReduceOp>& op, int group_size) {
     return {true, op, group_size, false};

@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "base/hash.h"
 #include "ops/control/monitor.h"
+#include "ops/group/staging.h"
 #include "ops/transport/gloo.h"
 
 namespace cgx::group {
@@ -16,8 +18,6 @@ namespace cgx::group {
 // from meeting, and the monitor is told of both, so that it can say why they do not.
 class TypedTransfers final : public c10d::Backend {
  public:
-  using Tensors = std::vector<at::Tensor>;
-
   TypedTransfers(c10d::Backend& gloo, control::Monitor& monitor, std::string contents)
       : Backend(gloo.getRank(), gloo.getSize()),
         gloo_(gloo),
@@ -46,15 +46,14 @@ class TypedTransfers final : public c10d::Backend {
   const std::optional<control::Transfer>& from_any_peer() const { return from_any_peer_; }
 
  private:
-  // Rotates the tags that are the user's by a hash (FNV-1a) of the contents. Gloo refuses negative ones.
+  // Rotates the tags that are the user's by a hash of the contents. Gloo refuses negative ones.
   int typed(int tag) const {
     using transport::Gloo;
     constexpr std::uint64_t kReserved = Gloo::kLastTag - Gloo::kFirstTag + 1;
     constexpr std::uint64_t kFree = (std::uint64_t{1} << 31) - kReserved;
     if (tag < 0) return tag;
-    std::uint64_t hash = 0xcbf29ce484222325;
-    for (const unsigned char letter : contents_) hash = (hash ^ letter) * 0x100000001b3;
-    const std::uint64_t index = (hash % kFree + tag - (tag > Gloo::kLastTag ? kReserved : 0)) % kFree;
+    const std::uint64_t index =
+        (hash_of(contents_) % kFree + tag - (tag > Gloo::kLastTag ? kReserved : 0)) % kFree;
     return static_cast<int>(index < Gloo::kFirstTag ? index : index + kReserved);
   }
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import lightning_cgx
 from support.hosts import run_on_hosts
@@ -124,3 +125,18 @@ def test_thousands_of_mixed_calls_in_flight():
 
 def test_mixed_calls_in_flight_on_uneven_hosts():
     run_on_hosts(stress, [3, 1], 2000)
+
+
+def go_on_after_an_error_in_a_batch(rank):
+    with pytest.raises(KeyError), dist._coalescing_manager(device=torch.device("cpu")):
+        raise KeyError  # torch never ends the batch, which all later calls then join
+    dist.distributed_c10d._world.pg_coalesce_state.clear()
+    storages = []
+    for _ in range(20):
+        dist.all_reduce(tensor := torch.ones(5))
+        storages.append(StorageWeakRef(tensor.untyped_storage()))
+    return sum(not storage.expired() for storage in storages)
+
+
+def test_a_batch_that_is_never_ended_keeps_no_finished_calls():
+    assert max(run_ranks(go_on_after_an_error_in_a_batch, 2)) <= 2

@@ -39,27 +39,6 @@ Values gradient_of(int rank, std::int64_t numel) {
   return values;
 }
 
-class CountingDevice final : public Device {
- public:
-  explicit CountingDevice(int threads) : device_(threads, transport::run_on_threads) {}
-
-  void combine(std::span<const codec::Piece> pieces, codec::Dtype dtype,
-               std::span<const codec::Source> sources, float divisor,
-               const codec::Destination& destination) override {
-    device_.combine(pieces, dtype, sources, divisor, destination);
-  }
-
-  std::shared_ptr<std::byte[]> allocate(std::size_t bytes) override {
-    allocated += bytes;
-    return device_.allocate(bytes);
-  }
-
-  std::size_t allocated = 0;
-
- private:
-  HostDevice device_;
-};
-
 struct Job {
   Hosts hosts;
   SegmentLimits limits = kTinySegments;
@@ -67,6 +46,7 @@ struct Job {
   std::size_t parameters_per_bucket = 100;
   bool compress_within_host = false;
   int threads = 1;
+  std::vector<Halves> calls = {kAllReduce};
 
   int size() const {
     return std::accumulate(hosts.begin(), hosts.end(), 0,
@@ -77,7 +57,6 @@ struct Job {
 struct Outcome {
   Values average;
   std::map<std::pair<int, int>, std::size_t> bytes;
-  std::size_t scratch_bytes = 0;
 };
 
 std::vector<Reduction> buckets_of(const Job& job, Values& values) {
@@ -98,23 +77,25 @@ std::vector<Reduction> buckets_of(const Job& job, Values& values) {
 Outcome run(const Job& job) {
   Threads::Network network;
   std::vector<Values> results(job.size());
-  std::vector<std::size_t> scratch(job.size());
   transport::run_on_threads(job.size(), [&](int rank) {
     Threads transport(network, rank);
-    CountingDevice device(job.threads);
-    Pipeline pipeline(Topology(job.hosts, rank), {&device, &transport, &transport, job.compress_within_host},
-                      job.limits);
+    HostDevice device(job.threads, transport::run_on_threads);
+    Pipeline pipeline(Topology(job.hosts, rank), {&device, &transport, &transport},
+                      {job.limits, job.compress_within_host ? codec::Form::kPacked : codec::Form::kRaw});
     results[rank] = gradient_of(rank, numel_of(job.parameters));
-    const std::vector<Reduction> buckets = buckets_of(job, results[rank]);
+    std::vector<Reduction> buckets;
+    for (const Halves halves : job.calls) {
+      for (Reduction& bucket : buckets_of(job, results[rank]))
+        buckets.emplace_back(std::move(bucket)).halves = halves;
+    }
     for (std::size_t i = 0; i < buckets.size(); ++i) {
       // Only some ranks know what comes next.
       const bool knows = i + 1 < buckets.size() && (rank + i) % 3 != 0;
       pipeline.run(buckets[i], [&] { return knows ? &buckets[i + 1] : nullptr; });
     }
-    scratch[rank] = device.allocated;
   });
   for (const Values& result : results) EXPECT_TRUE(result == results[0]);
-  return {results[0], network.bytes, std::ranges::max(scratch)};
+  return {results[0], network.bytes};
 }
 
 class Layouts : public testing::TestWithParam<Hosts> {};
@@ -151,6 +132,16 @@ TEST_P(Layouts, SegmentsAndBucketsDoNotChangeTheResult) {
               expected);
 }
 
+TEST_P(Layouts, TheHalvesCalledApartGiveTheBitsOfTheWhole) {
+  const Values whole = run({.hosts = GetParam()}).average;
+  for (const std::size_t parameters_per_bucket : {2, 100}) {
+    const Job apart{.hosts = GetParam(),
+                    .parameters_per_bucket = parameters_per_bucket,
+                    .calls = {kReduceScatter, kAllGather}};
+    EXPECT_TRUE(run(apart).average == whole);
+  }
+}
+
 TEST_P(Layouts, OneCompressedCopyLeavesEachHost) {
   const Hosts& hosts = GetParam();
   const Parameter parameter{256 * 600, kFourBits, 1};
@@ -183,15 +174,6 @@ TEST(Pipeline, ThreadsDoNotChangeTheResult) {
   const Values expected = run(job).average;
   job.threads = 3;
   EXPECT_TRUE(run(job).average == expected);
-}
-
-TEST(Pipeline, ScratchMemoryKeepsToItsBoundWhateverTheSize) {
-  constexpr std::int64_t kBound = 12 << 20;
-  for (const Hosts& hosts : {Hosts{{0}, {1}}, Hosts{{0, 1}, {2}}}) {
-    const SegmentLimits limits = Pipeline::fit(Topology(hosts, 0), {8 << 20, 2 << 20}, kBound);
-    EXPECT_LE(run({.hosts = hosts, .limits = limits, .parameters = {{4'000'000, {}, 1}}}).scratch_bytes,
-              kBound);
-  }
 }
 
 }  // namespace

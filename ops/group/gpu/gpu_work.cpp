@@ -22,7 +22,7 @@ StreamWork::StreamWork(const Operation& operation, StreamEventPtr end, WorkPtr c
       monitor_(std::move(monitor)),
       future_(future_on(end_->device())) {
   // A future marks only the streams of the storages that it is given, and some ranks have no outputs.
-  future_->markCompleted(operation.outputs, c10::fmap(tensors_of(operation), [](const at::Tensor& tensor) {
+  future_->markCompleted(operation.outputs, c10::fmap(operation.tensors(), [](const at::Tensor& tensor) {
                            return tensor.storage().getWeakStorageImpl();
                          }));
 }

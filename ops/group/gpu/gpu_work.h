@@ -4,8 +4,9 @@
 #include <mutex>
 #include <vector>
 
-#include "ops/group/gpu/context.h"
+#include "ops/control/monitor.h"
 #include "ops/group/gpu/stream_event.h"
+#include "ops/group/operation.h"
 
 namespace cgx::group {
 

@@ -34,8 +34,8 @@ c10d::Backend& Nccl::get(std::chrono::milliseconds timeout) {
 c10::intrusive_ptr<c10d::Backend> Nccl::make(std::chrono::milliseconds timeout) const {
   const control::Membership& membership = context_.monitor->membership();
   const auto carrier = c10::make_intrusive<c10d::ProcessGroup>(
-      c10::make_intrusive<c10d::PrefixStore>(context_.nonce + "/nccl" + purpose_, context_.store),
-      membership.rank, membership.size());
+      c10::make_intrusive<c10d::PrefixStore>(context_.nonce + "/nccl" + purpose_, store_), membership.rank,
+      membership.size());
   carrier->setBoundDeviceId(device_);  // or torch guesses one from the rank
   const std::vector<std::int64_t> ranks =
       c10::fmap(membership.members, [](const auto& member) { return std::int64_t{member.global_rank}; });

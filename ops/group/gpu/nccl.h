@@ -1,10 +1,13 @@
 #pragma once
 
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
 #include <chrono>
 #include <mutex>
 #include <string>
 
-#include "ops/group/gpu/context.h"
+#include "ops/group/operation.h"
+#include "ops/group/pipelines.h"
 
 namespace cgx::group {
 
@@ -13,8 +16,9 @@ namespace cgx::group {
 class Nccl {
  public:
   // `purpose` tells a group's communicators apart.
-  Nccl(const GpuContext& context, c10::Device device, std::string purpose)
-      : context_(context), device_(device), purpose_(std::move(purpose)) {}
+  Nccl(const GroupContext& context, c10::intrusive_ptr<c10d::Store> store, c10::Device device,
+       std::string purpose)
+      : context_(context), store_(std::move(store)), device_(device), purpose_(std::move(purpose)) {}
 
   // For a call with that timeout. One thread at a time. The first use takes the GIL, and may wait for all
   // ranks.
@@ -35,7 +39,8 @@ class Nccl {
   c10::intrusive_ptr<c10d::Backend> make(std::chrono::milliseconds timeout) const;
   void end(void (c10d::Backend::*how)()) noexcept;
 
-  const GpuContext& context_;
+  const GroupContext& context_;
+  const c10::intrusive_ptr<c10d::Store> store_;
   const c10::Device device_;
   const std::string purpose_;
 

@@ -12,30 +12,20 @@
 #include "ops/group/worker.h"
 
 namespace cgx::group {
-namespace {
 
-// A task for the worker, in the place of `operation`.
-Operation stand_in_for(const Operation& operation, std::function<void()> task) {
-  return {.call = operation.call,
-          .type = operation.type,
-          .timeout = operation.timeout,
-          .issue = [task = std::move(task)](c10d::Backend& /*gloo*/, Staging& /*staging*/) {
-            task();
-            return WorkPtr();
-          }};
-}
-
-}  // namespace
-
-NcclEngine::NcclEngine(const GpuContext& context, c10::Device device)
+NcclEngine::NcclEngine(const GroupContext& context, const c10::intrusive_ptr<c10d::Store>& store,
+                       HostEngine& host, c10::Device device)
     : context_(context),
+      host_(host),
       device_(device),
       stream_(side_stream(device)),
-      exact_(context, device, ""),
-      compressed_(context, device, "-compressed"),
-      transfers_(*context.monitor, exact_, device) {}
+      exact_(context, store, device, ""),
+      compressed_(context, store, device, "-compressed"),
+      transfers_(*context.monitor, exact_, device),
+      gpu_(device, GpuDevice::Needs::kStreamOrder) {}
 
 WorkPtr NcclEngine::run(const Operation& operation) {
+  if (operation.route.pipelined) return run_pipeline(operation);
   const std::scoped_lock lock(launching_);
   Steps steps{.connect = {}, .queue = {}, .can_fail_cleanly = true};
   if (!exact_is_connected_) {
@@ -50,14 +40,14 @@ WorkPtr NcclEngine::run(const Operation& operation) {
   }
   steps.queue = [&] {
     Staging staging =
-        Staging::for_nccl(operation.op, context_.monitor->membership().size(), tensors_of(operation));
+        Staging::for_nccl(operation.op, context_.monitor->membership().size(), operation.tensors());
     if (const WorkPtr work = operation.issue(exact_.get(operation.timeout), staging)) work->wait();
     staging.finish();
   };
   return launch(operation, steps);
 }
 
-WorkPtr NcclEngine::run(const PipelinedOperation& operation) {
+WorkPtr NcclEngine::run_pipeline(const Operation& operation) {
   const std::scoped_lock lock(launching_);
   const bool alone = context_.monitor->membership().size() == 1;
   Steps steps;
@@ -66,33 +56,37 @@ WorkPtr NcclEngine::run(const PipelinedOperation& operation) {
     steps.connect = [&] {
       c10d::Backend& nccl = compressed_.get(operation.timeout);
       nccl.eagerConnectSingleDevice(device_);
-      pipeline_ = std::make_unique<GpuPipeline>(
-          context_, device_, GpuDevice::Needs::kStreamOrder,
-          [&](const GpuDevice& device) { return std::make_unique<NcclTransport>(nccl, device); });
+      transport_ = std::make_unique<NcclTransport>(nccl, gpu_);
+      pipeline_ = std::make_unique<collective::Pipeline>(
+          context_.topology(), collective::Links{&gpu_, transport_.get(), transport_.get()},
+          context_.schedule(operation.route));
     };
   }
   steps.queue = [&] {
     if (alone) return;
     compressed_.get(operation.timeout);
-    pipeline_->run(operation.tensor, operation.reduction);
+    reduce_on_gpu(*pipeline_, operation);
   };
-  return launch({.call = operation.call,
-                 .type = c10d::OpType::ALLREDUCE,
-                 .outputs = {operation.tensor},
-                 .timeout = operation.timeout},
-                steps);
+  return launch(operation, steps);
 }
 
 WorkPtr NcclEngine::launch(const Operation& operation, const Steps& steps) {
   control::Monitor& monitor = *context_.monitor;
+  // The worker must not keep the tensors, which the caller may drop at once.
+  const Operation stand_in{.call = operation.call, .type = operation.type, .timeout = operation.timeout};
   // NCCL cannot be stopped while it connects, so the ranks first see that they are all here.
-  if (steps.connect) context_.host->run(stand_in_for(operation, [] {}))->wait();
+  if (steps.connect)
+    host_
+        .run_instead(
+            stand_in, [] {}, true)
+        ->wait(kNoTimeout);
 
   // The call is announced before it is launched, since a launch can block.
   std::promise<StreamEventPtr> launched;
-  const WorkPtr confirmation =
-      context_.host->run(stand_in_for(operation, [this, end = launched.get_future().share(),
-                                                  call = operation.call.text] { await(*end.get(), call); }));
+  const WorkPtr confirmation = host_.run_instead(
+      stand_in,
+      [this, end = launched.get_future().share(), call = operation.call.text] { await(*end.get(), call); },
+      true);
   bool in_step = false;
   try {
     const StreamEvent ready(current_stream(device_));
@@ -124,7 +118,7 @@ WorkPtr NcclEngine::launch(const Operation& operation, const Steps& steps) {
 // The caller may drop a tensor at once. The allocator then keeps its memory until the stream is done with it.
 void NcclEngine::lend_to_side_stream(const Operation& operation) const {
   const c10::impl::VirtualGuardImpl streams(device_.type());
-  for (const at::Tensor& tensor : tensors_of(operation)) {
+  for (const at::Tensor& tensor : operation.tensors()) {
     streams.recordDataPtrOnStream(tensor.storage().data_ptr(), stream_);
   }
 }
@@ -147,14 +141,15 @@ void NcclEngine::await(const StreamEvent& end, const std::string& call) const {
   });
 }
 
-WorkPtr NcclEngine::run_with(std::span<const Transfer> transfers, bool as_one_group) {
+WorkPtr NcclEngine::transfer(const std::vector<Operation>& transfers, bool as_one_group) {
   const std::scoped_lock lock(launching_);
   control::Monitor& monitor = *context_.monitor;
-  const Operation& first = transfers[0].operation;
+  const Operation& first = transfers[0];
   monitor.throw_if_broken(first.call.text);
   TransferWatch::Batch batch{{}, {first.call.text, first.timeout, 0, transfers[0].peer}, {}};
-  for (const auto& [peer, operation] : transfers) {
-    batch.watches.emplace_back(monitor, control::Wait{operation.call.text, operation.timeout, 0, peer});
+  for (const Operation& operation : transfers) {
+    batch.watches.emplace_back(monitor,
+                               control::Wait{operation.call.text, operation.timeout, 0, operation.peer});
   }
   try {
     const c10::DeviceGuard guard(device_);
@@ -163,7 +158,7 @@ WorkPtr NcclEngine::run_with(std::span<const Transfer> transfers, bool as_one_gr
     c10d::Backend& nccl = exact_.get(first.timeout);
     Staging views = Staging::for_nccl({}, 1, {});
     const auto issue = [&] {
-      for (const Transfer& transfer : transfers) batch.work = transfer.operation.issue(nccl, views);
+      for (const Operation& operation : transfers) batch.work = operation.issue(nccl, views);
     };
     if (as_one_group) {
       batch.work = in_one_group(nccl, issue);

@@ -4,13 +4,14 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <span>
+#include <vector>
 
-#include "ops/group/gpu/context.h"
-#include "ops/group/gpu/gpu_pipeline.h"
+#include "ops/group/gpu/gpu_device.h"
 #include "ops/group/gpu/nccl.h"
+#include "ops/group/gpu/nccl_transport.h"
 #include "ops/group/gpu/stream_event.h"
 #include "ops/group/gpu/transfer_watch.h"
+#include "ops/group/host_engine.h"
 
 namespace cgx::group {
 
@@ -25,13 +26,13 @@ namespace cgx::group {
 // Both are used in the order of the side stream, never at once.
 class NcclEngine {
  public:
-  NcclEngine(const GpuContext& context, c10::Device device);
+  NcclEngine(const GroupContext& context, const c10::intrusive_ptr<c10d::Store>& store, HostEngine& host,
+             c10::Device device);
 
   WorkPtr run(const Operation& operation);
-  WorkPtr run(const PipelinedOperation& operation);
 
   // These go on NCCL's own streams, as they must not hold up the collectives.
-  WorkPtr run_with(std::span<const Transfer> transfers, bool as_one_group);
+  WorkPtr transfer(const std::vector<Operation>& transfers, bool as_one_group);
 
   void abort() noexcept;
   void finish() { transfers_.finish(); }
@@ -45,12 +46,14 @@ class NcclEngine {
     bool can_fail_cleanly = false;
   };
 
+  WorkPtr run_pipeline(const Operation& operation);
   WorkPtr launch(const Operation& operation, const Steps& steps);
   void lend_to_side_stream(const Operation& operation) const;
   void connect(const std::function<void()>& step) const;
   void await(const StreamEvent& end, const std::string& call) const;
 
-  const GpuContext& context_;
+  const GroupContext& context_;
+  HostEngine& host_;
   const c10::Device device_;
   const c10::Stream stream_;
   Nccl exact_;
@@ -59,7 +62,9 @@ class NcclEngine {
 
   std::timed_mutex launching_;  // NCCL takes one thread at a time
   bool exact_is_connected_ = false;
-  std::unique_ptr<GpuPipeline> pipeline_;
+  GpuDevice gpu_;
+  std::unique_ptr<NcclTransport> transport_;
+  std::unique_ptr<collective::Pipeline> pipeline_;
   std::atomic<bool> in_use_ = false;
 };
 

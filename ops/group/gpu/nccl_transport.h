@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "ops/group/gpu/gpu_pipeline.h"
+#include "ops/group/gpu/gpu_device.h"
 #include "ops/transport/transport.h"
 
 namespace cgx::group {

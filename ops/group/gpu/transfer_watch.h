@@ -6,7 +6,6 @@
 #include <mutex>
 #include <thread>
 
-#include "ops/group/gpu/context.h"
 #include "ops/group/gpu/nccl.h"
 
 namespace cgx::group {

@@ -7,8 +7,8 @@
 #include <memory>
 
 #include "ops/collective/pipeline.h"
-#include "ops/group/gpu/context.h"
 #include "ops/group/gpu/kernel.h"
+#include "ops/group/operation.h"
 
 namespace cgx::group {
 
@@ -41,23 +41,7 @@ class GpuDevice final : public collective::Device {
   std::map<const std::byte*, at::Tensor> allocations_;
 };
 
-// The all-reduce on a GPU, with all that it runs on.
-class GpuPipeline {
- public:
-  using Connect = std::function<std::unique_ptr<transport::Transport>(const GpuDevice&)>;
-
-  GpuPipeline(const GpuContext& context, c10::Device device, GpuDevice::Needs needs, const Connect& connect);
-
-  // On the current stream. Throws from then on, if it has once.
-  void run(const at::Tensor& tensor, collective::Reduction reduction);
-
-  void abort() noexcept { transport_->abort(); }
-
- private:
-  GpuDevice device_;
-  const std::unique_ptr<transport::Transport> transport_;
-  std::unique_ptr<collective::Pipeline> pipeline_;
-  bool in_step_ = true;
-};
+// Queues a pipelined operation on the current stream.
+void reduce_on_gpu(collective::Pipeline& pipeline, const Operation& operation);
 
 }  // namespace cgx::group

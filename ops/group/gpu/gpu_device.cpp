@@ -1,4 +1,4 @@
-#include "ops/group/gpu/gpu_pipeline.h"
+#include "ops/group/gpu/gpu_device.h"
 
 #include <ATen/ATen.h>
 
@@ -33,34 +33,12 @@ at::Tensor GpuDevice::view(const transport::Message& message) const {
   return memory.narrow(0, message.data - data, static_cast<std::int64_t>(message.size));
 }
 
-GpuPipeline::GpuPipeline(const GpuContext& context, c10::Device device, GpuDevice::Needs needs,
-                         const Connect& connect)
-    : device_(device, needs), transport_(connect(device_)) {
-  using collective::Pipeline;
-  using collective::Topology;
-  const control::Membership& membership = context.monitor->membership();
-  const Config& config = context.config;
-  const std::vector<std::vector<int>> hosts = membership.hosts();
-  Topology topology = hosts.size() == 1 || !config.hierarchy
-                          ? Topology::flat(membership.size(), membership.rank)
-                          : Topology(hosts, membership.rank);
-  // A segment costs the host several launches, and the kernels are far faster than any link. So segments are
-  // as large as the scratch memory allows.
-  const std::int64_t packed = config.scratch_bytes / Pipeline::kSlots;
-  const collective::SegmentLimits limits =
-      Pipeline::fit(topology, {8 * packed, packed}, config.scratch_bytes);
-  const collective::Links links{&device_, transport_.get(), transport_.get(),
-                                config.compress_within_host.value_or(true)};
-  pipeline_ = std::make_unique<Pipeline>(std::move(topology), links, limits);
-}
-
-void GpuPipeline::run(const at::Tensor& tensor, collective::Reduction reduction) {
-  TORCH_CHECK(std::exchange(in_step_, false), "an earlier compressed all-reduce failed on this GPU");
+void reduce_on_gpu(collective::Pipeline& pipeline, const Operation& operation) {
   Staging staging = Staging::for_nccl({}, 1, {});
-  reduction.data = static_cast<std::byte*>(staging.in_place(tensor).data_ptr());
-  pipeline_->run(reduction);
+  collective::Reduction reduction = operation.reduction;
+  reduction.data = static_cast<std::byte*>(staging.in_place(operation.outputs[0]).data_ptr());
+  pipeline.run(reduction);
   staging.finish();
-  in_step_ = true;
 }
 
 }  // namespace cgx::group

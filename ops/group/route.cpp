@@ -1,0 +1,40 @@
+#include "ops/group/route.h"
+
+namespace cgx::group {
+
+Route choose_route(const Traffic& traffic, const Config& config, const Hardware& hardware) {
+  using Class = Traffic::Class;
+  const bool is_ours = traffic.what == Class::kExact || traffic.what == Class::kCompressed;
+  const bool one_host = hardware.one_host;
+
+  // MPI takes the links that a variable gives it, and the group's outermost ones unless a variable keeps
+  // them.
+  const bool mpi_wanted = is_ours && (traffic.asks_for_mpi || config.wants_mpi());
+  const Communicator outer = one_host ? config.within_host : config.between_hosts;
+  const bool outer_is_mpi = mpi_wanted && (outer == Communicator::kMpi || outer == Communicator::kDefault);
+
+  Route route{.on_gpu = traffic.on_gpu};
+  route.compressed =
+      traffic.what == Class::kCompressed && (!one_host || config.compress_within_host.value_or(true));
+
+  if (traffic.on_gpu) {
+    const bool by_gloo = config.share_gpu || traffic.what == Class::kBeyondNccl;
+    route.within_host = route.between_hosts = outer_is_mpi ? Link::kMpi : by_gloo ? Link::kGloo : Link::kNccl;
+    // On the links for which one turns compression off, nothing beats NCCL's own all-reduce.
+    route.pipelined =
+        is_ours && (!route.uses(Link::kNccl) || !one_host || config.compress_within_host.value_or(true));
+    route.packs_offers = route.pipelined && !one_host && config.compress_within_host.value_or(true);
+    return route;
+  }
+
+  // Within a host, the pipeline over shared memory is several times faster than Gloo.
+  route.pipelined = is_ours || (traffic.what == Class::kPlainSum && one_host);
+  if (!route.pipelined) return route;
+  route.packs_offers = !one_host && config.compress_within_host.value_or(false);
+  const bool inner_is_mpi = one_host ? outer_is_mpi : mpi_wanted && config.within_host == Communicator::kMpi;
+  route.within_host = inner_is_mpi ? Link::kMpi : Link::kSharedMemory;
+  route.between_hosts = one_host ? route.within_host : outer_is_mpi ? Link::kMpi : Link::kGloo;
+  return route;
+}
+
+}  // namespace cgx::group
