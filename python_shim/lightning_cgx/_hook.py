@@ -107,4 +107,5 @@ def register_hook(ddp_model: DistributedDataParallel, **compression_arguments: A
         raise TypeError(f"register_hook() got an unexpected keyword argument {min(unknown)!r}")
     compression = GradientCompression(**compression_arguments)
     compression._attach(ddp_model)
+    torch.ops.cgx._keep_plain_calls_exact()  # metrics are never compressed, whatever the variables say
     return compression

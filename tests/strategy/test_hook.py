@@ -11,6 +11,7 @@ from small_fit import Layers, assert_identical, own_batches, ratio, sgd, squared
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from cgx_utils import CGXState, cgx_hook
 from lightning_cgx import register_hook
 from support.hosts import run_on_hosts
 from support.ranks import run_ranks
@@ -157,6 +158,8 @@ def misuse(rank):
     with pytest.raises(ValueError, match="cgx"):
         register_hook(DistributedDataParallel(Layers(), process_group=dist.new_group(backend="gloo")))
     model = DistributedDataParallel(Layers())
+    with pytest.raises(TypeError, match="unexpected keyword argument 'bitz'"):
+        register_hook(model, bitz=4)
     with pytest.raises(ValueError, match=r"'haed\.\*'.* nearest names are 'head\.weight'"):
         register_hook(model, layers={"haed.*": 8})
     register_hook(model, bits=4 + rank)
@@ -166,3 +169,34 @@ def misuse(rank):
 
 def test_misuse_is_refused_on_every_rank():
     run_ranks(misuse, 2)
+
+
+def sum_metrics(rank):
+    def is_exact(group=None):
+        metrics = torch.linspace(0, 1, 1000).square()
+        dist.all_reduce(total := metrics.clone(), group=group)
+        return torch.equal(total, 2 * metrics)
+
+    def error_of(model):
+        exact = Layers()
+        for batch in own_batches(0)[0], own_batches(1)[0]:
+            (exact.loss(batch) / 2).backward()
+        backward(model, own_batches(rank)[0])
+        return squared_error(model.module.head.weight.grad, exact.head.weight.grad)
+
+    earlier = dist.new_group()
+    theirs = DistributedDataParallel(Layers())
+    theirs.register_comm_hook(CGXState(None), cgx_hook)
+    with pytest.raises(ValueError, match="matches no parameter"):
+        register_hook(DistributedDataParallel(Layers()), layers={"nothing": 8})
+    assert error_of(theirs) > 1e-4 and not is_exact()  # as torch_cgx has it
+
+    ours = DistributedDataParallel(Layers())
+    compression = register_hook(ours)
+    assert is_exact() and is_exact(earlier) and is_exact(dist.new_group())
+    assert error_of(ours) > 1e-4 and error_of(theirs) > 1e-4
+    assert compression.stats()["parameters"]["head.weight"]["bits"] == 3
+
+
+def test_with_the_hook_the_variable_sets_the_gradients_bits_and_leaves_metrics_exact():
+    run_ranks(sum_metrics, 2, env={"CGX_COMPRESSION_QUANTIZATION_BITS": "3"})
