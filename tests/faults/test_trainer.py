@@ -6,16 +6,21 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from faults.fits import BATCHES, Model, make_trainer
 from faults.jobs import QUICK, await_marks, mark, suffer
-from lightning_cgx import CgxStrategy
+from lightning_cgx import CgxStrategy, fabric
 from support.mpirun import run_to_end
+from support.ranks import run_ranks
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -112,6 +117,64 @@ def test_the_last_checkpoint_is_whole(start):
     job = start(die_while_saving, [2], backend=None)
     assert "rank 0 (node0) died" in job.error(1)
     assert torch.load(job.directory / "last.ckpt")["global_step"] == 2
+
+
+class OwnLoading(TorchCheckpointIO):
+    def load_checkpoint(self, path, **_):
+        return torch.load(path)
+
+
+class OwnSaving(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        self.path = path
+        super().save_checkpoint(checkpoint, path, storage_options)
+
+
+def saver(flavour, plugin):
+    """Returns a function that saves a checkpoint at a path."""
+    if flavour == "fabric":
+        runner = Fabric(accelerator="cpu", devices=1, strategy=fabric.CgxStrategy(), plugins=plugin)
+        runner.launch()
+        return lambda path: runner.save(path, {"global_step": 0})
+    trainer = make_trainer(devices=1, plugins=plugin)
+    trainer.strategy.connect(Model(None))
+    return trainer.save_checkpoint
+
+
+def save_in_every_way(rank, flavour, folder):
+    def copy_half(source, target, **_):
+        Path(target).write_bytes(Path(source).read_bytes()[:100])
+        raise InterruptedError
+
+    os.chdir(folder)
+    os.environ["HOME"] = str(folder)
+    spellings = {
+        "plain.ckpt": "plain.ckpt",
+        folder / "run-12:30" / "last.ckpt": "run-12:30/last.ckpt",
+        "loss:0.5.ckpt": "loss:0.5.ckpt",
+        f"file://{folder}/url/last.ckpt": "url/last.ckpt",
+        f"local://{folder}/alias.ckpt": "alias.ckpt",
+        "~/home.ckpt": "home.ckpt",
+    }
+    for plugin in None, OwnLoading():
+        save = saver(flavour, plugin)
+        for spelling, file in spellings.items():
+            save(spelling)
+            with mock.patch("shutil.move", copy_half), pytest.raises(InterruptedError):
+                save(spelling)
+            assert torch.load(file)["global_step"] == 0, spelling
+            save(spelling)
+    assert {str(path) for path in Path().rglob("*") if path.is_file()} == {*spellings.values()}
+
+    save("memory://remote/last.ckpt")
+    assert fsspec.filesystem("memory").find("/") == ["/remote/last.ckpt"]
+    saver(flavour, plugin := OwnSaving())("own.ckpt")
+    assert plugin.path == "own.ckpt"  # it may do anything with the path, so it gets the true one
+
+
+@pytest.mark.parametrize("flavour", ["trainer", "fabric"])
+def test_a_save_that_is_cut_short_spoils_no_local_checkpoint_however_its_path_is_written(flavour, tmp_path):
+    run_ranks(save_in_every_way, 1, flavour, tmp_path, backend=None)
 
 
 def run_script(name, *launcher, cwd):

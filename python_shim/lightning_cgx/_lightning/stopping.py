@@ -6,9 +6,11 @@ import os
 import subprocess
 import time
 import zlib
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import fsspec  # type: ignore[import-untyped]
 import torch
 import torch.distributed as dist
 
@@ -45,10 +47,23 @@ class _Sigterm(private.SigtermPatch):
 
 
 class Stopping(private.Strategy):
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    @contextlib.contextmanager
+    def _saving(self, path: Any) -> Iterator[Any]:
+        """Yields where to write a checkpoint, so that the file at `path` is whole at every moment."""
         # A GPU goes on to the optimizer's step with gradients that a fault has left unfinished.
         torch.ops.cgx._confirm_gpu_results("saving a checkpoint")
-        super().save_checkpoint(*args, **kwargs)
+        # Lightning writes to the temporary directory and copies from there, which a kill can cut short.
+        # A plugin with its own way to save may do anything with the path, so it gets the true one.
+        lightnings_way = self._lightning_class("plugins.TorchCheckpointIO").save_checkpoint
+        if self.is_global_zero and type(self.checkpoint_io).save_checkpoint is lightnings_way:
+            file_system, final = fsspec.core.url_to_fs(str(path))
+            if isinstance(file_system, fsspec.get_filesystem_class("file")):
+                directory, name = os.path.split(final)
+                partial = f".partial-{zlib.crc32(os.fsencode(name)):x}"
+                yield os.path.join(os.path.dirname(path), partial)
+                os.replace(os.path.join(directory, partial), final)
+                return
+        yield path
 
 
 class TrainerStopping(Stopping):
@@ -74,16 +89,8 @@ class TrainerStopping(Stopping):
             atexit.register(_end_children, children)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        """Lightning writes to the temporary directory and copies from there, which a kill can cut short."""
-        is_plain_file = type(self.checkpoint_io).__name__ == "TorchCheckpointIO" and ":" not in str(filepath)
-        if not (self.is_global_zero and is_plain_file):
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-            return
-        final = os.path.abspath(os.path.expanduser(filepath))
-        directory, name = os.path.split(final)
-        partial = os.path.join(directory, f".partial-{zlib.crc32(os.fsencode(name)):x}")
-        super().save_checkpoint(checkpoint, partial, storage_options)
-        os.replace(partial, final)
+        with self._saving(filepath) as target:
+            super().save_checkpoint(checkpoint, target, storage_options)
 
 
 def _end_children(children: list[subprocess.Popen[bytes]]) -> None:

@@ -94,7 +94,8 @@ class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricStrat
 
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         ours = dict(self._native.checkpoint_entry())
-        super().save_checkpoint(path, {**state, _CHECKPOINT_KEY: ours}, *args, **kwargs)
+        with self._saving(path) as target:
+            super().save_checkpoint(target, {**state, _CHECKPOINT_KEY: ours}, *args, **kwargs)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         remainder = super().load_checkpoint(*args, **kwargs)
