@@ -1,6 +1,7 @@
 // torch.classes.cgx.Strategy, which holds a run's settings and statistics, and the _Replica that it makes of
 // each model.
 
+#include <ATen/ATen.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -48,6 +49,19 @@ std::vector<NamedParameter> merge_tied(const std::vector<Use>& uses) {
     named.kind = *std::ranges::find_first_of(kPrecedence, std::array{named.kind, kind_of(parameter, module)});
   }
   return merged;
+}
+
+// For torch's Python reducer, which has no buckets: averages one gradient in place, as a bucket of its own.
+void reduce_gradient(const c10::intrusive_ptr<Replica>& replica, const at::Tensor& gradient,
+                     const at::Tensor& parameter, std::int64_t index) {
+  const at::NoGradGuard no_grad;
+  // As in DDP's buckets, values lie in the order that the parameter's do, and complex ones are pairs.
+  at::Tensor copy = gradient.is_sparse() ? gradient : at::empty_like(parameter, gradient.options());
+  copy.copy_(gradient);
+  at::Tensor bucket = copy.is_sparse() ? copy : copy.as_strided({copy.numel()}, {1});
+  if (bucket.is_complex()) bucket = at::view_as_real(bucket).flatten();
+  replica->reduce(bucket, {parameter}, index, false)->getFuture()->waitAndThrow();
+  gradient.copy_(copy);
 }
 
 class Strategy final : public torch::CustomClassHolder {
@@ -131,6 +145,7 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   using ReplicaPtr = c10::intrusive_ptr<Replica>;
   library.class_<Replica>("_Replica")
       .def("reduce", &Replica::reduce)
+      .def("reduce_gradient", &reduce_gradient)
       .def("summary", &Replica::summary)
       .def("preconditioned_parameters",
            [](const ReplicaPtr& self) { return self->second_moments().parameters(); })

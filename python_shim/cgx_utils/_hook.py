@@ -47,6 +47,8 @@ class CGXState:
 
 def cgx_hook(state: CGXState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Averages a bucket's gradients, compressing each layer by itself with the ``minmax`` codec."""
+    if isinstance(bucket, tuple):
+        raise ValueError('optimize_ddp="python_reducer" has no buckets. Use lightning_cgx.register_hook')
     group = boxed_group(state.process_group)
     work = state._hook.reduce(group, bucket.buffer(), bucket.parameters(), bucket.index(), bucket.is_last())
     return future_of(work)

@@ -1,6 +1,6 @@
 """Puts the C++ Strategy between DDP's backward pass and the process group."""
 
-import math
+import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -67,7 +67,8 @@ class GradientCompression:
         replica = self._native.bind(boxed_group(model.process_group), _parameters.uses(model))
         if not more_may_follow:
             self._native.check_patterns()
-        model.register_comm_hook(_Hook(replica, self), _Hook.reduce)
+        # Compiled autograd would try to trace the hook.
+        model.register_comm_hook(_Hook(replica, self), torch.compiler.disable(_Hook.reduce))
         hooked_models.add(model)
         return replica.summary()
 
@@ -81,12 +82,22 @@ class _Hook:
         self._preconditioned = replica.preconditioned_parameters()
         # DDP hides a hook's state from the garbage collector, so a cycle through it would leak.
         self._owner = weakref.ref(owner)
-        self._last_index = math.inf
+        self._last_index = sys.maxsize
+        self._backward_pass: int | None = None
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        if isinstance(bucket, tuple):
+            return self._reduce_gradient(*bucket)
         index = bucket.index()
         self._reach(index)
         return future_of(self._replica.reduce(bucket.buffer(), bucket.parameters(), index, bucket.is_last()))
+
+    def _reduce_gradient(self, gradient: torch.Tensor, parameter: torch.Tensor) -> Any:
+        """With optimize_ddp="python_reducer", DDP hands over each gradient alone and waits for no future."""
+        previous, self._backward_pass = self._backward_pass, torch._C._current_graph_task_id()
+        index = self._last_index + 1 if self._backward_pass == previous else 0
+        self._reach(index)
+        self._replica.reduce_gradient(gradient, parameter, index)
 
     def _reach(self, index: int) -> None:
         """Looks the moments up at a backward pass's first bucket, as loading a checkpoint replaces them."""
