@@ -8,8 +8,9 @@ void CallbackPool::run(std::function<void()> job) {
   {
     const std::scoped_lock lock(mutex_);
     jobs_.push_back(std::move(job));
-    if (busy_ + jobs_.size() > threads_.size() && threads_.size() < kMostThreads) {
+    if (busy_ + jobs_.size() > serving_ && serving_ < kMostThreads) {
       threads_.emplace_back(&CallbackPool::serve, this);
+      ++serving_;
     }
   }
   changed_.notify_one();
@@ -18,17 +19,20 @@ void CallbackPool::run(std::function<void()> job) {
 void CallbackPool::stop() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
-  std::vector<std::thread> threads = std::exchange(threads_, {});
-  lock.unlock();
   changed_.notify_all();
-  for (std::thread& thread : threads) thread.join();
+  while (!threads_.empty()) {
+    std::vector<std::thread> threads = std::exchange(threads_, {});
+    lock.unlock();
+    for (std::thread& thread : threads) thread.join();
+    lock.lock();
+  }
 }
 
 void CallbackPool::serve() {
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
-    if (jobs_.empty()) return;
+    if (jobs_.empty()) break;
     std::function<void()> job = std::move(jobs_.front());
     jobs_.pop_front();
     ++busy_;
@@ -37,6 +41,7 @@ void CallbackPool::serve() {
     lock.lock();
     --busy_;
   }
+  --serving_;
 }
 
 }  // namespace cgx::group

@@ -17,7 +17,7 @@ class CallbackPool {
 
   void run(std::function<void()> job);
 
-  // Finishes the jobs and joins the threads.
+  // Finishes the jobs, also those that come meanwhile, and joins the threads. Later jobs are still run.
   void stop();
 
  private:
@@ -28,7 +28,8 @@ class CallbackPool {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> jobs_;
-  std::vector<std::thread> threads_;
+  std::vector<std::thread> threads_;  // not yet joined
+  std::size_t serving_ = 0;           // the threads that will look for another job
   std::size_t busy_ = 0;
   bool stopping_ = false;
 };

@@ -148,3 +148,31 @@ def test_ctrl_c_ends_a_wait_unless_the_program_handles_it(start):
         assert "rank 0 (node0) was interrupted" in job.value(1) or "KeyboardInterrupt" in job.value(1)
     for job in handled:
         assert job.values() == [1, 0]
+
+
+def destroy_during_a_callback(_rank):
+    """As PowerSGD's do, the callback makes further calls and waits for their futures."""
+    tensor = torch.ones(1)
+
+    def reduce_again(_future):
+        for _ in range(3):
+            time.sleep(0.2)
+            group.allreduce([tensor]).get_future().wait()
+
+    group = dist.new_group()
+    time.sleep(0.3 * dist.get_rank())  # so that rank 0's callback is added before the call is complete
+    future = group.allreduce([tensor]).get_future()
+    if dist.get_rank() == 0:
+        future.then(reduce_again)
+    else:
+        future.wait()
+        time.sleep(0.2)
+        for _ in range(3):
+            time.sleep(0.3)
+            group.allreduce([tensor]).wait()
+    dist.destroy_process_group(group)
+    return tensor.item()
+
+
+def test_destroying_a_group_waits_for_its_callbacks_calls(start):
+    assert start(destroy_during_a_callback, [2]).values() == [16, 16]
