@@ -16,18 +16,13 @@ add_library(cgx_environments STATIC
   launchers/slurm.cpp
   launchers/torchrun.cpp
   layout.cpp
-  member.cpp
-  messages.cpp
-  network.cpp
   rendezvous.cpp
-  roll_call.cpp
-  task.cpp
-  text.cpp
-  variables.cpp)
-target_link_libraries(cgx_environments PUBLIC Threads::Threads)
+  report.cpp
+  roll_call.cpp)
+target_link_libraries(cgx_environments PUBLIC cgx_base cgx_mpi_loader)
 # Runs once per job, so the time to compile it matters more than its speed.
 target_compile_options(cgx_environments PRIVATE -O1)
-set_target_properties(cgx_environments PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 13)
+set_target_properties(cgx_environments PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
 
 target_sources(cgx PRIVATE environment.cpp)
 target_link_libraries(cgx PRIVATE cgx_environments)

@@ -1,4 +1,4 @@
-// torch.classes.cgx.Environment, and torch's stores behind the roll call's interface.
+// torch.classes.cgx.Environment: the launch and the roll call, as the Python shim sees them.
 
 #include <torch/custom_class.h>
 #include <torch/library.h>
@@ -6,9 +6,10 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "environments/member.h"
+#include "base/thread.h"
 #include "environments/rendezvous.h"
-#include "environments/text.h"
+#include "environments/report.h"
+#include "ops/c10d/torch_store.h"
 
 namespace cgx::environments {
 namespace {
@@ -16,81 +17,22 @@ namespace {
 // How long a process that is already refused tries to tell the others.
 constexpr Duration kFarewell = std::chrono::seconds(5);
 
-class TorchStore final : public Store {
- public:
-  explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+std::shared_ptr<Store> open_store(const std::string& address, int port, std::optional<int> listener) {
+  c10d::TCPStoreOptions options;
+  options.port = port;
+  options.isServer = listener.has_value();
+  options.multiTenant = true;  // so that a later init_process_group() can share the port
+  options.masterListenFd = listener;
+  options.waitWorkers = false;
+  options.timeout = std::chrono::seconds(30);
+  return TorchStore::guarded(
+      [&] { return std::make_shared<TorchStore>(c10::make_intrusive<c10d::TCPStore>(address, options)); });
+}
 
-  static std::shared_ptr<Store> serve(Socket listener, int port) {
-    auto options = options_for(port);
-    options.isServer = true;
-    options.multiTenant = true;  // so that a later init_process_group() can share the port
-    options.masterListenFd = listener.release();
-    return open("127.0.0.1", options);
-  }
+Duration from_seconds(double seconds) {
+  return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
+}
 
-  static std::shared_ptr<Store> connect(const std::string& address, int port) {
-    return open(address, options_for(port));
-  }
-
-  void set(const std::string& key, const std::string& value) override {
-    guarded([&] { store_->set(key, bytes(value)); });
-  }
-
-  void append(const std::string& key, const std::string& value) override {
-    guarded([&] { store_->append(key, bytes(value)); });
-  }
-
-  std::string claim(const std::string& key, const std::string& value) override {
-    return guarded([&] { return text(store_->compareSet(key, {}, bytes(value))); });
-  }
-
-  std::int64_t add(const std::string& key, std::int64_t amount) override {
-    return guarded([&] { return store_->add(key, amount); });
-  }
-
-  std::optional<std::string> get(const std::string& key, Duration patience) override {
-    return guarded([&]() -> std::optional<std::string> {
-      try {
-        if (patience.count() > 0) store_->wait({key}, patience);
-      } catch (const c10::DistStoreError&) {
-        // The time is up. A broken connection is another error, and would fail the check as well.
-      }
-      if (!store_->check({key})) return std::nullopt;
-      return text(store_->get(key));
-    });
-  }
-
- private:
-  using Bytes = std::vector<std::uint8_t>;
-  static Bytes bytes(const std::string& text) { return {text.begin(), text.end()}; }
-  static std::string text(const Bytes& bytes) { return {bytes.begin(), bytes.end()}; }
-
-  template <typename Call>
-  static std::invoke_result_t<Call> guarded(const Call& call) {
-    try {
-      return call();
-    } catch (const std::exception& error) {
-      throw StoreLost(error.what());
-    }
-  }
-
-  static c10d::TCPStoreOptions options_for(int port) {
-    c10d::TCPStoreOptions options;
-    options.port = port;
-    options.waitWorkers = false;
-    options.timeout = std::chrono::seconds(30);
-    return options;
-  }
-
-  static std::shared_ptr<Store> open(const std::string& address, const c10d::TCPStoreOptions& options) {
-    return guarded(
-        [&] { return std::make_shared<TorchStore>(c10::make_intrusive<c10d::TCPStore>(address, options)); });
-  }
-
-  c10::intrusive_ptr<c10d::Store> store_;
-};
-
-using Numbers = c10::Dict<std::string, std::int64_t>;
 using Texts = c10::Dict<std::string, std::string>;
 
 Texts to_dict(const Variables::Map& variables) {
@@ -140,116 +82,119 @@ class Environment : public torch::CustomClassHolder {
 
   bool is_refused() const { return !problem_.empty(); }
 
-  // Until the roll has been called, whatever the launcher leaves open is a guess.
-  Numbers numbers() const {
+  // The fields of the shim's Place. Until the roll has been called, what the launcher leaves open is a guess.
+  c10::IValue place() const {
     const Launch& launch = checked_launch();
-    const int local_size = launch.local_size.value_or(std::min(request_.devices, launch.world_size));
-    const int local_rank = launch.local_rank.value_or(launch.rank % local_size);
-    Numbers numbers;
-    numbers.insert("global_rank", launch.rank);
-    numbers.insert("world_size", launch.world_size);
-    numbers.insert("main_port", launch.venue.port);
-    numbers.insert("starts_others", launch.starts_others ? 1 : 0);
-    numbers.insert("needs_mpi", launch.can_ask_mpi ? 1 : 0);
-    if (met_) {
-      const Layout& layout = meeting_->roll.layout;
-      const Seat& seat = layout.seats[launch.rank];
-      numbers.insert("local_rank", seat.local_rank);
-      numbers.insert("local_world_size", std::ssize(layout.ranks_on(seat.node)));
-      numbers.insert("node_rank", seat.node);
-      numbers.insert("num_nodes", std::ssize(layout.hosts));
-      numbers.insert("device_index", seat.device);
-    } else {
-      numbers.insert("local_rank", local_rank);
-      numbers.insert("local_world_size", local_size);
-      numbers.insert("node_rank", launch.node_rank.value_or(launch.rank / local_size));
-      numbers.insert("num_nodes",
-                     launch.num_nodes.value_or((launch.world_size + local_size - 1) / local_size));
-      numbers.insert("device_index", request_.device_index.value_or(kNone));
+    const Layout& layout = result_.layout;
+    int local_size = launch.local_size.value_or(std::min(request_.devices, launch.world_size));
+    int num_nodes = launch.num_nodes.value_or((launch.world_size + local_size - 1) / local_size);
+    Placement own{launch.node_rank.value_or(launch.rank / local_size),
+                  launch.local_rank.value_or(launch.rank % local_size),
+                  request_.device_index.value_or(kNone)};
+    std::vector<std::int64_t> local_devices;
+    if (has_result()) {
+      own = layout.placements[launch.rank];
+      for (const int rank : layout.ranks_on(own.node))
+        local_devices.push_back(layout.placements[rank].device);
+      local_size = std::ssize(local_devices);
+      num_nodes = std::ssize(layout.hosts);
     }
-    return numbers;
-  }
-
-  Texts texts() const {
-    const Launch& launch = checked_launch();
-    Texts texts;
-    texts.insert("launcher", launch.launcher);
-    texts.insert("main_address", launch.venue.addresses.empty() ? "" : launch.venue.addresses[0]);
-    texts.insert("store_address", meeting_->store_address);
-    texts.insert("store_prefix", meeting_->roll.prefix);
-    texts.insert("summary",
-                 met_ && launch.rank == 0 ? describe(launch, request_, meeting_->roll.layout) : "");
-    return texts;
-  }
-
-  std::vector<std::int64_t> local_devices() const {
-    const Layout& layout = meeting_->roll.layout;
-    std::vector<std::int64_t> devices;
-    if (!met_) return devices;
-    for (const int rank : layout.ranks_on(layout.seats[launch_.rank].node))
-      devices.push_back(layout.seats[rank].device);
-    return devices;
+    c10::impl::GenericDict place(c10::StringType::get(), c10::AnyType::get());
+    place.insert("launcher", launch.launcher);
+    place.insert("global_rank", launch.rank);
+    place.insert("world_size", launch.world_size);
+    place.insert("node_rank", own.node);
+    place.insert("num_nodes", num_nodes);
+    place.insert("local_rank", own.local_rank);
+    place.insert("local_world_size", local_size);
+    place.insert("device_index", own.device == kNone ? c10::IValue() : own.device);
+    place.insert("main_address", launch.store.addresses.empty() ? "" : launch.store.addresses[0]);
+    place.insert("main_port", launch.store.port);
+    place.insert("starts_others", launch.starts_others);
+    place.insert("local_devices", local_devices);
+    place.insert("store_address", result_.store_address);
+    place.insert("store_prefix", result_.prefix);
+    place.insert("summary", has_result() && launch.rank == 0 ? describe(launch, request_, layout) : "");
+    return place;
   }
 
   bool can_requeue() const { return problem_.empty() && environments::can_requeue(launch_, variables_); }
 
   Texts for_self_launch() const { return to_dict(self_launch_variables(checked_launch())); }
-  Texts for_interface() const { return to_dict(interface_variables(variables_, meeting_->interface)); }
+  Texts for_interface() const { return to_dict(interface_variables(variables_, result_.interface)); }
 
-  std::string offer() const { return offer_venue(checked_launch(), request_, variables_); }
-  void accept(const std::string& offer) { accept_venue(launch_, offer); }
-
+  // `group` is the default process group, if there is one already.
   void start_roll_call(std::vector<std::string> uuids, const std::vector<std::int64_t>& chosen,
                        double timeout, double settle,
                        const std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>& group) {
-    const auto launch = problem_.empty() ? launch_ : salvage(variables_, request_);
+    if (!is_refused() && group && (*group)->getSize() != launch_.world_size) {
+      throw Refusal("The job has ", launch_.world_size, " processes, but a process group of ",
+                    (*group)->getSize(),
+                    " exists already. Call torch.distributed.destroy_process_group() first.");
+    }
+    if (!is_refused() && !group && launch_.can_ask_mpi) ask_mpi_for_store(launch_, from_seconds(timeout));
+
+    // A process that is refused still attends, to tell the others why.
+    const auto launch = is_refused() ? salvage(variables_, request_) : launch_;
     if (!launch) throw Refusal(problem_);
-    const auto duration = [](double seconds) {
-      return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
-    };
-    Appointment appointment;
-    appointment.launch = *launch;
-    appointment.self =
-        introduce(*launch, request_, variables_, {std::move(uuids), {chosen.begin(), chosen.end()}});
-    if (problem_.empty()) problem_ = appointment.self.problem;
+    Report self =
+        make_report(*launch, request_, variables_, {std::move(uuids), {chosen.begin(), chosen.end()}});
+    if (!is_refused()) problem_ = self.problem;
+    self.problem = problem_;
     const bool nobody_to_tell = launch->starts_others && launch->local_size == launch->world_size;
-    if (!problem_.empty() && nobody_to_tell) throw Refusal(problem_);
-    appointment.self.problem = problem_;
-    appointment.timeout = problem_.empty() ? duration(timeout) : std::min(duration(timeout), kFarewell);
-    appointment.settle = duration(launch->ranks_set_by_hand && !group ? settle : 0);
-    appointment.stores = {TorchStore::serve, TorchStore::connect};
-    // A connection of our own: a wait blocks every other user of the one that it is made on.
-    if (group) appointment.group_store = std::make_shared<TorchStore>((*group)->getStore()->clone());
-    task_.emplace(
-        [appointment, meeting = meeting_](Task::Context& context) { *meeting = meet(appointment, context); });
+    if (is_refused() && nobody_to_tell) throw Refusal(problem_);
+
+    const RendezvousOptions options{
+        .launch = *launch,
+        .self = std::move(self),
+        .timeout = std::min(from_seconds(timeout), is_refused() ? kFarewell : Duration::max()),
+        .settle = from_seconds(launch->ranks_set_by_hand && !group ? settle : 0),
+        .serve = [](Socket listener, int port) { return open_store("127.0.0.1", port, listener.release()); },
+        .connect = [](const std::string& address,
+                      int port) { return open_store(address, port, std::nullopt); },
+        // A connection of our own: a wait blocks every other user of the one that it is made on.
+        .group_store = group ? std::make_shared<TorchStore>((*group)->getStore()->clone()) : nullptr};
+    thread_.emplace().start(
+        [options, shared = shared_] { shared->result = rendezvous(options, shared->progress); });
   }
 
   // Returns whether the roll call is over, soon enough for Python to see Ctrl-C, and what it has to report.
   std::tuple<bool, std::vector<std::string>> poll_roll_call() {
     try {
-      met_ = task_.value().wait(Duration(100));
+      if (thread_.value().wait(Duration(100))) result_ = shared_->result;
+      return {has_result(), has_result() ? std::vector<std::string>() : shared_->progress.check()};
     } catch (const std::exception&) {
-      if (problem_.empty()) throw;
-      throw Refusal(problem_);  // not what came of telling the others
+      if (is_refused()) throw Refusal(problem_);  // not what came of telling the others
+      throw;
     }
-    return {met_, task_.value().take_log()};
   }
 
-  void end_roll_call() { task_.reset(); }
+  void end_roll_call() {
+    shared_->progress.abandon();
+    thread_.reset();
+  }
 
  private:
+  struct Shared {
+    Progress progress;
+    RendezvousResult result;
+  };
+
+  bool has_result() const { return !result_.layout.hosts.empty(); }
+
   const Launch& checked_launch() const {
     if (!problem_.empty()) throw Refusal(problem_);
     return launch_;
   }
 
-  const Variables variables_ = Variables::of_this_process();
+  const Variables variables_{};
   const Request request_;
   Launch launch_;
   std::string problem_;
-  std::shared_ptr<Meeting> meeting_ = std::make_shared<Meeting>();  // the task's, until `met_`
-  std::optional<Task> task_;
-  bool met_ = false;
+  RendezvousResult result_;
+  const std::shared_ptr<Shared> shared_ =
+      std::make_shared<Shared>();  // with the thread, which may outlive us
+  std::optional<AbandonableThread> thread_;
 };
 
 }  // namespace
@@ -259,14 +204,10 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.class_<Environment>("Environment")
       .def(torch::init<Texts>())
       .def("is_refused", &Environment::is_refused)
-      .def("numbers", &Environment::numbers)
-      .def("texts", &Environment::texts)
-      .def("local_devices", &Environment::local_devices)
+      .def("place", &Environment::place)
       .def("can_requeue", &Environment::can_requeue)
       .def("for_self_launch", &Environment::for_self_launch)
       .def("for_interface", &Environment::for_interface)
-      .def("offer", &Environment::offer)
-      .def("accept", &Environment::accept)
       .def("start_roll_call", &Environment::start_roll_call)
       .def("poll_roll_call", &Environment::poll_roll_call)
       .def("end_roll_call", &Environment::end_roll_call);

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "environments/text.h"
-
 namespace cgx::environments {
 namespace {
 
@@ -20,22 +18,22 @@ bool is_renumbered(const Variables& variables, const Names& listed, std::size_t 
   }
   if (variables.has("TORCHELASTIC_RUN_ID") || variables.has("CGX_SELF_LAUNCH")) return false;  // one task
   if (variables.has("JSM_NAMESPACE_RANK")) return listed.size() == 1;
-  const auto on_node = to_integer(variables.text("SLURM_GPUS_ON_NODE").value_or("")).value_or(0);
+  const auto on_node = variables.hint("SLURM_GPUS_ON_NODE").value_or(0);
   return variables.has("SLURM_GPUS_PER_TASK") || (listed.size() == 1 && (on_node > 1 || step_gpus > 1));
 }
 
 Names name_by_variables(const Variables& variables, std::size_t count, int rank) {
-  Names names = split(variables.text("CUDA_VISIBLE_DEVICES").value_or(""), ",");
+  Names names = variables.list("CUDA_VISIBLE_DEVICES");
   if (names.size() < count) names.clear();
   names.resize(std::min(names.size(), count));
   while (names.size() < count) names.push_back(std::to_string(names.size()));
   if (std::ranges::any_of(names, is_uuid)) return names;
 
   // Slurm's own numbers are the host's, whatever the control group makes of them.
-  Names step_gpus = split(variables.text("SLURM_STEP_GPUS").value_or(""), ",");
+  Names step_gpus = variables.list("SLURM_STEP_GPUS");
   if (step_gpus.size() == count && !std::ranges::is_permutation(names, step_gpus)) return step_gpus;
   if (step_gpus.size() != count && is_renumbered(variables, names, step_gpus.size())) {
-    for (auto& name : names) name += join(" of rank ", rank);
+    for (auto& name : names) name += concat(" of rank ", rank);
   }
   return names;
 }
@@ -48,7 +46,7 @@ Names name_gpus(const Variables& variables, const Names& uuids, int rank) {
     // The instances of a partitioned GPU may all report its UUID.
     if (!uuids[index].empty() && !names[index].starts_with("MIG-")) names[index] = uuids[index];
     // Processes that may share a GPU each count it as their own.
-    if (variables.text("CGX_SHARE_GPU") == "1") names[index] = join("rank ", rank, "'s ", names[index]);
+    if (variables.text("CGX_SHARE_GPU") == "1") names[index] = concat("rank ", rank, "'s ", names[index]);
     names[index] = printable(names[index]);
   }
   return names;

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "environments/variables.h"
+#include "base/variables.h"
 
 namespace cgx::environments {
 

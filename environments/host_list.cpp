@@ -3,15 +3,13 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "environments/text.h"
-#include "environments/variables.h"
+#include "base/variables.h"
 
 namespace cgx::environments {
 namespace {
 
 using Names = std::vector<std::string>;
 
-constexpr std::size_t kMaxNameLength = 253;
 constexpr std::size_t kMaxDigits = 18;
 
 class Expander {
@@ -46,7 +44,7 @@ class Expander {
       longer.reserve(names.size() * endings.size());
       for (const auto& start : names) {
         for (const auto& ending : endings) {
-          if (start.size() + ending.size() > kMaxNameLength) refuse("a name in it is too long");
+          if (start.size() + ending.size() > kLongestHostName) refuse("a name in it is too long");
           longer.push_back(start + ending);
         }
       }
@@ -58,7 +56,7 @@ class Expander {
   std::string take_literal() {
     std::string literal;
     for (; !rest_.empty() && !at_separator() && rest_[0] != '['; rest_.remove_prefix(1)) literal += rest_[0];
-    if (!is_host_name(literal)) refuse(join("'", printable(literal), "' cannot be part of a host's name"));
+    if (!is_host_name(literal)) refuse(concat("'", printable(literal), "' cannot be part of a host's name"));
     return literal;
   }
 
@@ -78,7 +76,7 @@ class Expander {
     const auto low = to_integer(low_text);
     const auto high = dash == std::string_view::npos ? low : to_integer(range.substr(dash + 1));
     if (!low || !high || *high < *low || low_text.size() > kMaxDigits) {
-      refuse(join("'", printable(range), "' is not a number or an ascending range"));
+      refuse(concat("'", printable(range), "' is not a number or an ascending range"));
     }
     const auto count = static_cast<std::size_t>(*high - *low) + 1;
     check_count(numbers.size() + count);
@@ -90,7 +88,7 @@ class Expander {
   }
 
   void check_count(std::size_t count) const {
-    if (count > kMaxWorldSize) refuse(join("it names more than ", kMaxWorldSize, " hosts"));
+    if (count > kMaxWorldSize) refuse(concat("it names more than ", kMaxWorldSize, " hosts"));
   }
 
   [[noreturn]] void refuse(const std::string& reason) const {
@@ -103,14 +101,6 @@ class Expander {
 };
 
 }  // namespace
-
-bool is_host_name(std::string_view text) {
-  const auto allowed = [](char c) {
-    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '-' ||
-           c == '.' || c == '_';
-  };
-  return !text.empty() && text.size() <= kMaxNameLength && std::all_of(text.begin(), text.end(), allowed);
-}
 
 std::string_view short_name(std::string_view host) {
   const bool is_number = host.find_first_not_of("0123456789.") == std::string_view::npos;

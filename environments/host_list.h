@@ -6,8 +6,6 @@
 
 namespace cgx::environments {
 
-bool is_host_name(std::string_view text);
-
 // "node1" for "node1.example.org".
 std::string_view short_name(std::string_view host);
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "environments/variables.h"
+#include "base/variables.h"
 
 namespace cgx::environments {
 
@@ -22,11 +22,12 @@ struct Request {
   bool after_group = false;  // this process has had a process group, and has destroyed it
 };
 
-// Where the processes of a job meet: at a store, which the first process of the main host serves.
-struct Venue {
+// Where the job's store is. The first process of the main host serves it.
+struct StoreEndpoint {
   std::vector<std::string> addresses;  // of the main host, best first; empty if nothing tells
   std::string stand_in;                // tried while none of those resolves
   int port = 0;                        // 0 if a self-launch has yet to choose one
+  bool port_is_given = false;          // by the user
   std::optional<bool> on_main_host;    // unset: find out from the address
   bool loopback_only = false;
   bool served_by_launcher = false;
@@ -42,7 +43,7 @@ struct Launch {
   std::optional<int> local_size;
   std::optional<int> node_rank;
   std::optional<int> num_nodes;
-  Venue venue;
+  StoreEndpoint store;
   std::vector<std::string> hosts;  // where processes are expected, if the launcher says
   std::string advice;              // what commonly keeps a rank away under this launcher
 

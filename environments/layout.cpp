@@ -8,206 +8,208 @@
 
 #include "environments/gpus.h"
 #include "environments/host_list.h"
-#include "environments/text.h"
 
 namespace cgx::environments {
 namespace {
 
 constexpr std::size_t kMaxListed = 8;
 
-using Group = std::vector<const Member*>;
-
-std::string describe_hosts(const std::vector<std::string>& hosts) {
-  std::string text;
-  for (std::size_t index = 0; index < std::min(hosts.size(), kMaxListed); ++index) {
-    text += (index > 0 ? ", " : "") + hosts[index];
-  }
-  return hosts.size() > kMaxListed ? join(text, " and ", hosts.size() - kMaxListed, " more") : text;
-}
+using Reports = std::vector<const Report*>;
 
 // As in "ranks 0-3 on node1, node2".
-std::string describe_group(const Group& group) {
+std::string describe_processes(const Reports& group) {
   std::set<int> ranks;
   std::vector<std::string> hosts;
-  for (const Member* member : group) {
-    ranks.insert(member->rank);
-    hosts.push_back(member->host);
+  for (const Report* report : group) {
+    ranks.insert(report->rank);
+    hosts.push_back(report->host);
   }
-  return join(describe_ranks({ranks.begin(), ranks.end()}), " on ", describe_hosts(distinct(hosts)));
+  return concat(describe_ranks({ranks.begin(), ranks.end()}), " on ",
+                join(distinct(hosts), ", ", kMaxListed));
 }
 
 // As in "2 for rank 0 on node1; 3 for rank 1 on node2", or nothing if all agree.
-std::string describe_disagreement(const std::vector<Member>& members, int Member::*field) {
-  std::map<int, Group> camps;
-  for (const Member& member : members) camps[member.*field].push_back(&member);
-  std::string text;
-  if (camps.size() < 2) return text;
-  std::size_t listed = 0;
-  for (const auto& [value, camp] : camps) {
-    if (listed++ < kMaxListed) text += join(text.empty() ? "" : "; ", value, " for ", describe_group(camp));
-  }
-  return text;
+std::string describe_disagreement(const std::vector<Report>& reports, int Report::*field) {
+  std::map<int, Reports> camps;
+  for (const Report& report : reports) camps[report.*field].push_back(&report);
+  std::vector<std::string> texts;
+  for (const auto& [value, camp] : camps) texts.push_back(concat(value, " for ", describe_processes(camp)));
+  return texts.size() < 2 ? "" : join(texts, "; ", kMaxListed);
 }
 
 // Keeps the launcher's local ranks if they number the host's processes, and otherwise counts by rank.
-void number_locally(Group& group, Layout& layout) {
-  Group by_claim = group;
-  std::ranges::stable_sort(by_claim, {}, &Member::local_rank);
+void number_locally(Reports& group, Layout& layout) {
+  Reports by_claim = group;
+  std::ranges::stable_sort(by_claim, {}, &Report::local_rank);
   int expected = 0;
-  if (std::ranges::all_of(by_claim, [&](const Member* member) { return member->local_rank == expected++; })) {
+  if (std::ranges::all_of(by_claim, [&](const Report* report) { return report->local_rank == expected++; })) {
     group = by_claim;
   }
   int place = 0;
-  for (const Member* member : group) {
-    layout.seats[member->rank].local_rank = member->local_rank_is_fixed ? member->local_rank : place;
+  for (const Report* report : group) {
+    layout.placements[report->rank].local_rank = report->local_rank_is_fixed ? report->local_rank : place;
     ++place;
   }
 }
 
-[[noreturn]] void refuse_crowd(const Member& unseated, const Group& group) {
-  const auto competes = [&](const Member* other) {
+[[noreturn]] void refuse_crowd(const Report& unplaced, const Reports& group) {
+  const auto competes = [&](const Report* other) {
     return std::ranges::any_of(other->gpus, [&](const Gpu& theirs) {
-      return std::ranges::any_of(unseated.gpus,
+      return std::ranges::any_of(unplaced.gpus,
                                  [&](const Gpu& ours) { return same_gpu(ours.name, theirs.name); });
     });
   };
-  Group crowd;
+  Reports crowd;
   std::ranges::copy_if(group, std::back_inserter(crowd), competes);
-  if (unseated.gpus.size() == 1) {
+  if (unplaced.gpus.size() == 1) {
     throw Refusal(
-        "There are more processes than GPUs: ", describe_group(crowd), " would use the same GPU (",
-        unseated.gpus[0].name,
+        "There are more processes than GPUs: ", describe_processes(crowd), " would use the same GPU (",
+        unplaced.gpus[0].name,
         "). Give each process its own, with CUDA_VISIBLE_DEVICES or `srun --gpus-per-task=1`, or start "
         "fewer on this host.");
   }
-  throw Refusal("There are more processes than GPUs: ", describe_group(crowd), " are ", crowd.size(),
-                " processes for ", unseated.gpus.size(),
+  throw Refusal("There are more processes than GPUs: ", describe_processes(crowd), " are ", crowd.size(),
+                " processes for ", unplaced.gpus.size(),
                 " GPUs. Start one process per GPU; under Slurm, `--gpus-per-task=1` keeps the two in step.");
 }
 
 // Each process takes its first GPU that is still free. Those with the least choice go first.
-void hand_out_gpus(Group group, Layout& layout) {
-  std::ranges::stable_sort(group, {}, [](const Member* member) { return member->gpus.size(); });
+void hand_out_gpus(Reports group, Layout& layout) {
+  std::ranges::stable_sort(group, {}, [](const Report* report) { return report->gpus.size(); });
   std::vector<std::string> taken;
-  for (const Member* member : group) {
-    if (member->gpus.empty()) continue;
-    const auto free = std::ranges::find_if(member->gpus, [&](const Gpu& gpu) {
+  for (const Report* report : group) {
+    if (report->gpus.empty()) continue;
+    const auto free = std::ranges::find_if(report->gpus, [&](const Gpu& gpu) {
       return std::ranges::none_of(taken, [&](const auto& name) { return same_gpu(name, gpu.name); });
     });
-    if (free == member->gpus.end()) refuse_crowd(*member, group);
+    if (free == report->gpus.end()) refuse_crowd(*report, group);
     taken.push_back(free->name);
-    layout.seats[member->rank].device = free->index;
+    layout.placements[report->rank].device = free->index;
   }
 }
 
-void check_one_kind_of_device(const std::vector<Member>& members) {
-  Group with, without;
-  for (const Member& member : members) (member.gpus.empty() ? without : with).push_back(&member);
+void check_one_kind_of_device(const std::vector<Report>& reports) {
+  Reports with, without;
+  for (const Report& report : reports) (report.gpus.empty() ? without : with).push_back(&report);
   if (with.empty() || without.empty()) return;
-  throw Refusal("There is no GPU for ", describe_group(without), ", while ", describe_group(with),
+  throw Refusal("There is no GPU for ", describe_processes(without), ", while ", describe_processes(with),
                 " would use one. Give every process a GPU, or pass accelerator=\"cpu\".");
 }
 
 std::string describe_devices(const Layout& layout, const std::vector<int>& ranks) {
   std::vector<int> devices;
   devices.reserve(ranks.size());
-  for (const int rank : ranks) devices.push_back(layout.seats[rank].device);
+  for (const int rank : ranks) devices.push_back(layout.placements[rank].device);
   if (devices[0] == kNone) return "CPU";
   if (devices.size() > 1 && std::ranges::min(devices) == std::ranges::max(devices)) {
-    return join("GPU ", devices[0], " of each process");
+    return concat("GPU ", devices[0], " of each process");
   }
   return "GPU " + describe_numbers(devices);
 }
 
 }  // namespace
 
+bool Report::is_valid() const {
+  return rank >= kNone && world_size >= 1 && world_size <= kMaxWorldSize &&
+         local_rank >= (local_rank_is_fixed ? 0 : kNone);
+}
+
+bool Layout::is_valid() const {
+  int nodes = 0;
+  for (const auto& [node, local_rank, device] : placements) {
+    if (node < 0 || node > nodes || local_rank < 0 || device < kNone || device >= kMaxGpus) return false;
+    if (node == nodes) ++nodes;
+  }
+  return nodes > 0 && nodes == std::ssize(hosts);
+}
+
 std::vector<int> Layout::ranks_on(int node) const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(seats); ++rank) {
-    if (seats[rank].node == node) ranks.push_back(rank);
+  for (int rank = 0; rank < std::ssize(placements); ++rank) {
+    if (placements[rank].node == node) ranks.push_back(rank);
   }
-  std::ranges::stable_sort(ranks, {}, [&](int rank) { return seats[rank].local_rank; });
+  std::ranges::stable_sort(ranks, {}, [&](int rank) { return placements[rank].local_rank; });
   return ranks;
 }
 
-void check_agreement(const std::vector<Member>& members) {
-  for (const Member& member : members) {
-    if (member.problem.empty()) continue;
-    throw Refusal(member.rank == kNone ? "A process" : join("Rank ", member.rank), " on ", member.host,
-                  " cannot take part: ", member.problem);
+void check_agreement(const std::vector<Report>& reports) {
+  for (const Report& report : reports) {
+    if (report.problem.empty()) continue;
+    throw Refusal(report.rank == kNone ? "A process" : concat("Rank ", report.rank), " on ", report.host,
+                  " cannot take part: ", report.problem);
   }
-  if (const auto text = describe_disagreement(members, &Member::format_version); !text.empty()) {
+  if (const auto text = describe_disagreement(reports, &Report::format_version); !text.empty()) {
     throw Refusal("The versions of the packed format differ: ", text,
                   ". Install the same version of lightning-cgx on every host.");
   }
-  if (const auto text = describe_disagreement(members, &Member::world_size); !text.empty()) {
+  if (const auto text = describe_disagreement(reports, &Report::world_size); !text.empty()) {
     throw Refusal("The world sizes differ: ", text,
                   ". Give every process the same WORLD_SIZE, or the same devices and num_nodes.");
   }
-  std::map<int, const Member*> claims;
-  for (const Member& member : members) {
-    if (member.rank < 0 || member.rank >= member.world_size) {
-      throw Refusal("Rank ", member.rank, " on ", member.host, " is not below the world size ",
-                    member.world_size, ".");
+  std::map<int, const Report*> claims;
+  for (const Report& report : reports) {
+    if (report.rank < 0 || report.rank >= report.world_size) {
+      throw Refusal("Rank ", report.rank, " on ", report.host, " is not below the world size ",
+                    report.world_size, ".");
     }
-    const auto [claim, is_first] = claims.emplace(member.rank, &member);
+    const auto [claim, is_first] = claims.emplace(report.rank, &report);
     if (is_first) continue;
-    throw Refusal("Rank ", member.rank, " is claimed twice: by process ", claim->second->pid, " on ",
-                  claim->second->host, " and by process ", member.pid, " on ", member.host,
+    throw Refusal("Rank ", report.rank, " is claimed twice: by process ", claim->second->pid, " on ",
+                  claim->second->host, " and by process ", report.pid, " on ", report.host,
                   ". Give every process its own RANK, and every job its own MASTER_PORT.");
   }
 }
 
-Layout arrange(std::vector<Member> members) {
-  check_agreement(members);
-  if (members.empty() || std::ssize(members) != members[0].world_size) {
-    throw Refusal("The roll call was counted as complete with ", count_of(members.size(), "process"),
+Layout arrange(std::vector<Report> reports) {
+  check_agreement(reports);
+  if (reports.empty() || std::ssize(reports) != reports[0].world_size) {
+    throw Refusal("The roll call was counted as complete with ", count_of(reports.size(), "process"),
                   ". Something else writes to its store; give this job its own MASTER_PORT.");
   }
-  std::ranges::sort(members, {}, &Member::rank);
-  check_one_kind_of_device(members);
+  std::ranges::sort(reports, {}, &Report::rank);
+  check_one_kind_of_device(reports);
 
   Layout layout;
-  layout.seats.resize(members.size());
+  layout.placements.resize(reports.size());
   std::map<std::pair<std::string, std::string>, int> nodes;
-  std::vector<Group> groups;
-  for (const Member& member : members) {
-    const auto [node, is_new] = nodes.emplace(std::pair(member.host, member.machine), groups.size());
+  std::vector<Reports> groups;
+  for (const Report& report : reports) {
+    const auto [node, is_new] = nodes.emplace(std::pair(report.host, report.machine), groups.size());
     if (is_new) {
       groups.emplace_back();
-      layout.hosts.push_back(member.host);
+      layout.hosts.push_back(report.host);
     }
-    groups[node->second].push_back(&member);
-    layout.seats[member.rank].node = node->second;
-    if (layout.outside_address.empty()) layout.outside_address = member.address;
+    groups[node->second].push_back(&report);
+    layout.placements[report.rank].node = node->second;
+    if (layout.outside_address.empty()) layout.outside_address = report.address;
   }
-  for (Group& group : groups) {
+  for (Reports& group : groups) {
     number_locally(group, layout);
     hand_out_gpus(group, layout);
   }
   return layout;
 }
 
-std::string describe_absent(const std::vector<Member>& members, int world_size,
+std::string describe_absent(const std::vector<Report>& reports, int world_size,
                             const std::vector<std::string>& hosts) {
   std::vector<int> absent(world_size);
   std::iota(absent.begin(), absent.end(), 0);
-  Group present;
+  Reports present;
   std::set<int> ranks;
   std::set<std::string_view> heard_from;
-  for (const Member& member : members) {
-    present.push_back(&member);
-    ranks.insert(member.rank);
-    heard_from.insert(short_name(member.host));
+  for (const Report& report : reports) {
+    present.push_back(&report);
+    ranks.insert(report.rank);
+    heard_from.insert(short_name(report.host));
   }
   std::erase_if(absent, [&](int rank) { return ranks.contains(rank); });
-  auto text = join(describe_ranks(absent), " of ", world_size, " (present: ", describe_group(present));
+  auto text = concat(describe_ranks(absent), " of ", world_size, " (present: ", describe_processes(present));
 
   auto silent = hosts;
   std::erase_if(silent, [&](const auto& host) { return heard_from.contains(short_name(host)); });
   // A scheduler's names for its nodes need not be their host names.
   const bool names_match = hosts.size() - silent.size() == heard_from.size();
-  if (names_match && !silent.empty()) text += "; nobody from " + describe_hosts(silent);
+  if (names_match && !silent.empty()) text += "; nobody from " + join(silent, ", ", kMaxListed);
   return text + ")";
 }
 

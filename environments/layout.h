@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace cgx::environments {
@@ -11,11 +12,13 @@ inline constexpr int kMaxGpus = 1024;
 struct Gpu {
   int index = 0;     // among those that the process sees
   std::string name;  // see gpus.h
-  bool operator==(const Gpu&) const = default;
+
+  auto fields() { return std::tie(index, name); }
+  bool is_valid() const { return index >= 0 && index < kMaxGpus; }
 };
 
 // What a process reports at the roll call.
-struct Member {
+struct Report {
   int format_version = 0;
   int rank = kNone;
   int world_size = 1;
@@ -24,39 +27,50 @@ struct Member {
   int pid = 0;
   std::string token;      // random, to tell two claims of one rank apart
   std::string host;       // its name
-  std::string machine;    // tells apart hosts of one name
+  std::string machine;    // see machine_id
   std::string address;    // its own on the route to the store; empty if that is the loopback
   std::vector<Gpu> gpus;  // those that it may take, best first; none on the CPU
   std::string problem;    // why it cannot take part
-  bool operator==(const Member&) const = default;
+
+  auto fields() {
+    return std::tie(format_version, rank, world_size, local_rank, local_rank_is_fixed, pid, token, host,
+                    machine, address, gpus, problem);
+  }
+  bool is_valid() const;
 };
 
-struct Seat {
+// Where a rank runs.
+struct Placement {
   int node = 0;
   int local_rank = 0;
   int device = kNone;
-  bool operator==(const Seat&) const = default;
+
+  bool operator==(const Placement&) const = default;
+  auto fields() { return std::tie(node, local_rank, device); }
 };
 
 // The outcome of a roll call.
 struct Layout {
-  std::vector<std::string> hosts;  // by node; nodes are numbered by their lowest rank
-  std::vector<Seat> seats;         // by rank
-  std::string outside_address;     // of some member that does not reach the store by the loopback
+  std::vector<std::string> hosts;     // by node; nodes are numbered by their lowest rank
+  std::vector<Placement> placements;  // by rank
+  std::string outside_address;        // of some process that does not reach the store by the loopback
+
   bool operator==(const Layout&) const = default;
+  auto fields() { return std::tie(hosts, placements, outside_address); }
+  bool is_valid() const;
 
   // In order of local rank.
   std::vector<int> ranks_on(int node) const;
 };
 
-// Throws a Refusal if these members, who need not be all, cannot belong to one job.
-void check_agreement(const std::vector<Member>& members);
+// Throws a Refusal if these reports, which need not be all, cannot come from one job.
+void check_agreement(const std::vector<Report>& reports);
 
-// Seats a whole job. Throws a Refusal.
-Layout arrange(std::vector<Member> members);
+// Places a whole job's ranks. Throws a Refusal.
+Layout arrange(std::vector<Report> reports);
 
 // Says who is absent. `hosts` are those that the launcher named.
-std::string describe_absent(const std::vector<Member>& members, int world_size,
+std::string describe_absent(const std::vector<Report>& reports, int world_size,
                             const std::vector<std::string>& hosts);
 
 // A table with a row per node.

@@ -1,62 +1,52 @@
 #pragma once
 
-#include <functional>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "base/store.h"
 #include "environments/layout.h"
-#include "environments/store.h"
+#include "environments/progress.h"
 
 namespace cgx::environments {
 
 // The roll call has no leader, so it can name any rank that is absent, rank 0 too.
 //
-// 1. Each process appends itself to the list of members and claims its rank. One that finds its rank taken,
+// 1. Each process appends its report to a list and claims its rank. One that finds its rank taken,
 //    or disagrees with the first to arrive, refuses for everybody at once.
 // 2. The last to arrive reads the list and publishes the verdict. If the deadline comes first, whoever
 //    notices publishes who is absent. Only the first verdict counts.
 // 3. Each process confirms the verdict, which shows that none has died while it waited.
 //
 // Apart from the verdict, which everybody reads, and the list, which one process reads, a process moves a
-// fixed number of bytes. Only the watchers poll: the first to arrive and the one that serves the store or
-// keeps the door.
-//
-// A store that outlives a roll call, as torchrun's does across restarts, still holds the keys of earlier
-// ones. There rank 0 opens a fresh round and keeps a door: a process takes a ticket, and believes the round
-// that the door names only once the door has seen that ticket, which no dead rank 0 can have done.
+// fixed number of bytes. Only the watchers poll: the first to arrive, the one that serves the store, and the
+// one that opens the round. The others block in the store.
 struct RollCallOptions {
-  Clock::time_point deadline;
-  Duration timeout{0};  // what the deadline was made from, for messages
-  Duration settle{0};   // how long a full roll stays open, for a surplus process to spoil it
-  bool store_is_reused = false;
-  bool serves_store = false;  // then the call returns only when the others no longer need the store
-  std::vector<std::string> hosts;
-  std::string advice;
-  std::function<void(const std::string&)> log;
-  std::function<void(Duration)> sleep;   // may throw, to abandon the call
-  std::function<void(Duration)> expect;  // announces how long the next stage may take
+  Deadline deadline{{}};
+  Duration settle{0};                // how long a full roll stays open, for a surplus process to spoil it
+  bool store_is_reused = false;      // then the call takes place in a Round, and needs rank 0 to begin
+  bool serves_store = false;         // then the call returns only when the others no longer need the store
+  std::vector<std::string> hosts{};  // see Launch
+  std::string advice{};
 };
 
-struct Roll {
+struct RollCallResult {
   Layout layout;
   std::string prefix;  // of keys that no other roll call on this store has used
 };
 
 // Throws a Refusal, or StoreLost.
-Roll call_roll(Store& store, const Member& self, const RollCallOptions& options);
+RollCallResult call_roll(Store& store, const Report& self, const RollCallOptions& options,
+                         Progress& progress);
 
-// Paces the lines that report a long wait.
-class Reminder {
- public:
-  // True after 5 s, and then at growing intervals of up to a minute.
-  bool is_due();
+// What the roll call's own waits may add to a stage, before the store counts as frozen.
+inline constexpr Duration kFrozenStoreMargin = std::chrono::seconds(5);
 
- private:
-  std::chrono::seconds interval_{5};
-  Clock::time_point next_ = Clock::now() + interval_;
-};
+// The job's layout, or the message that refuses it.
+using Verdict = std::variant<Layout, std::string>;
 
-// As in "600 s".
-std::string describe(Duration duration);
+// Anybody who can reach the store can write there, so these throw a Refusal for bytes that they cannot use.
+std::vector<Report> read_reports(std::string_view bytes);
+Layout read_verdict(std::string_view bytes);  // also throws the verdict's own refusal
 
 }  // namespace cgx::environments

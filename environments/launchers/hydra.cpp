@@ -19,31 +19,31 @@ std::string proxy_of(const Variables& variables) {
 }  // namespace
 
 // The mpiexec of MPICH, Intel MPI and MVAPICH.
-std::optional<Clues> read_hydra(const Variables& variables, const Request& /*request*/) {
+std::optional<LauncherInfo> read_hydra(const Variables& variables, const Request& /*request*/) {
   const auto rank = variables.first_of({"PMI_RANK", "PMI_ID"});
   if (!variables.has("MPI_LOCALRANKID") || !variables.has(rank)) return std::nullopt;
-  Clues clues;
-  clues.rank = variables.index(rank);
-  clues.world_size = variables.count("PMI_SIZE");
-  clues.local_rank = variables.index("MPI_LOCALRANKID");
-  clues.local_size = variables.count("MPI_LOCALNRANKS");
-  const bool one_host = clues.local_size && clues.local_size == clues.world_size;
-  clues.job = "Hydra " + (one_host ? proxy_of(variables) : "job");
-  return within_allocation(clues, variables);
+  LauncherInfo info;
+  info.rank = variables.index(rank);
+  info.world_size = variables.count("PMI_SIZE");
+  info.local_rank = variables.index("MPI_LOCALRANKID");
+  info.local_size = variables.count("MPI_LOCALNRANKS");
+  const bool one_host = info.local_size && info.local_size == info.world_size;
+  info.job = "Hydra " + (one_host ? proxy_of(variables) : "job");
+  return within_allocation(info, variables);
 }
 
 // Many launchers set these names, so they count only when no launcher is recognised. Ignoring them would turn
 // one job into many independent trainings.
-std::optional<Clues> read_pmi(const Variables& variables, const Request& /*request*/) {
+std::optional<LauncherInfo> read_pmi(const Variables& variables, const Request& /*request*/) {
   const auto rank = variables.first_of({"PMI_RANK", "PMIX_RANK"});
   if (!variables.has(rank)) return std::nullopt;
-  Clues clues;
-  clues.job = "MPI " + variables.text("PMIX_NAMESPACE").value_or("job");
-  clues.rank = variables.index(rank);
-  clues.world_size = variables.count("PMI_SIZE");
-  clues.local_rank = variables.index("PMI_LOCAL_RANK");
-  clues.local_size = variables.count("PMI_LOCAL_SIZE");
-  return within_allocation(clues, variables);
+  LauncherInfo info;
+  info.job = "MPI " + variables.text("PMIX_NAMESPACE").value_or("job");
+  info.rank = variables.index(rank);
+  info.world_size = variables.count("PMI_SIZE");
+  info.local_rank = variables.index("PMI_LOCAL_RANK");
+  info.local_size = variables.count("PMI_LOCAL_SIZE");
+  return within_allocation(info, variables);
 }
 
 }  // namespace cgx::environments

@@ -5,13 +5,11 @@
 #include <vector>
 
 #include "environments/launch.h"
-#include "environments/text.h"
-#include "environments/variables.h"
 
 namespace cgx::environments {
 
 // What a launcher tells a process. launch.cpp fills the gaps and holds the order of precedence.
-struct Clues {
+struct LauncherInfo {
   std::string job;
   std::optional<int> rank;
   std::optional<int> world_size;
@@ -33,7 +31,7 @@ struct Clues {
 };
 
 // Each returns nothing unless its launcher started this process, and throws a Refusal for a malformed value.
-using Reader = std::optional<Clues>(const Variables&, const Request&);
+using Reader = std::optional<LauncherInfo>(const Variables&, const Request&);
 Reader read_self_launch, read_torchrun, read_jsrun, read_open_mpi, read_mvapich, read_pals, read_hydra,
     read_flux, read_blaunch, read_slurm, read_pmi, read_kubeflow, read_plain_variables, read_cloud;
 
@@ -49,8 +47,8 @@ Allocation slurm_allocation(const Variables& variables);
 Allocation pbs_allocation(const Variables& variables);
 Allocation lsf_allocation(const Variables& variables);
 
-// Completes the clues of an MPI launcher, which names no hosts itself, from the scheduler around it.
-Clues within_allocation(Clues clues, const Variables& variables);
+// Completes what an MPI launcher tells, as it names no hosts itself, from the scheduler around it.
+LauncherInfo within_allocation(LauncherInfo info, const Variables& variables);
 
 // Whether srun started this process, or a script that did. An interactive shell does not count.
 bool in_slurm_step(const Variables& variables);

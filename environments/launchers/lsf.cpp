@@ -7,7 +7,7 @@ Allocation lsf_allocation(const Variables& variables) {
   const auto id = variables.text("LSB_JOBID");
   if (!id) return {};
   const auto element = variables.text("LSB_JOBINDEX").value_or("0");  // an array's elements share the id
-  const auto job = join("LSF job ", *id, element == "0" ? "" : "[" + element + "]");
+  const auto job = concat("LSF job ", *id, element == "0" ? "" : "[" + element + "]");
 
   if (const auto pairs = variables.text("LSB_MCPU_HOSTS")) {
     const auto words = split(*pairs, kBlanks);
@@ -26,34 +26,34 @@ Allocation lsf_allocation(const Variables& variables) {
   return {job, listed_hosts(name, split(slots, kBlanks))};
 }
 
-std::optional<Clues> read_jsrun(const Variables& variables, const Request& /*request*/) {
+std::optional<LauncherInfo> read_jsrun(const Variables& variables, const Request& /*request*/) {
   if (!variables.has("JSM_NAMESPACE_RANK")) return std::nullopt;
   Allocation allocation = lsf_allocation(variables);
   // The list opens with the launch node, which runs no task.
   if (allocation.hosts.size() > 1) allocation.hosts.erase(allocation.hosts.begin());
-  Clues clues;
-  clues.job = join("jsrun ", variables.text("PMIX_NAMESPACE").value_or("step"), " in ", allocation.job);
-  clues.rank = variables.index("JSM_NAMESPACE_RANK");
-  clues.world_size = variables.count("JSM_NAMESPACE_SIZE");
-  clues.local_rank = variables.index("JSM_NAMESPACE_LOCAL_RANK");
-  clues.local_size = variables.count("JSM_NAMESPACE_LOCAL_SIZE");
-  clues.hosts = allocation.hosts;
-  return clues;
+  LauncherInfo info;
+  info.job = concat("jsrun ", variables.text("PMIX_NAMESPACE").value_or("step"), " in ", allocation.job);
+  info.rank = variables.index("JSM_NAMESPACE_RANK");
+  info.world_size = variables.count("JSM_NAMESPACE_SIZE");
+  info.local_rank = variables.index("JSM_NAMESPACE_LOCAL_RANK");
+  info.local_size = variables.count("JSM_NAMESPACE_LOCAL_SIZE");
+  info.hosts = allocation.hosts;
+  return info;
 }
 
-std::optional<Clues> read_blaunch(const Variables& variables, const Request& /*request*/) {
+std::optional<LauncherInfo> read_blaunch(const Variables& variables, const Request& /*request*/) {
   const auto task = variables.count("LSF_PM_TASKID");  // counts from 1
   if (!task) return std::nullopt;
   const Allocation allocation = lsf_allocation(variables);
-  Clues clues;
-  clues.job = allocation.job;
-  clues.rank = *task - 1;
+  LauncherInfo info;
+  info.job = allocation.job;
+  info.rank = *task - 1;
   // Slots are processors, so their number is only a guess at the number of tasks.
-  clues.world_size = variables.count(variables.count("WORLD_SIZE") > 1 ? "WORLD_SIZE" : "LSB_DJOB_NUMPROC");
-  clues.hosts = allocation.hosts;
-  if (!clues.hosts.empty()) clues.num_nodes = clues.hosts.size();
-  clues.advice = "If blaunch starts fewer tasks than the LSF job has slots, export WORLD_SIZE.";
-  return clues;
+  info.world_size = variables.count(variables.count("WORLD_SIZE") > 1 ? "WORLD_SIZE" : "LSB_DJOB_NUMPROC");
+  info.hosts = allocation.hosts;
+  if (!info.hosts.empty()) info.num_nodes = info.hosts.size();
+  info.advice = "If blaunch starts fewer tasks than the LSF job has slots, export WORLD_SIZE.";
+  return info;
 }
 
 }  // namespace cgx::environments

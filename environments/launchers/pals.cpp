@@ -17,23 +17,23 @@ bool is_imitated(const Variables& variables) {
 }  // namespace
 
 // Cray's mpiexec, usually under PBS.
-std::optional<Clues> read_pals(const Variables& variables, const Request& request) {
+std::optional<LauncherInfo> read_pals(const Variables& variables, const Request& request) {
   if (!variables.has("PALS_RANKID") || (!request.launcher && is_imitated(variables))) return std::nullopt;
-  Clues clues;
-  clues.job = "PALS " + variables.text("PALS_APID").value_or("job");
-  clues.rank = variables.index("PALS_RANKID");
-  clues.world_size = variables.count("PMI_SIZE");  // absent in PMIx mode
-  clues.local_rank = variables.index(variables.first_of({"PALS_LOCAL_RANKID", "PMI_LOCAL_RANK"}));
-  clues.local_size = variables.count(variables.first_of({"PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"}));
-  clues.node_rank = variables.index("PALS_NODEID");
-  clues = within_allocation(clues, variables);
-  if (!clues.world_size && !clues.hosts.empty()) {
-    clues.num_nodes = clues.hosts.size();
-    clues.advice =
+  LauncherInfo info;
+  info.job = "PALS " + variables.text("PALS_APID").value_or("job");
+  info.rank = variables.index("PALS_RANKID");
+  info.world_size = variables.count("PMI_SIZE");  // absent in PMIx mode
+  info.local_rank = variables.index(variables.first_of({"PALS_LOCAL_RANKID", "PMI_LOCAL_RANK"}));
+  info.local_size = variables.count(variables.first_of({"PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"}));
+  info.node_rank = variables.index("PALS_NODEID");
+  info = within_allocation(info, variables);
+  if (!info.world_size && !info.hosts.empty()) {
+    info.num_nodes = info.hosts.size();
+    info.advice =
         "PALS gives no world size, so every node of the job was taken to run as many ranks as this "
         "one. If that is wrong, export WORLD_SIZE.";
   }
-  return clues;
+  return info;
 }
 
 Allocation pbs_allocation(const Variables& variables) {

@@ -19,25 +19,25 @@ Variables::Map self_launch_variables(const Launch& launch) {
   };
 }
 
-std::optional<Clues> read_self_launch(const Variables& variables, const Request& request) {
+std::optional<LauncherInfo> read_self_launch(const Variables& variables, const Request& request) {
   const auto job = variables.text(kJob);
   if (!job) return std::nullopt;
-  Clues clues;
+  LauncherInfo info;
   // A script may train on several devices, destroy the group and go on to test on one.
   if (request.after_group && request.devices == 1 && request.num_nodes == 1) {
-    clues.one_per_node = true;
-    return clues;
+    info.one_per_node = true;
+    return info;
   }
-  clues.world_size = variables.count("WORLD_SIZE");
-  clues.local_rank = variables.index("LOCAL_RANK");
-  clues.local_size = variables.count("LOCAL_WORLD_SIZE");
-  clues.node_rank = variables.index("NODE_RANK");
-  if (!clues.world_size || !clues.local_rank || !clues.local_size || !clues.node_rank) return std::nullopt;
-  clues.rank = product(*clues.local_size, *clues.node_rank) + *clues.local_rank;
-  clues.num_nodes = *clues.world_size / *clues.local_size;
+  info.world_size = variables.count("WORLD_SIZE");
+  info.local_rank = variables.index("LOCAL_RANK");
+  info.local_size = variables.count("LOCAL_WORLD_SIZE");
+  info.node_rank = variables.index("NODE_RANK");
+  if (!info.world_size || !info.local_rank || !info.local_size || !info.node_rank) return std::nullopt;
+  info.rank = product(*info.local_size, *info.node_rank) + *info.local_rank;
+  info.num_nodes = *info.world_size / *info.local_size;
   // A node with one device starts nobody and has no mark, so a launch on several nodes can have no id.
-  if (clues.num_nodes == 1) clues.job = "self-launch by process " + *job;
-  return clues;
+  if (info.num_nodes == 1) info.job = "self-launch by process " + *job;
+  return info;
 }
 
 }  // namespace cgx::environments

@@ -42,9 +42,9 @@ bool is_shell(std::string_view command) {
 // After `srun -n4 --pty bash`, what the user types runs once, whatever the size of the step.
 bool typed_in_shell(const Variables& variables) {
   if (!variables.has("SLURM_PTY_PORT") || variables.index("SLURM_PROCID") != 0) return false;
-  const auto task = to_integer(variables.text("SLURM_TASK_PID").value_or(""));
+  const auto task = variables.hint("SLURM_TASK_PID");
   const auto words =
-      split(task ? read_file(join("/proc/", *task, "/cmdline")) : "", std::string_view("\0", 1));
+      split(task ? read_file(concat("/proc/", *task, "/cmdline")) : "", std::string_view("\0", 1));
   if (words.empty()) return is_shell(variables.text("SLURM_JOB_NAME").value_or(""));
   return is_shell(words[0]) &&
          std::all_of(words.begin() + 1, words.end(), [](const auto& word) { return word.starts_with('-'); });
@@ -58,18 +58,18 @@ bool in_batch_script(const Variables& variables) {
 std::vector<int> tasks_per_node(const Variables& variables) {
   constexpr std::string_view kName = "SLURM_STEP_TASKS_PER_NODE";
   std::vector<int> counts;
-  for (const std::string& run : split(variables.text(kName).value_or(""), ",")) {
+  for (const std::string& run : variables.list(kName)) {
     const auto open = run.ends_with(')') ? run.find("(x") : std::string::npos;
     const auto nodes = open == std::string::npos ? "1" : run.substr(open + 2, run.size() - open - 3);
     const int room = kMaxWorldSize - static_cast<int>(counts.size());
-    counts.insert(counts.end(), parse_integer(join("A repeat count in ", kName), nodes, 1, room),
-                  parse_integer(join("A count in ", kName), run.substr(0, open), 0, kMaxWorldSize));
+    counts.insert(counts.end(), parse_integer(concat("A repeat count in ", kName), nodes, 1, room),
+                  parse_integer(concat("A count in ", kName), run.substr(0, open), 0, kMaxWorldSize));
   }
   return counts;
 }
 
 std::optional<int> local_size(const Variables& variables) {
-  const auto ranks = split(variables.text("SLURM_GTIDS").value_or(""), ",");
+  const auto ranks = variables.list("SLURM_GTIDS");
   if (!ranks.empty()) return ranks.size();
   // A heterogeneous job sorts the counts but not SLURM_NODEID, so only equal counts can be trusted.
   const auto counts = tasks_per_node(variables);
@@ -87,45 +87,45 @@ bool in_slurm_step(const Variables& variables) {
   return !typed_in_shell(variables);
 }
 
-std::optional<Clues> read_slurm(const Variables& variables, const Request& request) {
+std::optional<LauncherInfo> read_slurm(const Variables& variables, const Request& request) {
   // Naming the launcher vouches for a step whose SLURM_STEP_ variables a container has dropped.
   if (!(request.launcher ? variables.has("SLURM_PROCID") : in_slurm_step(variables))) return std::nullopt;
   const auto job = job_id(variables).value_or(0);
   const auto step = step_id(variables).value_or(0);
 
-  Clues clues;
-  clues.job = join("Slurm step ", job, ".", step);
-  clues.rank = variables.index("SLURM_PROCID");
-  clues.world_size = variables.count(variables.first_of({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}));
-  clues.local_rank = variables.index("SLURM_LOCALID");
-  clues.local_size = local_size(variables);
-  clues.node_rank = variables.index("SLURM_NODEID");
-  clues.hosts = hosts_of(variables,
-                         variables.first_of({"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"}));
-  if (!clues.hosts.empty()) clues.num_nodes = clues.hosts.size();
+  LauncherInfo info;
+  info.job = concat("Slurm step ", job, ".", step);
+  info.rank = variables.index("SLURM_PROCID");
+  info.world_size = variables.count(variables.first_of({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}));
+  info.local_rank = variables.index("SLURM_LOCALID");
+  info.local_size = local_size(variables);
+  info.node_rank = variables.index("SLURM_NODEID");
+  info.hosts = hosts_of(variables,
+                        variables.first_of({"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"}));
+  if (!info.hosts.empty()) info.num_nodes = info.hosts.size();
 
-  auto used = clues.hosts;
+  auto used = info.hosts;
   std::ranges::sort(used);
-  clues.unused_hosts = slurm_allocation(variables).hosts;
-  std::erase_if(clues.unused_hosts, [&](const auto& host) { return std::ranges::binary_search(used, host); });
+  info.unused_hosts = slurm_allocation(variables).hosts;
+  std::erase_if(info.unused_hosts, [&](const auto& host) { return std::ranges::binary_search(used, host); });
   // Rank 0 need not be on the first host, so the place in the list decides who serves.
   if (const auto node = variables.text("SLURMD_NODENAME"); node && std::ranges::binary_search(used, *node)) {
-    clues.on_main_host = *node == clues.hosts[0];
+    info.on_main_host = *node == info.hosts[0];
   }
   // A node's name need not resolve. In a batch job srun runs on the first node, and tells its address.
-  if (clues.unused_hosts.empty())
-    clues.likely_main_address = variables.text("SLURM_LAUNCH_NODE_IPADDR").value_or("");
+  if (info.unused_hosts.empty())
+    info.likely_main_address = variables.text("SLURM_LAUNCH_NODE_IPADDR").value_or("");
 
   // Not a hash: neighbouring jobs, steps and array tasks are then certain to differ.
-  clues.port = 15000 + (job * 97 + step) % 14000;
-  clues.ignored_port = 61000 + job % 4536;  // Enroot's hook gives this one to every step of a job
-  return clues;
+  info.port = 15000 + (job * 97 + step) % 14000;
+  info.ignored_port = 61000 + job % 4536;  // Enroot's hook gives this one to every step of a job
+  return info;
 }
 
 Allocation slurm_allocation(const Variables& variables) {
   const auto job = job_id(variables);
   if (!job) return {};
-  return {join("Slurm job ", *job),
+  return {concat("Slurm job ", *job),
           hosts_of(variables, variables.first_of({"SLURM_JOB_NODELIST", "SLURM_NODELIST"}))};
 }
 

@@ -1,12 +1,15 @@
 // Makes and ends groups for the Python shim. torch can pass a ProcessGroup to an op, but not a Backend or a
 // Store, so each of those crosses inside a ProcessGroup made for the purpose.
 
+#include <c10/util/thread_name.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include <numeric>
 
 #include "ops/c10d/backend.h"
+#include "ops/c10d/torch_store.h"
 #include "ops/control/interrupts.h"
 #include "ops/group/registry.h"
 #include "ops/group/work.h"
@@ -16,22 +19,12 @@ namespace {
 
 using ProcessGroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 
-class TorchStore final : public control::Store {
- public:
-  explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
-
-  void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
-  bool has(const std::vector<std::string>& keys) override { return store_->check(keys); }
-  void erase(const std::string& key) override { store_->deleteKey(key); }
-
-  std::vector<std::string> get(const std::vector<std::string>& keys) override {
-    return c10::fmap(store_->multiGet(keys),
-                     [](const auto& bytes) { return std::string(bytes.begin(), bytes.end()); });
-  }
-
- private:
-  const c10::intrusive_ptr<c10d::Store> store_;
-};
+// On the CPU a backward pass runs on the thread that starts it. On a GPU that thread waits while one of
+// autograd's own runs the pass, and makes DDP's calls.
+bool runs_backward_for_another_thread() {
+  return torch::autograd::get_current_graph_task_id() != -1 &&
+         c10::getThreadName().starts_with("pt_autograd");
+}
 
 control::Membership membership_of(const c10d::ProcessGroup& carrier, std::string name,
                                   std::vector<std::int64_t> ranks) {
@@ -56,13 +49,12 @@ class NewGroup final : public torch::CustomClassHolder {
                  std::chrono::milliseconds(timeout_ms)} {
     with_torch_errors(CompressionVariables::read);
     control::Membership membership = membership_of(*carrier_, std::move(name), std::move(ranks));
-    process_ = registry::prepare(membership);
+    process_ = registry::prepare(membership, runs_backward_for_another_thread);
     const std::string group = membership.describe_group();
     TorchStore store(carrier_->getStore());
     try {
-      connections_ =
-          control::connect_members(store, std::move(membership), group + " and " + setting_.config.describe(),
-                                   setting_.timeout, *process_);
+      connections_ = control::connect_members(store, std::move(membership), setting_.config.describe(),
+                                              setting_.timeout, *process_);
     } catch (const std::exception& error) {
       throw c10::DistBackendError("cgx: cannot create " + group + ": " + message_of(error));
     }
@@ -98,6 +90,7 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def("_variable_warnings", [] { return with_torch_errors(variable_warnings); });
   library.def("_count_interrupts", control::count_interrupts);
   library.def("_check_members", registry::check_members);
+  library.def("_fault", registry::first_fault);
   library.def("_shut_down_groups", registry::shut_down_all);
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.h"
+
 namespace cgx::control {
 namespace {
 
@@ -9,26 +11,25 @@ constexpr std::size_t kMostVariants = 6;
 
 }  // namespace
 
-std::optional<std::string> Agreement::record_own(Call call, std::uint64_t position) {
-  call.text = printable(call.text);
+std::optional<Cause> Agreement::record_own(Call call, std::uint64_t position) {
   own_.push_back({std::move(call), position});
   return advance();
 }
 
-std::optional<std::string> Agreement::record(int peer, Note call) {
+std::optional<Cause> Agreement::record(int peer, CallMade call) {
   if (theirs_[peer].empty()) ++peers_ahead_;
   theirs_[peer].push_back(std::move(call));
   return advance();
 }
 
-std::optional<std::string> Agreement::advance() {
+std::optional<Cause> Agreement::advance() {
   while (!own_.empty() && peers_ahead_ == membership_.size() - 1) {
     for (int peer = 0; peer < membership_.size(); ++peer) {
       if (peer == membership_.rank) continue;
-      if (auto disagreement = compare(peer)) return disagreement;
+      if (auto mismatch = compare(peer)) return Cause{FaultKind::kMismatch, *mismatch};
     }
     own_.pop_front();
-    for (std::deque<Note>& calls : theirs_) {
+    for (std::deque<CallMade>& calls : theirs_) {
       if (calls.empty()) continue;
       calls.pop_front();
       if (calls.empty()) --peers_ahead_;
@@ -41,16 +42,16 @@ std::optional<std::string> Agreement::advance() {
 std::optional<std::string> Agreement::compare(int peer) const {
   const Call& call = own_.front().call;
   const std::uint64_t position = own_.front().position;
-  const Note& theirs = theirs_[peer].front();
-  if (theirs.text != call.text) return show_calls("the ranks made different calls");
+  const CallMade& theirs = theirs_[peer].front();
+  if (theirs.signature != call.signature) return show_calls();
   if (theirs.fingerprint != call.fingerprint) {
     return membership_.describe(peer) + " and " + membership_.describe(membership_.rank) + " both called " +
            call.text +
            ", but with different parameters, different bits for some of them, or at different steps";
   }
   const auto miscount = [&](int sender, std::int64_t sent, int receiver, std::int64_t expected) {
-    return "in " + call.text + ", " + membership_.describe(sender) + " sends " + std::to_string(sent) +
-           " values to " + membership_.describe(receiver) + ", which expects " + std::to_string(expected);
+    return concat("in ", call.text, ", ", membership_.describe(sender), " sends ", sent, " values to ",
+                  membership_.describe(receiver), ", which expects ", expected);
   };
   if (!call.sent.empty() && call.sent[peer] != theirs.expected) {
     return miscount(membership_.rank, call.sent[peer], peer, theirs.expected);
@@ -60,7 +61,7 @@ std::optional<std::string> Agreement::compare(int peer) const {
   }
   // Of the two ranks, the one that made the call later can tell what it did in the other's place.
   if (theirs.position != CallOrder::kUnordered && theirs.position < position &&
-      order_.may_have_been(theirs.position, call.text)) {
+      order_.may_have_been(theirs.position, call.signature)) {
     return "the ranks use groups of the same members in different orders: " + membership_.describe(peer) +
            " called " + call.text + " in " + membership_.describe_group() + " where " +
            membership_.describe(membership_.rank) +
@@ -69,17 +70,24 @@ std::optional<std::string> Agreement::compare(int peer) const {
   return std::nullopt;
 }
 
-std::string Agreement::show_calls(const std::string& problem) const {
-  std::vector<std::pair<std::string, std::vector<int>>> variants;
+std::string Agreement::show_calls() const {
+  struct Variant {
+    std::uint64_t signature;
+    std::string text;
+    std::vector<int> ranks{};
+  };
+  std::vector<Variant> variants;
   for (int rank = 0; rank < membership_.size(); ++rank) {
-    const std::string& text = rank == membership_.rank ? own_.front().call.text : theirs_[rank].front().text;
-    auto variant = std::ranges::find(variants, text, [](const auto& each) { return each.first; });
-    if (variant == variants.end()) variant = variants.insert(variants.end(), {text, {}});
-    variant->second.push_back(rank);
+    const Variant made = rank == membership_.rank
+                             ? Variant{own_.front().call.signature, own_.front().call.text}
+                             : Variant{theirs_[rank].front().signature, theirs_[rank].front().text};
+    auto variant = std::ranges::find(variants, made.signature, &Variant::signature);
+    if (variant == variants.end()) variant = variants.insert(variants.end(), made);
+    variant->ranks.push_back(rank);
   }
-  std::string message = problem + " (call " + std::to_string(agreed_ + 1) + " of the group):";
-  for (const auto& [text, ranks] : std::span(variants).first(std::min(variants.size(), kMostVariants))) {
-    message += "\n  " + membership_.describe(ranks) + ": " + text;
+  std::string message = concat("the ranks made different calls (call ", agreed_ + 1, " of the group):");
+  for (const Variant& variant : std::span(variants).first(std::min(variants.size(), kMostVariants))) {
+    message += "\n  " + membership_.describe(variant.ranks) + ": " + variant.text;
   }
   return message;
 }

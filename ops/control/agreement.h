@@ -8,22 +8,22 @@
 
 #include "ops/control/call_order.h"
 #include "ops/control/membership.h"
-#include "ops/control/note.h"
+#include "ops/control/messages.h"
 
 namespace cgx::control {
 
 // A collective, as far as the ranks must agree on it.
 struct Call {
-  std::string text;               // as in "all_reduce(SUM, float32[1000])"
-  std::uint64_t fingerprint = 0;  // of what is too long for the text
-  std::uint64_t signature = 0;    // of all that the text shows
+  std::string text;               // for people, as in "all_reduce(SUM, float32[1000])"
+  std::uint64_t fingerprint = 0;  // of what the text leaves out: a bucket's parameters, and the step
+  std::uint64_t signature = 0;    // of all that the text shows; if it is 0, the text's hash is taken
   // In an all-to-all, the values for each rank and from each rank.
   std::vector<std::int64_t> sent{};
   std::vector<std::int64_t> expected{};
 };
 
 // Compares this rank's calls with those that its peers announce. Calls are numbered from 1.
-// A method that returns text has found a disagreement, and the text shows who called what.
+// A method that returns a cause has found a mismatch, and shows who called what.
 class Agreement {
  public:
   Agreement(const Membership& membership, const CallOrder& order)
@@ -32,8 +32,8 @@ class Agreement {
   // All ranks have made the calls up to this one, and made them alike.
   std::uint64_t agreed() const { return agreed_; }
 
-  std::optional<std::string> record_own(Call call, std::uint64_t position);
-  std::optional<std::string> record(int peer, Note call);
+  std::optional<Cause> record_own(Call call, std::uint64_t position);
+  std::optional<Cause> record(int peer, CallMade call);
 
  private:
   struct OwnCall {
@@ -41,15 +41,15 @@ class Agreement {
     std::uint64_t position;
   };
 
-  std::optional<std::string> advance();
+  std::optional<Cause> advance();
   std::optional<std::string> compare(int peer) const;
-  std::string show_calls(const std::string& problem) const;
+  std::string show_calls() const;
 
   const Membership& membership_;
   const CallOrder& order_;
   std::uint64_t agreed_ = 0;
   std::deque<OwnCall> own_;  // both hold only the calls that are not yet agreed
-  std::vector<std::deque<Note>> theirs_;
+  std::vector<std::deque<CallMade>> theirs_;
   int peers_ahead_ = 0;  // those with a call in `theirs_`
 };
 

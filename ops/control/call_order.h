@@ -3,9 +3,6 @@
 #include <cstdint>
 #include <deque>
 #include <mutex>
-#include <optional>
-#include <string>
-#include <thread>
 
 namespace cgx::control {
 
@@ -19,21 +16,22 @@ class CallOrder {
   // The position of any call once there is no one order to compare.
   static constexpr std::uint64_t kUnordered = 0;
 
-  // Returns the call's position, from 1. A call from a second thread ends the order.
-  std::uint64_t record(const std::string& call);
+  // Returns the call's position, from 1.
+  std::uint64_t record(std::uint64_t signature);
+
+  // After a fault in one of the groups, the ranks no longer make the same calls.
   void end();
 
-  // Of an earlier position.
-  bool may_have_been(std::uint64_t position, const std::string& call) const;
+  // Whether the call at an earlier position had this signature, or is too old to tell.
+  bool may_have_been(std::uint64_t position, std::uint64_t signature) const;
 
  private:
   static constexpr std::size_t kRemembered = 4096;
 
   mutable std::mutex mutex_;
-  std::optional<std::thread::id> thread_;
   bool ended_ = false;
   std::uint64_t count_ = 0;
-  std::deque<std::size_t> latest_;  // hashes
+  std::deque<std::uint64_t> latest_;  // signatures, the newest first
 };
 
 }  // namespace cgx::control

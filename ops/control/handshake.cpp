@@ -6,55 +6,88 @@
 #include <cstring>
 #include <list>
 #include <system_error>
-#include <thread>
 
+#include "base/gather.h"
 #include "base/log.h"
-#include "ops/control/card.h"
+#include "base/record.h"
+#include "base/variables.h"
+#include "ops/codec/settings.h"
 #include "ops/control/interrupts.h"
 
 namespace cgx::control {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-using std::chrono::milliseconds;
 using namespace std::chrono_literals;
 
-// Once its card is in the store, a rank answers and calls within moments.
-constexpr milliseconds kConnectTimeout = 60s;
+// Once its introduction is in the store, a rank answers and calls within moments.
+constexpr Duration kConnectTimeout = 60s;
 
-// A caller's first bytes: the token on our card, and its rank.
-constexpr std::size_t kHelloBytes = Card::kTokenLength + sizeof(int);
+// What a rank puts in the store for the other members.
+struct Introduction {
+  std::string group;
+  std::string settings;
+  std::string token;  // which a peer must present, so that a stray connection is not taken for one
+  std::string host;
+  std::string machine;
+  Endpoint endpoint;
 
-std::string key_of(int rank) {
-  return "cgx/card/" + std::to_string(rank);
+  auto fields() { return std::tie(group, settings, token, host, machine, endpoint); }
+  bool is_valid() const {
+    return !token.empty() && token.find_first_not_of("0123456789abcdef") == std::string::npos;
+  }
+};
+
+// Precedes an introduction, in this and every later version.
+std::string version_line() {
+  return concat("lightning-cgx protocol ", kProtocolVersion, ", packed format ", codec::kFormatVersion);
 }
 
-class Rendezvous {
+// The address that Gloo will use: that of GLOO_SOCKET_IFNAME, else of the host's name, else loopback.
+std::string gloo_address() {
+  if (const std::vector<std::string> names = Variables().list("GLOO_SOCKET_IFNAME"); !names.empty()) {
+    std::vector<std::string> others;
+    for (const Interface& interface : interfaces()) {
+      if (interface.name == names[0]) return interface.address;
+      if (std::ranges::count(others, interface.name) == 0) others.push_back(interface.name);
+    }
+    throw Refusal("GLOO_SOCKET_IFNAME names '", printable(names[0]),
+                  "', which has no address here. Use one of: ", join(others, " "));
+  }
+  for (const std::string& address : resolve(host_name())) {
+    try {
+      Socket::listen({address, 0});
+      return address;
+    } catch (const std::system_error&) {
+      continue;  // not an address of this host
+    }
+  }
+  return "127.0.0.1";
+}
+
+class Handshake {
  public:
-  Rendezvous(Store& store, Membership membership, milliseconds timeout, Process& process)
-      : store_(store),
-        process_(process),
-        membership_(std::move(membership)),
-        timeout_(timeout),
-        sockets_(membership_.size()) {}
+  Handshake(Membership membership, Duration timeout, Process& process)
+      : process_(process), membership_(std::move(membership)), timeout_(timeout) {}
 
-  Connections run(const std::string& terms) {
-    const std::string address = gloo_address();
-    listener_ = Socket::listen({address, 0});
-    store_.set(key_of(membership_.rank), Card::make(terms, {address, listener_.port()}).serialize());
-    await_cards();
-    read_cards();
-    check_cards();
-    call_lower_ranks();
-    answer_higher_ranks();
-
-    await_greetings();
-    // A rank greets only after it has read the cards, so nobody needs ours any more.
-    store_.erase(key_of(membership_.rank));
-    return {std::move(membership_), std::move(sockets_), cards_[0].token};
+  Connections run(Store& store, const std::string& settings) {
+    const Introduction own{membership_.describe_group(), settings, random_token(), host_name(), machine_id(),
+                           listener_.own_end()};
+    Gather gather(store, membership_.rank, membership_.size(), version_line() + '\n' + to_record(own));
+    for (const std::string& entry : await_entries(gather)) read_introduction(entry);
+    check_introductions();
+    connect();
+    gather.finish();  // a rank says hello only after it has read the entries
+    return {std::move(membership_), std::move(sockets_), introductions_[0].token};
   }
 
  private:
+  // A connection whose other end has yet to say hello.
+  struct Unverified {
+    Socket socket;
+    std::optional<int> called{};  // the rank, if we made the call
+    std::string hello{};
+  };
+
   template <typename IsMissing>
   std::string describe_those(IsMissing is_missing) const {
     std::vector<int> ranks;
@@ -65,185 +98,153 @@ class Rendezvous {
   }
 
   void throw_if_hopeless() const {
-    if (interrupt_count() != interrupts_) throw std::runtime_error("interrupted by SIGINT");
+    if (interrupt_count() != interrupts_) throw Refusal("interrupted by SIGINT");
     if (const auto cause = process_.check_members(membership_.global_ranks(), false))
-      throw std::runtime_error(*cause);
+      throw Refusal(cause->text);
   }
 
-  std::vector<std::string> keys() const {
-    std::vector<std::string> keys(membership_.size());
-    for (int rank = 0; rank < membership_.size(); ++rank) keys[rank] = key_of(rank);
-    return keys;
-  }
-
-  // An absent rank may be waiting for this one elsewhere.
-  void look_for_deadlock(int absent, milliseconds elapsed) {
-    process_.deadlocks().stand_still(membership_.members[absent].global_rank,
-                                     membership_.describe(membership_.rank) + " waits for " +
-                                         membership_.describe(absent) + " to create " +
-                                         membership_.describe_group(),
-                                     elapsed);
-    process_.break_if_deadlocked(membership_.members[membership_.rank].global_rank);
-  }
-
-  void await_cards() {
-    const auto is_absent = [this](int rank) { return !store_.has({key_of(rank)}); };
-    const auto absent = [&] { return describe_those(is_absent); };
-    const std::unique_ptr<Deadlocks, void (*)(Deadlocks*)> moving_on(&process_.deadlocks(),
-                                                                     [](Deadlocks* own) { own->move_on(); });
-    const std::vector<std::string> all_keys = keys();
+  std::vector<std::string> await_entries(Gather& gather) {
+    const auto absent = [&] { return describe_those([&](int rank) { return gather.is_absent(rank); }); };
+    const auto stop_waiting = [](WaitForGraph* waits) { waits->stop_waiting(); };
+    const std::unique_ptr<WaitForGraph, decltype(stop_waiting)> at_exit(&process_.waits());
+    const Deadline deadline(timeout_);
+    Reminder reminder(20s);
+    std::vector<std::string> entries;
     int first_absent = 0;
-    const Clock::time_point start = Clock::now();
-    for (milliseconds next_log = 20s; !store_.has(all_keys);) {
-      const auto waited = std::chrono::duration_cast<milliseconds>(Clock::now() - start);
+    const auto is_complete = [&] {
+      entries = gather.poll();
+      if (!entries.empty()) return true;
       throw_if_hopeless();
-      if (waited > timeout_) {
-        throw std::runtime_error("the timeout of " + describe(timeout_) + " ran out while waiting for " +
-                                 absent() + ". Every rank must create the same groups in the same order");
+      if (reminder.is_due()) log_line("waiting for " + absent() + " to join " + membership_.describe_group());
+      if (deadline.elapsed() < 200ms) return false;
+      // An absent rank may be waiting for this one elsewhere.
+      while (first_absent < membership_.size() && !gather.is_absent(first_absent)) ++first_absent;
+      if (first_absent < membership_.size()) {
+        process_.still_waiting(membership_, first_absent, "to create " + membership_.describe_group());
       }
-      if (waited > next_log) {
-        log_line("waiting for " + absent() + " to join " + membership_.describe_group());
-        next_log *= 2;
-      }
-      const auto nap = std::clamp<milliseconds>(waited / 8, 1ms, 200ms);
-      if (waited > 200ms) {
-        while (first_absent < membership_.size() && !is_absent(first_absent)) ++first_absent;
-        if (first_absent < membership_.size()) look_for_deadlock(first_absent, nap);
-      }
-      std::this_thread::sleep_for(nap);
-    }
+      return false;
+    };
+    if (poll_until(deadline, is_complete)) return entries;
+    gather.withdraw();
+    throw Refusal("the timeout of ", describe_duration(timeout_), " ran out while waiting for ", absent(),
+                  ". Every rank must create the same groups in the same order");
   }
 
-  void read_cards() {
-    for (const std::string& bytes : store_.get(keys())) {
-      const auto rank = static_cast<int>(cards_.size());
-      try {
-        cards_.push_back(Card::parse(bytes));
-      } catch (const std::runtime_error& error) {
-        throw std::runtime_error(membership_.describe(rank) + " " + error.what());
-      }
-      membership_.members[rank].host = cards_[rank].host;
-      membership_.members[rank].machine = cards_[rank].machine;
+  void read_introduction(std::string_view entry) {
+    const auto rank = static_cast<int>(introductions_.size());
+    const std::string_view version = entry.substr(0, entry.find('\n'));
+    if (version.starts_with("lightning-cgx ") && version != version_line()) {
+      throw Refusal(membership_.describe(rank), " has ", printable(version), ", but this rank has ",
+                    version_line(), ". Install the same version on every host");
     }
+    try {
+      introductions_.push_back(from_record<Introduction>(entry.substr(entry.find('\n') + 1)));
+    } catch (const MalformedRecord&) {
+      throw Refusal(membership_.describe(rank),
+                    " has a malformed entry in the store. Check that no other job uses the same port");
+    }
+    membership_.members[rank].host = introductions_[rank].host;
+    membership_.members[rank].machine = introductions_[rank].machine;
   }
 
-  // Every rank sees the same cards, so all of them refuse alike.
-  void check_cards() const {
+  // Every rank sees the same introductions, so all of them refuse alike.
+  void check_introductions() const {
+    const Introduction& first = introductions_[0];
     const bool one_machine =
-        std::ranges::all_of(cards_, [&](const Card& card) { return card.machine == cards_[0].machine; });
-    const bool all_loopback =
-        std::ranges::all_of(cards_, [](const Card& card) { return card.endpoint.is_loopback(); });
+        std::ranges::all_of(introductions_, [&](const auto& each) { return each.machine == first.machine; });
+    const bool all_loopback = std::ranges::all_of(
+        introductions_, [](const auto& each) { return is_loopback(each.endpoint.address); });
+    const bool loopback_serves = one_machine && (all_loopback || membership_.hosts().size() == 1);
     for (int rank = 0; rank < membership_.size(); ++rank) {
-      if (cards_[rank].terms != cards_[0].terms) throw std::runtime_error(disagreement(rank));
-      if (cards_[rank].endpoint.is_loopback() &&
-          (!one_machine || (!all_loopback && membership_.hosts().size() > 1))) {
-        throw std::runtime_error(unreachable(rank, "its address is " + cards_[rank].endpoint.address));
+      const Introduction& each = introductions_[rank];
+      const auto disagreement = [&](const std::string& ours, const std::string& theirs, const char* fix) {
+        return Refusal("the ranks disagree:\n  ", membership_.describe(0), " has ", ours, "\n  ",
+                       membership_.describe(rank), " has ", theirs, "\n", fix);
+      };
+      if (each.group != first.group) {
+        throw disagreement(first.group, each.group,
+                           "Every rank must create the same groups in the same order");
+      }
+      if (each.settings != first.settings) {
+        throw disagreement(first.settings, each.settings, "Give all ranks the same CGX_ variables");
+      }
+      if (is_loopback(each.endpoint.address) && !loopback_serves) {
+        throw unreachable(rank, "its address is " + each.endpoint.address);
       }
     }
   }
 
-  // Terms give the group and then the settings, which are of no interest if the groups differ.
-  std::string disagreement(int rank) const {
-    const auto group_of = [this](int member) {
-      return cards_[member].terms.substr(0, cards_[member].terms.find(" and "));
-    };
-    const bool same_group = group_of(rank) == group_of(0);
-    const auto line = [&](int member) {
-      return "\n  " + membership_.describe(member) + " has " +
-             (same_group ? cards_[member].terms : group_of(member));
-    };
-    return "the ranks disagree:" + line(0) + line(rank) +
-           (same_group ? "\nGive all ranks the same CGX_ variables"
-                       : "\nEvery rank must create the same groups in the same order");
+  Refusal unreachable(int rank, const std::string& reason) const {
+    return Refusal(
+        membership_.describe(rank), " cannot be reached: ", reason,
+        ". Set GLOO_SOCKET_IFNAME to the interface that connects the hosts, or mend /etc/hosts if it "
+        "gives the host's name a loopback address");
   }
 
-  std::string unreachable(int rank, const std::string& reason) const {
-    return membership_.describe(rank) + " cannot be reached: " + reason +
-           ". Set GLOO_SOCKET_IFNAME to the interface that connects the hosts, or mend /etc/hosts if it "
-           "gives the host's name a loopback address";
+  // A hello is the receiver's token and the sender's rank.
+  void say_hello(int rank, const Socket& socket) const {
+    socket.write(introductions_[rank].token +
+                 std::string(reinterpret_cast<const char*>(&membership_.rank), sizeof(int)));
   }
 
-  void greet(int rank, const Socket& socket) const {
-    const std::string_view own_rank(reinterpret_cast<const char*>(&membership_.rank), sizeof(int));
-    socket.write(cards_[rank].token + std::string(own_rank));
+  // Returns false while there is more to read. A stranger's connection is dropped.
+  bool read_hello(Unverified& connection) {
+    auto& [socket, called, hello] = connection;
+    const std::string& token = introductions_[membership_.rank].token;
+    const std::size_t size = token.size() + sizeof(int);
+    if (socket.read(hello, size - hello.size()) && hello.size() < size) return false;
+    int rank = -1;
+    if (hello.size() == size && hello.starts_with(token))
+      std::memcpy(&rank, &hello[token.size()], sizeof rank);
+    if (called && rank != *called) throw Refusal(membership_.describe(*called), " did not answer");
+    if (!called && (rank <= membership_.rank || rank >= membership_.size() || sockets_[rank])) return true;
+    if (!called) say_hello(rank, socket);
+    sockets_[rank] = std::move(socket);
+    --missing_;
+    return true;
   }
 
-  // Returns -1 for a stranger.
-  int rank_in(const std::string& hello) const {
-    if (hello.size() < kHelloBytes || !hello.starts_with(cards_[membership_.rank].token)) return -1;
-    int rank = 0;
-    std::memcpy(&rank, hello.data() + Card::kTokenLength, sizeof rank);
-    return rank >= 0 && rank < membership_.size() ? rank : -1;
-  }
-
-  void call_lower_ranks() {
+  // All connections are served together, so a stranger that connects and says nothing holds nobody up.
+  void connect() {
+    const Duration timeout = std::min(timeout_, kConnectTimeout);
+    std::list<Unverified> unverified;
     for (int rank = 0; rank < membership_.rank; ++rank) {
       try {
-        sockets_[rank] = Socket::connect(cards_[rank].endpoint, std::min(timeout_, kConnectTimeout));
+        unverified.push_back({Socket::connect(introductions_[rank].endpoint, timeout), rank});
       } catch (const std::system_error& error) {
-        throw std::runtime_error(unreachable(rank, error.what()));
+        throw unreachable(rank, error.what());
       }
-      greet(rank, sockets_[rank]);
+      say_hello(rank, unverified.back().socket);
     }
-  }
-
-  // A stranger that connects and says nothing, or something else, holds nobody up.
-  void answer_higher_ranks() {
-    const auto is_missing = [this](int rank) { return !sockets_[rank]; };
-    const Clock::time_point deadline = Clock::now() + std::min(timeout_, kConnectTimeout);
-    std::list<std::pair<Socket, std::string>> callers;
-    for (int missing = membership_.size() - 1 - membership_.rank; missing > 0;) {
+    for (const Deadline deadline(timeout); missing_ > 0;) {
       throw_if_hopeless();
-      if (Clock::now() > deadline) {
-        throw std::runtime_error(
-            unreachable(membership_.rank, "no call came from " + describe_those(is_missing)));
+      if (deadline.has_passed()) {
+        throw unreachable(membership_.rank,
+                          "nothing came from " + describe_those([&](int rank) { return !sockets_[rank]; }));
       }
       std::vector<pollfd> readable = {{listener_.descriptor(), POLLIN, 0}};
-      for (const auto& caller : callers) readable.push_back({caller.first.descriptor(), POLLIN, 0});
+      for (const Unverified& each : unverified) readable.push_back({each.socket.descriptor(), POLLIN, 0});
       poll(readable.data(), readable.size(), 100);
-      if (Socket socket = listener_.accept()) callers.emplace_back(std::move(socket), "");
-      callers.remove_if([&](auto& caller) {
-        auto& [socket, hello] = caller;
-        if (socket.read(hello, kHelloBytes - hello.size()) && hello.size() < kHelloBytes) return false;
-        if (const int rank = rank_in(hello); rank > membership_.rank && !sockets_[rank]) {
-          greet(rank, socket);
-          sockets_[rank] = std::move(socket);
-          --missing;
-        }
-        return true;
-      });
+      if (Socket socket = listener_.accept()) unverified.push_back({std::move(socket)});
+      unverified.remove_if([this](Unverified& each) { return read_hello(each); });
     }
   }
 
-  void await_greetings() {
-    const Clock::time_point deadline = Clock::now() + std::min(timeout_, kConnectTimeout);
-    for (int rank = 0; rank < membership_.rank; ++rank) {
-      std::string hello;
-      while (sockets_[rank].read(hello, kHelloBytes - hello.size()) && hello.size() < kHelloBytes &&
-             Clock::now() < deadline) {
-        throw_if_hopeless();
-        pollfd readable{sockets_[rank].descriptor(), POLLIN, 0};
-        poll(&readable, 1, 100);
-      }
-      if (rank_in(hello) != rank) throw std::runtime_error(membership_.describe(rank) + " did not answer");
-    }
-  }
-
-  Store& store_;
   Process& process_;
   Membership membership_;
-  const milliseconds timeout_;
+  const Duration timeout_;
   const unsigned interrupts_ = interrupt_count();
-  Socket listener_;
-  std::vector<Card> cards_;
-  std::vector<Socket> sockets_;
+  const Socket listener_ = Socket::listen({gloo_address(), 0});
+  std::vector<Introduction> introductions_;
+  std::vector<Socket> sockets_ = std::vector<Socket>(membership_.size());
+  int missing_ = membership_.size() - 1;
 };
 
 }  // namespace
 
-Connections connect_members(Store& store, Membership membership, const std::string& terms,
-                            milliseconds timeout, Process& process) {
-  return Rendezvous(store, std::move(membership), timeout, process).run(terms);
+Connections connect_members(Store& store, Membership membership, const std::string& settings,
+                            Duration timeout, Process& process) {
+  return Handshake(std::move(membership), timeout, process).run(store, settings);
 }
 
 }  // namespace cgx::control

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "base/text.h"
+
 namespace cgx::control {
 namespace {
 
@@ -30,14 +32,13 @@ std::vector<std::vector<int>> Membership::hosts() const {
 
 // Every one is spelt "rank N", which is what people search their logs for.
 std::string Membership::describe(std::span<const int> ranks) const {
-  std::string text;
-  for (const int each : ranks.first(std::min(ranks.size(), kMostListed))) {
+  std::vector<std::string> names;
+  for (const int each : ranks) {
     const Member& member = members[each];
-    text += (text.empty() ? "rank " : ", rank ") + std::to_string(member.global_rank);
-    if (!member.host.empty()) text += " (" + member.host + ")";
+    names.push_back("rank " + std::to_string(member.global_rank) +
+                    (member.host.empty() ? "" : " (" + member.host + ")"));
   }
-  if (ranks.size() > kMostListed) text += " and " + std::to_string(ranks.size() - kMostListed) + " more";
-  return text;
+  return join(names, ", ", kMostListed);
 }
 
 std::string Membership::describe_group() const {
@@ -47,12 +48,6 @@ std::string Membership::describe_group() const {
     text += (i > 0 ? ", " : "") + std::to_string(members[i].global_rank);
   }
   return text + (members.size() > kMostListed ? ", ...]" : "]");
-}
-
-std::string describe(std::chrono::milliseconds duration) {
-  const auto tenths = (duration.count() + 50) / 100;
-  const bool whole = tenths % 10 == 0 || tenths > 100;
-  return std::to_string(tenths / 10) + (whole ? "" : "." + std::to_string(tenths % 10)) + " s";
 }
 
 }  // namespace cgx::control

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,7 +11,7 @@ struct Membership {
   struct Member {
     int global_rank = 0;
     std::string host{};     // empty until the member has been heard from
-    std::string machine{};  // tells apart hosts that share a name
+    std::string machine{};  // see machine_id
   };
 
   std::string name;  // torch's, such as "0"
@@ -34,8 +33,5 @@ struct Membership {
   // As in "the default group" or "group 2 [0, 4]".
   std::string describe_group() const;
 };
-
-// As in "1.5 s".
-std::string describe(std::chrono::milliseconds duration);
 
 }  // namespace cgx::control

@@ -9,6 +9,8 @@
 #include <cerrno>
 #include <system_error>
 
+#include "base/record.h"
+
 namespace cgx::control {
 namespace {
 
@@ -21,8 +23,8 @@ Mesh::Mesh(std::vector<Socket> sockets)
   if (poller_ < 0 || alarm_ < 0) throw std::system_error(errno, std::generic_category(), "cannot poll");
   subscribe(EPOLL_CTL_ADD, alarm_, kAlarm, false);
   for (Socket& socket : sockets) {
-    if (socket) subscribe(EPOLL_CTL_ADD, socket.descriptor(), static_cast<int>(connections_.size()), false);
-    connections_.push_back({std::move(socket)});
+    if (socket) subscribe(EPOLL_CTL_ADD, socket.descriptor(), static_cast<int>(links_.size()), false);
+    links_.push_back({std::move(socket)});
   }
 }
 
@@ -36,7 +38,7 @@ void Mesh::subscribe(int operation, int descriptor, int peer, bool to_room) cons
   epoll_ctl(poller_, operation, descriptor, &event);
 }
 
-std::vector<int> Mesh::poll(std::chrono::milliseconds timeout) const {
+std::vector<int> Mesh::poll(Duration timeout) const {
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(poller_, events.data(), events.size(), static_cast<int>(timeout.count()));
   std::vector<int> sources(std::max(count, 0));
@@ -44,7 +46,7 @@ std::vector<int> Mesh::poll(std::chrono::milliseconds timeout) const {
   return sources;
 }
 
-std::vector<int> Mesh::wait(std::chrono::milliseconds timeout) const {
+std::vector<int> Mesh::wait(Duration timeout) const {
   std::vector<int> peers = poll(timeout);
   if (eventfd_t wakes = 0; std::erase(peers, kAlarm) > 0) eventfd_read(alarm_, &wakes);
   return peers;
@@ -60,39 +62,39 @@ void Mesh::wake() const {
   eventfd_write(alarm_, 1);
 }
 
-void Mesh::send(int peer, const Note& note) {
-  Connection& connection = connections_[peer];
-  if (!connection.socket) return;
-  append(note, connection.outgoing);
-  if (!connection.awaits_room) write(peer);
+void Mesh::send(int peer, const ControlMessage& message) {
+  Link& link = links_[peer];
+  if (!link.socket) return;
+  link.outgoing += to_record(message);
+  if (!link.awaits_room) write(peer);
 }
 
 void Mesh::write(int peer) {
-  Connection& connection = connections_[peer];
-  connection.outgoing.erase(0, connection.socket.write(connection.outgoing));
-  if (connection.awaits_room == has_backlog(peer)) return;
-  connection.awaits_room = has_backlog(peer);
-  subscribe(EPOLL_CTL_MOD, connection.socket.descriptor(), peer, connection.awaits_room);
+  Link& link = links_[peer];
+  link.outgoing.erase(0, link.socket.write(link.outgoing));
+  if (link.awaits_room == has_backlog(peer)) return;
+  link.awaits_room = has_backlog(peer);
+  subscribe(EPOLL_CTL_MOD, link.socket.descriptor(), peer, link.awaits_room);
 }
 
-bool Mesh::serve(int peer, std::vector<Note>& notes) {
-  Connection& connection = connections_[peer];
-  if (!connection.socket) return true;
-  if (connection.awaits_room) write(peer);
-  const bool open = connection.socket.read(connection.incoming, std::string::npos);
-  std::string_view unread = connection.incoming;
-  while (std::optional<Note> note = take_note(unread)) notes.push_back(std::move(*note));
-  connection.incoming.erase(0, connection.incoming.size() - unread.size());
+bool Mesh::serve(int peer, std::vector<ControlMessage>& messages) {
+  Link& link = links_[peer];
+  if (!link.socket) return true;
+  if (link.awaits_room) write(peer);
+  const bool open = link.socket.read(link.incoming, std::string::npos);
+  std::string_view unread = link.incoming;
+  while (auto message = take_record<ControlMessage>(unread)) messages.push_back(std::move(*message));
+  link.incoming.erase(0, link.incoming.size() - unread.size());
   return open;
 }
 
 void Mesh::close(int peer) {
-  Connection& connection = connections_[peer];
-  if (!connection.socket) return;
-  subscribe(EPOLL_CTL_DEL, connection.socket.descriptor(), peer, false);
-  // Closing with unread bytes would reset the connection, and could lose our own last note.
-  connection.socket.read(connection.incoming, std::string::npos);
-  connection = {};
+  Link& link = links_[peer];
+  if (!link.socket) return;
+  subscribe(EPOLL_CTL_DEL, link.socket.descriptor(), peer, false);
+  // Closing with unread bytes would reset the connection, and could lose our own last message.
+  link.socket.read(link.incoming, std::string::npos);
+  link = {};
 }
 
 }  // namespace cgx::control

@@ -2,21 +2,22 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "base/log.h"
+#include "base/record.h"
 #include "ops/control/interrupts.h"
 
 namespace cgx::control {
 namespace {
 
-using Kind = Note::Kind;
 using namespace std::chrono_literals;
 
 // The monitor's clock advances by one tick however long it has been since the last. So a job that was
 // suspended as a whole, or starved of CPU, does not take the gap for its peers' silence.
-constexpr Liveness::Time kTick = 200ms;
+constexpr Duration kTick = 200ms;
 
 // How long a failed call waits to learn the cause from its peers.
-constexpr Liveness::Time kTimeToSettle = 3s;
+constexpr Duration kTimeToSettle = 3s;
 
 // Peers that send as fast as we read must not keep us from the rest.
 constexpr int kMostReadsInARow = 256;
@@ -27,7 +28,7 @@ Monitor::Watch::Watch(Monitor& monitor, Wait wait, std::function<void()> cancel)
   const Lock lock(monitor.mutex_);
   if (monitor.fault_ && cancel) cancel();
   // The clock is up to a tick behind, and a timeout must not come early.
-  const Liveness::Time since = monitor.now_ + kTick;
+  const Duration since = monitor.now_ + kTick;
   entry_ = monitor.watched_.insert(
       monitor.watched_.end(),
       {std::move(wait), since, monitor.options_.liveness_timeout / 2, std::move(cancel)});
@@ -38,14 +39,14 @@ Monitor::Watch::~Watch() {
   monitor_.watched_.erase(entry_);
 }
 
-Monitor::Block::Block(Monitor& monitor, Wait wait) : monitor_(monitor) {
+Monitor::Blocking::Blocking(Monitor& monitor, Wait wait) : monitor_(monitor) {
   const Lock lock(monitor.mutex_);
-  entry_ = monitor.blocked_.insert(monitor.blocked_.end(), {std::move(wait), std::this_thread::get_id()});
+  entry_ = monitor.blocked_.insert(monitor.blocked_.end(), {std::move(wait), monitor.process_->is_caller()});
 }
 
-Monitor::Block::~Block() {
+Monitor::Blocking::~Blocking() {
   const Lock lock(monitor_.mutex_);
-  if (entry_->reported) monitor_.process_->deadlocks().move_on();
+  if (entry_->reported) monitor_.process_->waits().stop_waiting();
   monitor_.blocked_.erase(entry_);
 }
 
@@ -59,7 +60,7 @@ Monitor::Monitor(Membership membership, std::vector<Socket> sockets, std::shared
       agreement_(membership_, *order_),
       transfers_(membership_),
       liveness_(membership_, options.liveness_timeout, options.check_agreement) {
-  process_->deadlocks().set_patience(options.liveness_timeout / 4);
+  process_->waits().set_time_to_confirm(options.liveness_timeout / 4);
 }
 
 void Monitor::start(std::function<void()> on_fault) {
@@ -72,31 +73,33 @@ void Monitor::leave() {
   {
     const Lock lock(mutex_);
     if (std::exchange(leaving_, true)) return;
-    send_to_all({.kind = Kind::kGoodbye, .calls = calls_, .text = process_->first_fault()});
+    const auto faults = process_->faults();
+    send_to_all(Goodbye{calls_, faults.empty() ? "" : faults[0].second.text});
   }
   if (membership_.is_default) process_->set_member_check(nullptr);
   alarm_.notify_one();
   if (thread_.joinable()) thread_.join();
   const Lock lock(mutex_);
   for (int peer = 0; peer < membership_.size(); ++peer) mesh_.close(peer);
-  if (!fault_) fault_ = "the group has been destroyed";
+  if (!fault_) fault_ = {FaultKind::kLeft, "the group has been destroyed"};
   end_waits();
 }
 
-std::uint64_t Monitor::announce(const Call& call) {
+std::uint64_t Monitor::announce(Call call) {
   const Lock lock(mutex_);
   throw_if_broken(lock, call.text);
   ++calls_;
-  process_->deadlocks().note_caller();
+  process_->note_call();
   if (options_.check_agreement) {
-    const std::uint64_t position = order_->record(call.text);
-    Note note{Kind::kCall, calls_, position, call.fingerprint, 0, 0, call.text};
+    if (call.signature == 0) call.signature = hash_of(call.text);
+    const std::uint64_t position =
+        process_->has_several_callers() ? CallOrder::kUnordered : order_->record(call.signature);
     for (int peer = 0; peer < membership_.size(); ++peer) {
-      note.sent = call.sent.empty() ? 0 : call.sent[peer];
-      note.expected = call.expected.empty() ? 0 : call.expected[peer];
-      mesh_.send(peer, note);
+      mesh_.send(peer, CallMade{calls_, position, call.signature, call.fingerprint,
+                                call.sent.empty() ? 0 : call.sent[peer],
+                                call.expected.empty() ? 0 : call.expected[peer], call.text});
     }
-    break_group(agreement_.record_own(call, position));
+    break_group(agreement_.record_own(std::move(call), position));
   }
   break_group(liveness_.check_departures(calls_));
   return calls_;
@@ -104,7 +107,7 @@ std::uint64_t Monitor::announce(const Call& call) {
 
 void Monitor::announce_send(const Transfer& transfer) {
   const Lock lock(mutex_);
-  mesh_.send(transfer.peer, {.kind = Kind::kSend, .sent = transfer.tag, .text = transfer.contents});
+  mesh_.send(transfer.peer, SendBegun{transfer.tag, transfer.contents});
 }
 
 void Monitor::record_receive(const Transfer& transfer) {
@@ -129,8 +132,8 @@ bool Monitor::is_agreed(std::uint64_t call) {
 
 // One waiter at a time reads the sockets itself, which saves it a change of thread.
 template <typename Predicate>
-void Monitor::listen_until(Lock& lock, Clock::time_point deadline, Predicate done) {
-  while (!fault_ && !done() && Clock::now() < deadline) {
+void Monitor::listen_until(Lock& lock, const Deadline& deadline, Predicate done) {
+  while (!fault_ && !done() && !deadline.has_passed()) {
     if (has_listener_) {
       changed_.wait_for(lock, kTick);
       continue;
@@ -147,31 +150,31 @@ void Monitor::listen_until(Lock& lock, Clock::time_point deadline, Predicate don
 
 void Monitor::await_agreement(const Wait& wait) {
   Lock lock(mutex_);
-  listen_until(lock, Clock::time_point::max(), [&] { return has_agreed(wait.call); });
+  listen_until(lock, Deadline(Duration::max()), [&] { return has_agreed(wait.call); });
   throw_if_broken(lock, wait.text);
 }
 
 void Monitor::settle(const Wait& wait, const std::string& error) {
   Lock lock(mutex_);
-  if (wait.call != 0) send_to_all({.kind = Kind::kFailure, .calls = wait.call});
+  if (wait.call != 0) send_to_all(CallFailed{wait.call});
   const auto failed_everywhere = [&] {
     return wait.call != 0 && failures_[wait.call] == membership_.size() - 1;
   };
-  listen_until(lock, Clock::now() + kTimeToSettle,
-               [&] { return failed_everywhere() || liveness_.explain(wait); });
+  listen_until(lock, Deadline(kTimeToSettle), [&] { return failed_everywhere() || liveness_.explain(wait); });
   if (!fault_ && failed_everywhere()) {
     failures_.erase(wait.call);
     return;
   }
-  break_group(liveness_.explain(wait).value_or(wait.text + " failed on " +
-                                               membership_.describe(membership_.rank) + ": " + error));
+  const std::string failure =
+      wait.text + " failed on " + membership_.describe(membership_.rank) + ": " + error;
+  break_group(liveness_.explain(wait).value_or(Cause{FaultKind::kFailed, failure}));
   throw_if_broken(lock, wait.text);
 }
 
 void Monitor::raise(const std::string& cause) {
   const Lock lock(mutex_);
   catch_up();  // a fault that a peer has told of came first
-  break_group(cause);
+  break_group(Cause{FaultKind::kFailed, cause});
 }
 
 bool Monitor::is_broken() const {
@@ -184,24 +187,26 @@ void Monitor::throw_if_broken(const std::string& call) const {
 }
 
 void Monitor::throw_if_broken(const Lock& /*lock*/, const std::string& call) const {
-  if (fault_) throw Fault("cgx: " + call + " failed in " + membership_.describe_group() + ": " + *fault_);
+  if (!fault_) return;
+  throw Fault("cgx: " + call + " failed in " + membership_.describe_group() + ": " + fault_->text,
+              fault_->kind);
 }
 
-std::optional<std::string> Monitor::check_members(const std::vector<int>& ranks, bool failed) {
+std::optional<Cause> Monitor::check_members(const std::vector<int>& ranks, bool failed) {
   const Lock lock(mutex_);
   catch_up();
   return fault_ ? fault_ : liveness_.check_members(ranks, failed, now_);
 }
 
 // The log gets it too, as the program may never look at the call, or be killed by its launcher first.
-void Monitor::break_group(const std::optional<std::string>& cause) {
+void Monitor::break_group(const std::optional<Cause>& cause) {
   if (!cause || fault_) return;
-  fault_ = printable(*cause);
+  fault_ = {cause->kind, printable(cause->text, kLongestText)};
   order_->end();
-  send_to_all({.kind = Kind::kFault, .text = *fault_});
-  if (process_->record_fault(*fault_)) {
+  send_to_all(*fault_);
+  if (process_->record_fault(membership_.name, *fault_)) {
     log_line(membership_.describe(membership_.rank) + " found " + membership_.describe_group() +
-             " broken: " + *fault_);
+             " broken: " + fault_->text);
   }
   end_waits();
   alarm_.notify_one();
@@ -219,8 +224,8 @@ void Monitor::wake_waiters() {
   if (has_listener_) mesh_.wake();
 }
 
-void Monitor::send_to_all(const Note& note) {
-  for (int peer = 0; peer < membership_.size(); ++peer) mesh_.send(peer, note);
+void Monitor::send_to_all(const ControlMessage& message) {
+  for (int peer = 0; peer < membership_.size(); ++peer) mesh_.send(peer, message);
 }
 
 void Monitor::run() {
@@ -251,42 +256,39 @@ void Monitor::catch_up() {
 }
 
 void Monitor::serve(int peer) {
-  std::vector<Note> notes;
+  std::vector<ControlMessage> messages;
   bool open = false;
   try {
-    open = mesh_.serve(peer, notes);
-  } catch (const std::runtime_error& error) {
-    break_group(membership_.describe(peer) + " " + error.what());
+    open = mesh_.serve(peer, messages);
+  } catch (const MalformedRecord&) {
+    break_group(Cause{FaultKind::kFailed, membership_.describe(peer) + " sent a malformed control message"});
   }
-  for (Note& note : notes) receive(peer, std::move(note));
+  for (ControlMessage& message : messages) receive(peer, std::move(message));
   if (open) return;
   mesh_.close(peer);
   liveness_.disconnected(peer, now_);
   break_group(liveness_.check_departures(calls_));
 }
 
-void Monitor::receive(int peer, Note note) {
+void Monitor::receive(int peer, ControlMessage message) {
   liveness_.heard(peer, now_);
   if (fault_) return;
-  switch (note.kind) {
-    case Kind::kCall:
-      liveness_.reached(peer, note.calls);
-      return break_group(agreement_.record(peer, std::move(note)));
-    case Kind::kSend:
-      return transfers_.record_send({note.sent, peer, std::move(note.text)});
-    case Kind::kHeartbeat:
-      liveness_.reached(peer, note.calls);
-      return process_->deadlocks().hear(membership_.members[peer].global_rank,
-                                        {note.position, note.expected, note.fingerprint, note.text});
-    case Kind::kFailure:
-      ++failures_[note.calls];
-      return;
-    case Kind::kFault:
-      return break_group(note.text);
-    case Kind::kGoodbye:
-      liveness_.reached(peer, note.calls);
-      liveness_.said_goodbye(peer, std::move(note.text));
-      return break_group(liveness_.check_departures(calls_));
+  if (auto* call = std::get_if<CallMade>(&message)) {
+    liveness_.reached(peer, call->number);
+    break_group(agreement_.record(peer, std::move(*call)));
+  } else if (const auto* failed = std::get_if<CallFailed>(&message)) {
+    ++failures_[failed->number];
+  } else if (const auto* send = std::get_if<SendBegun>(&message)) {
+    transfers_.record_send({send->tag, peer, send->contents});
+  } else if (const auto* heartbeat = std::get_if<Heartbeat>(&message)) {
+    liveness_.reached(peer, heartbeat->calls);
+    process_->waits().hear(membership_.members[peer].global_rank, heartbeat->wait);
+  } else if (const auto* goodbye = std::get_if<Goodbye>(&message)) {
+    liveness_.reached(peer, goodbye->calls);
+    liveness_.said_goodbye(peer, goodbye->reason);
+    break_group(liveness_.check_departures(calls_));
+  } else {
+    break_group(std::get<Cause>(message));
   }
 }
 
@@ -295,16 +297,15 @@ void Monitor::tick() {
   catch_up();
   if (fault_) return;
   for (Blocked& blocked : blocked_) review(blocked);
-  break_group(process_->fault_of_all_groups());
+  break_group(process_->deadlock());
   break_group(transfers_.check());
   for (Watched& watched : watched_) review(watched);
   if (now_ >= next_heartbeat_) send_heartbeats();
 }
 
 void Monitor::send_heartbeats() {
-  next_heartbeat_ = now_ + std::min<Liveness::Time>(options_.liveness_timeout / 10, 1s);
-  const auto [serial, awaited, age_ms, text] = process_->deadlocks().own();
-  const Note heartbeat{Kind::kHeartbeat, calls_, serial, age_ms, 0, awaited, text};
+  next_heartbeat_ = now_ + std::min<Duration>(options_.liveness_timeout / 10, 1s);
+  const ControlMessage heartbeat = Heartbeat{calls_, process_->waits().own()};
   for (int peer = 0; peer < membership_.size(); ++peer) {
     if (!mesh_.has_backlog(peer)) mesh_.send(peer, heartbeat);
   }
@@ -313,35 +314,31 @@ void Monitor::send_heartbeats() {
 void Monitor::review(Watched& watched) {
   // A call that ends within a tick of Ctrl-C leaves the group whole, for a program that catches it.
   if (std::exchange(watched.interrupted, watched.wait.interrupts != interrupt_count())) {
-    break_group(membership_.describe(membership_.rank) + " was interrupted by SIGINT");
+    break_group(Cause{FaultKind::kInterrupted,
+                      membership_.describe(membership_.rank) + " was interrupted by SIGINT"});
   }
   break_group(liveness_.check(watched.wait, watched.since, now_));
   if (fault_ || now_ - watched.since < watched.next_log) return;
   const std::vector<int> awaited = liveness_.awaited(watched.wait);
   const std::string reason =
-      awaited.empty() ? "" : process_->deadlocks().describe(membership_.members[awaited[0]].global_rank);
-  log_line(membership_.describe(membership_.rank) + " has waited " + describe(watched.next_log) + " in " +
-           watched.wait.text + " for " + liveness_.describe_awaited(watched.wait) +
+      awaited.empty() ? "" : process_->waits().describe(membership_.members[awaited[0]].global_rank);
+  log_line(membership_.describe(membership_.rank) + " has waited " + describe_duration(watched.next_log) +
+           " in " + watched.wait.text + " for " + liveness_.describe_awaited(watched.wait) +
            (reason.empty() ? "" : "; " + reason));
   watched.next_log *= 2;
 }
 
 void Monitor::review(Blocked& blocked) {
   // Without announcements, a peer's count of calls is too far behind to accuse it by.
-  if (!options_.check_agreement) return;
-  Deadlocks& deadlocks = process_->deadlocks();
+  if (!options_.check_agreement || !blocked.is_caller) return;
   const std::vector<int> awaited = liveness_.awaited(blocked.wait);
-  if (awaited.empty()) {
-    if (std::exchange(blocked.reported, false)) deadlocks.move_on();
-    return;
+  if (!awaited.empty()) {
+    process_->still_waiting(membership_, awaited[0],
+                            "in " + blocked.wait.text + " in " + membership_.describe_group());
+  } else if (blocked.reported) {
+    process_->waits().stop_waiting();
   }
-  blocked.reported = true;
-  deadlocks.stand_still(blocked.thread, membership_.members[awaited[0]].global_rank,
-                        membership_.describe(membership_.rank) + " waits for " +
-                            membership_.describe(awaited[0]) + " in " + blocked.wait.text + " in " +
-                            membership_.describe_group(),
-                        kTick);
-  process_->break_if_deadlocked(membership_.members[membership_.rank].global_rank);
+  blocked.reported = !awaited.empty();
 }
 
 }  // namespace cgx::control

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -8,7 +7,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <stdexcept>
 #include <string>
 #include <thread>
 
@@ -21,12 +19,7 @@
 namespace cgx::control {
 
 // The timeout for whatever waits under a Watch. Its own clock would run on while the job is suspended.
-inline constexpr std::chrono::milliseconds kNeverTimesOut = std::chrono::days(24);
-
-// The error of every call on a broken group. It names the call, the rank at fault and the cause.
-struct Fault : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
+inline constexpr Duration kNeverTimesOut = std::chrono::days(24);
 
 // Watches over one group: that its ranks make the same calls, that they are alive, and that no wait outlasts
 // its timeout. The first fault that any member finds breaks the group for all, and for good.
@@ -37,22 +30,22 @@ struct Fault : std::runtime_error {
 class Monitor {
   struct Watched {
     Wait wait;
-    Liveness::Time since;
-    Liveness::Time next_log;
+    Duration since;
+    Duration next_log;
     std::function<void()> cancel;
     bool interrupted = false;
   };
 
   struct Blocked {
     Wait wait;
-    std::thread::id thread;
+    bool is_caller;  // see Process
     bool reported = false;
   };
 
  public:
   struct Options {
     bool check_agreement = true;
-    std::chrono::milliseconds liveness_timeout{};
+    Duration liveness_timeout{};
   };
 
   // While it lives, the monitor holds a wait to its timeout and to the health of the peers that it needs.
@@ -69,13 +62,13 @@ class Monitor {
     std::list<Watched>::iterator entry_;
   };
 
-  // While it lives, this thread of the program does nothing but wait for a collective. See Deadlocks.
-  class Block {
+  // While it lives, this thread of the program does nothing but wait for a collective. See WaitForGraph.
+  class Blocking {
    public:
-    Block(Monitor& monitor, Wait wait);
-    Block(const Block&) = delete;
-    Block& operator=(const Block&) = delete;
-    ~Block();
+    Blocking(Monitor& monitor, Wait wait);
+    Blocking(const Blocking&) = delete;
+    Blocking& operator=(const Blocking&) = delete;
+    ~Blocking();
 
    private:
     Monitor& monitor_;
@@ -96,9 +89,9 @@ class Monitor {
   bool checks_agreement() const { return options_.check_agreement; }
 
   // Tells the peers of this rank's next call, and returns its number. Throws Fault.
-  std::uint64_t announce(const Call& call);
+  std::uint64_t announce(Call call);
 
-  // See Transfers.
+  // See TransferMatcher.
   void announce_send(const Transfer& transfer);
   void record_receive(const Transfer& transfer);
   void record_source(const Transfer& transfer, int source);
@@ -112,32 +105,32 @@ class Monitor {
   // is still in step and this returns. Otherwise it throws Fault.
   void settle(const Wait& wait, const std::string& error);
 
+  // Breaks the group because of an error on this rank.
   void raise(const std::string& cause);
   bool is_broken() const;
   void throw_if_broken(const std::string& call) const;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
-  using Clock = std::chrono::steady_clock;
 
   void run();
-  std::optional<std::string> check_members(const std::vector<int>& ranks, bool failed);
+  std::optional<Cause> check_members(const std::vector<int>& ranks, bool failed);
 
   // These need the lock.
   template <typename Predicate>
-  void listen_until(Lock& lock, Clock::time_point deadline, Predicate done);
+  void listen_until(Lock& lock, const Deadline& deadline, Predicate done);
   bool has_agreed(std::uint64_t call) const;
   void end_waits();
   void wake_waiters();
   void catch_up();
   void serve(int peer);
-  void receive(int peer, Note note);
+  void receive(int peer, ControlMessage message);
   void tick();
   void send_heartbeats();
   void review(Watched& watched);
   void review(Blocked& blocked);
-  void send_to_all(const Note& note);
-  void break_group(const std::optional<std::string>& cause);
+  void send_to_all(const ControlMessage& message);
+  void break_group(const std::optional<Cause>& cause);
   void throw_if_broken(const Lock& lock, const std::string& call) const;
 
   const Membership membership_;
@@ -152,15 +145,15 @@ class Monitor {
   bool has_listener_ = false;
   Mesh mesh_;
   Agreement agreement_;
-  Transfers transfers_;
+  TransferMatcher transfers_;
   Liveness liveness_;
   std::list<Watched> watched_;
   std::list<Blocked> blocked_;
   std::map<std::uint64_t, int> failures_;  // of a call, on how many peers
   std::uint64_t calls_ = 0;
-  Liveness::Time now_{};
-  Liveness::Time next_heartbeat_{};
-  std::optional<std::string> fault_;
+  Duration now_{};
+  Duration next_heartbeat_{};
+  std::optional<Cause> fault_;
   bool leaving_ = false;
   std::thread thread_;
 };

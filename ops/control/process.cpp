@@ -2,6 +2,12 @@
 
 namespace cgx::control {
 
+void Process::note_call() {
+  if (is_caller()) return;
+  std::thread::id nobody;
+  if (!caller_.compare_exchange_strong(nobody, std::this_thread::get_id())) several_callers_ = true;
+}
+
 std::shared_ptr<CallOrder> Process::order_for(const Membership& membership) {
   // The default group is always made first, so it cannot be taken for another.
   if (membership.is_default) return std::make_shared<CallOrder>();
@@ -11,27 +17,30 @@ std::shared_ptr<CallOrder> Process::order_for(const Membership& membership) {
   return order;
 }
 
-bool Process::record_fault(const std::string& cause) {
+void Process::still_waiting(const Membership& membership, int awaited, const std::string& where) {
+  if (has_several_callers()) return waits_.stop_waiting();
+  waits_.wait_for(
+      membership.members[awaited].global_rank,
+      membership.describe(membership.rank) + " waits for " + membership.describe(awaited) + " " + where);
+  const std::optional<Cause> found = waits_.find_deadlock(membership.members[membership.rank].global_rank);
   const std::scoped_lock lock(mutex_);
-  if (!first_fault_.empty()) return false;
-  first_fault_ = cause;
-  return true;
+  if (!deadlock_) deadlock_ = found;
 }
 
-std::string Process::first_fault() const {
+std::optional<Cause> Process::deadlock() const {
   const std::scoped_lock lock(mutex_);
-  return first_fault_;
+  return deadlock_;
 }
 
-void Process::break_if_deadlocked(int own_global_rank) {
-  const std::optional<std::string> deadlock = deadlocks_.find(own_global_rank);
+bool Process::record_fault(const std::string& group, const Cause& cause) {
   const std::scoped_lock lock(mutex_);
-  if (!fault_of_all_groups_) fault_of_all_groups_ = deadlock;
+  faults_.emplace_back(group, cause);
+  return faults_.size() == 1;
 }
 
-std::optional<std::string> Process::fault_of_all_groups() const {
+std::vector<std::pair<std::string, Cause>> Process::faults() const {
   const std::scoped_lock lock(mutex_);
-  return fault_of_all_groups_;
+  return faults_;
 }
 
 void Process::set_member_check(MemberCheck check) {
@@ -39,8 +48,8 @@ void Process::set_member_check(MemberCheck check) {
   member_check_ = std::move(check);
 }
 
-std::optional<std::string> Process::check_members(const std::vector<int>& ranks, bool failed) const {
-  if (std::optional<std::string> cause = fault_of_all_groups()) return cause;
+std::optional<Cause> Process::check_members(const std::vector<int>& ranks, bool failed) const {
+  if (std::optional<Cause> cause = deadlock()) return cause;
   const std::scoped_lock lock(member_check_mutex_);
   return member_check_ ? member_check_(ranks, failed) : std::nullopt;
 }

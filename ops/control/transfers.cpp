@@ -8,20 +8,20 @@ constexpr int kSightingsToBeSure = 4;
 
 }  // namespace
 
-void Transfers::add(const Transfer& transfer, int count) {
+void TransferMatcher::add(const Transfer& transfer, int count) {
   if ((surplus_[transfer] += count) == 0) surplus_.erase(transfer);
 }
 
-void Transfers::record_source(Transfer transfer, int source) {
+void TransferMatcher::record_source(Transfer transfer, int source) {
   add(transfer, 1);
   transfer.peer = source;
   add(transfer, -1);
 }
 
-std::optional<std::string> Transfers::check() {
+std::optional<Cause> TransferMatcher::check() {
   for (const auto& [transfer, surplus] : surplus_) {
     if (surplus > 0) continue;
-    if (std::optional<std::string> mismatch = find_mismatch(transfer)) {
+    if (std::optional<Cause> mismatch = find_mismatch(transfer)) {
       return ++sightings_ >= kSightingsToBeSure ? mismatch : std::nullopt;
     }
   }
@@ -29,7 +29,7 @@ std::optional<std::string> Transfers::check() {
   return std::nullopt;
 }
 
-std::optional<std::string> Transfers::find_mismatch(const Transfer& receive) const {
+std::optional<Cause> TransferMatcher::find_mismatch(const Transfer& receive) const {
   const Transfer* other = nullptr;
   for (auto entry = surplus_.lower_bound({receive.tag, receive.peer, ""}); entry != surplus_.end(); ++entry) {
     const auto& [send, surplus] = *entry;
@@ -39,9 +39,10 @@ std::optional<std::string> Transfers::find_mismatch(const Transfer& receive) con
     if (!surplus_.contains({send.tag, Transfer::kAnyPeer, send.contents})) other = &send;
   }
   if (other == nullptr) return std::nullopt;
-  return "a send and its receive differ (tag " + std::to_string(receive.tag) + "):\n  " +
-         membership_.describe(other->peer) + " sends " + other->contents + "\n  " +
-         membership_.describe(membership_.rank) + " expects " + receive.contents;
+  return Cause{FaultKind::kMismatch, "a send and its receive differ (tag " + std::to_string(receive.tag) +
+                                         "):\n  " + membership_.describe(other->peer) + " sends " +
+                                         other->contents + "\n  " + membership_.describe(membership_.rank) +
+                                         " expects " + receive.contents};
 }
 
 }  // namespace cgx::control

@@ -4,11 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <stdexcept>
 #include <string_view>
 
-#include "base/text.h"
+#include "base/variables.h"
 #include "ops/codec/settings.h"
 #include "ops/collective/reduction.h"
 
@@ -35,31 +34,19 @@ constexpr std::array kKnownVariables = {
 
 constexpr std::array<std::string_view, 4> kCommunicatorNames = {"unset", "SHM", "MPI", "NCCL"};
 
-// A variable that is blank counts as unset.
-std::optional<std::string> text_of(const char* name) {
-  const char* raw = std::getenv(name);
-  const std::string value = raw != nullptr ? raw : "";
-  const std::size_t first = value.find_first_not_of(" \t\r\n");
-  if (first == std::string::npos) return std::nullopt;
-  return value.substr(first, value.find_last_not_of(" \t\r\n") + 1 - first);
-}
-
+// These refuse in the words and with the type of a bad argument, which a CGX_ variable stands for.
 [[noreturn]] void refuse(const char* name, const std::string& allowed) {
-  throw std::invalid_argument(std::string(name) + " must be " + allowed + ", got '" +
-                              text_of(name).value_or("") + "'");
+  throw std::invalid_argument(
+      concat(name, " must be ", allowed, ", got '", printable(Variables().text(name).value_or("")), "'"));
 }
 
 std::optional<std::int64_t> integer(const char* name, std::int64_t least, std::int64_t most,
                                     const char* allowed = nullptr) {
-  const std::optional<std::string> text = text_of(name);
-  if (!text) return std::nullopt;
-  std::int64_t value = 0;
-  const auto [end, error] = std::from_chars(text->data(), text->data() + text->size(), value);
-  if (error == std::errc() && end == text->data() + text->size() && value >= least && value <= most)
-    return value;
-  refuse(name, allowed != nullptr
-                   ? allowed
-                   : "an integer from " + std::to_string(least) + " to " + std::to_string(most));
+  try {
+    return Variables().integer(name, least, most);
+  } catch (const Refusal&) {
+    refuse(name, allowed != nullptr ? allowed : concat("an integer from ", least, " to ", most));
+  }
 }
 
 std::optional<bool> flag(const char* name) {
@@ -68,7 +55,7 @@ std::optional<bool> flag(const char* name) {
 }
 
 Communicator communicator(const char* name, bool within_host) {
-  std::optional<std::string> text = text_of(name);
+  std::optional<std::string> text = Variables().text(name);
   if (!text) return Communicator::kDefault;
   std::ranges::transform(*text, text->begin(), [](unsigned char letter) { return std::toupper(letter); });
   if (*text == "SHM" && within_host) return Communicator::kSharedMemory;
@@ -130,8 +117,9 @@ std::vector<std::string> variable_warnings() {
     if (!name.starts_with("CGX_") || std::ranges::count(kKnownVariables, name) > 0) continue;
     const char* nearest = *std::ranges::min_element(
         kKnownVariables, {}, [&](std::string_view known) { return edit_distance(name, known); });
-    warnings.push_back(name + " is not a variable of lightning-cgx and has no effect. Did you mean " +
-                       nearest + "?");
+    warnings.push_back(printable(name) +
+                       " is not a variable of lightning-cgx and has no effect. Did you mean " + nearest +
+                       "?");
   }
   const Config config = Config::read();
   if (config.within_host == Communicator::kNccl) {

@@ -7,7 +7,7 @@
 namespace cgx::group::registry {
 namespace {
 
-struct State {
+struct Registry {
   pid_t process = getpid();
   std::mutex mutex;
   std::map<std::string, std::shared_ptr<Group>> groups;
@@ -16,9 +16,9 @@ struct State {
 };
 
 // Never destroyed. In a forked child the groups' threads do not exist, so it starts afresh.
-State& state() {
-  static std::atomic<State*> current = new State;
-  if (current.load()->process != getpid()) current = new State;
+Registry& state() {
+  static std::atomic<Registry*> current = new Registry;
+  if (current.load()->process != getpid()) current = new Registry;
   return *current;
 }
 
@@ -27,9 +27,15 @@ std::map<std::string, std::shared_ptr<Group>> live_groups() {
   return state().groups;
 }
 
+std::shared_ptr<control::Process> shared_process() {
+  const std::scoped_lock lock(state().mutex);
+  return state().shared;
+}
+
 }  // namespace
 
-std::shared_ptr<control::Process> prepare(const control::Membership& membership) {
+std::shared_ptr<control::Process> prepare(const control::Membership& membership,
+                                          control::Process::ProxyCheck is_proxy) {
   if (membership.is_default) {
     shut_down_all(std::nullopt);
     state().plain_calls_are_exact = false;
@@ -37,18 +43,29 @@ std::shared_ptr<control::Process> prepare(const control::Membership& membership)
     shut_down(replaced);
   }
   const std::scoped_lock lock(state().mutex);
-  if (state().groups.empty()) state().shared = std::make_shared<control::Process>();
+  if (state().groups.empty()) state().shared = std::make_shared<control::Process>(is_proxy);
   return state().shared;
 }
 
 void check_members(const std::vector<std::int64_t>& ranks, bool failed) {
-  std::unique_lock lock(state().mutex);
-  const std::shared_ptr<control::Process> process = state().shared;
-  lock.unlock();
+  const std::shared_ptr<control::Process> process = shared_process();
   if (ranks.empty() || !process) return;  // what is known is of the world that a new default group replaces
   if (const auto cause = process->check_members({ranks.begin(), ranks.end()}, failed)) {
-    throw c10::DistBackendError("cgx: cannot create a group: " + *cause);
+    throw c10::DistBackendError("cgx: cannot create a group: " + cause->text);
   }
+}
+
+std::optional<std::string> first_fault() {
+  if (live_groups().empty()) return std::nullopt;
+  const std::shared_ptr<control::Process> process = shared_process();
+  const auto name_of = [](const control::Cause& cause) {
+    return control::kFaultNames[static_cast<int>(cause.kind)];
+  };
+  for (const auto& [name, cause] : process->faults()) {
+    if (const std::shared_ptr<Group> group = find(name); group && group->is_broken()) return name_of(cause);
+  }
+  if (const auto cause = process->deadlock()) return name_of(*cause);  // which is about to break them all
+  return std::nullopt;
 }
 
 void add(std::shared_ptr<Group> group) {

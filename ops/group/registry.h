@@ -11,11 +11,15 @@
 namespace cgx::group::registry {
 
 // Before a group is made: shuts down what it replaces, and returns what it shares with the others.
-std::shared_ptr<control::Process> prepare(const control::Membership& membership);
+std::shared_ptr<control::Process> prepare(const control::Membership& membership,
+                                          control::Process::ProxyCheck is_proxy);
 
 // While a group of these global ranks is being made: throws if that can no longer succeed.
 // See control::Process::MemberCheck.
 void check_members(const std::vector<std::int64_t>& ranks, bool failed);
+
+// The kind of the first fault that broke one of the live groups: see control::kFaultNames.
+std::optional<std::string> first_fault();
 
 void add(std::shared_ptr<Group> group);
 void shut_down(const std::shared_ptr<Group>& group);

@@ -8,7 +8,10 @@ namespace cgx::group {
 std::uint64_t Worker::submit(const control::Call& call, std::chrono::milliseconds timeout,
                              std::unique_ptr<Task> task) {
   std::unique_lock lock(mutex_);
-  if (stopping_) throw control::Fault("cgx: " + call.text + " was called on a group that has been destroyed");
+  if (stopping_) {
+    throw control::Fault("cgx: " + call.text + " was called on a group that has been destroyed",
+                         control::FaultKind::kLeft);
+  }
   const std::uint64_t number = monitor_->announce(call);
   queue_.push_back({{call.text, timeout, number}, std::move(task)});
   lock.unlock();
@@ -27,7 +30,7 @@ void Worker::await(std::uint64_t call) {
   if (is_complete()) return;
   const auto entry =
       std::ranges::lower_bound(queue_, call, {}, [](const Entry& each) { return each.wait.call; });
-  const control::Monitor::Block block(*monitor_, entry->wait);
+  const control::Monitor::Blocking blocking(*monitor_, entry->wait);
   if (!running_ && entry == queue_.begin()) run_first(lock);
   completed_.wait(lock, is_complete);
 }

@@ -32,7 +32,6 @@ class Place:
     main_address: str  # empty if nothing tells
     main_port: int  # 0 if a self-launch has yet to choose one
     starts_others: bool
-    needs_mpi: bool
     # The rest comes from the roll call.
     local_devices: list[int]
     store_address: str
@@ -66,11 +65,7 @@ def read_launch(arguments: Mapping[str, object]) -> Any:
 
 
 def place_in(launch: Any) -> Place:
-    facts: dict[str, Any] = {**launch.numbers(), **launch.texts(), "local_devices": launch.local_devices()}
-    if facts["device_index"] < 0:
-        facts["device_index"] = None
-    facts |= {flag: bool(facts[flag]) for flag in ("starts_others", "needs_mpi")}
-    return Place(**facts)
+    return Place(**launch.place())
 
 
 def call_roll(launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.5) -> Place:
@@ -78,20 +73,8 @@ def call_roll(launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.
 
     Where ranks are set by hand, a full roll stays open `settle` seconds for a surplus process to spoil it.
     """
-    seconds = timeout.total_seconds()
-    group = dist.group.WORLD
-    if not launch.is_refused():
-        place = place_in(launch)
-        if group and dist.get_world_size() != place.world_size:
-            raise RuntimeError(
-                f"The job has {place.world_size} processes, but a process group of {dist.get_world_size()} "
-                "exists already. Call torch.distributed.destroy_process_group() first."
-            )
-        if place.needs_mpi and not group:
-            _ask_mpi_for_main_address(launch, place, seconds)
-    launch.start_roll_call(
-        list(gpus.uuids), list(gpus.chosen), seconds, settle, group.boxed() if group else None
-    )
+    group = dist.group.WORLD.boxed() if dist.group.WORLD else None
+    launch.start_roll_call(list(gpus.uuids), list(gpus.chosen), timeout.total_seconds(), settle, group)
     try:
         done = False
         while not done:
@@ -102,19 +85,6 @@ def call_roll(launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.
         launch.end_roll_call()
     os.environ.update(launch.for_interface())
     return place_in(launch)
-
-
-def _ask_mpi_for_main_address(launch: Any, place: Place, seconds: float) -> None:
-    offer = launch.offer() if place.global_rank == 0 else ""
-    try:
-        offer = torch.ops.cgx._mpi_broadcast(offer, place.global_rank, place.world_size, seconds)
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"The launcher ({place.launcher}) names no main host, and MPI cannot tell it. Export "
-            "MASTER_ADDR, the name of rank 0's host, to every process (Open MPI: `mpirun -x`). "
-            f"MPI's reason: {error}"
-        ) from None
-    launch.accept(offer)
 
 
 def make_group(place: Place, backend: str, timeout: timedelta | None, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-// All that a rank reads from its peers' monitors and from the store: cards, notes, and what notes are fed to.
+// All that a rank reads from its peers' monitors: control messages, and what they are fed to.
 
 #include <fuzzer/FuzzedDataProvider.h>
 
@@ -7,11 +7,10 @@
 #include <functional>
 #include <stdexcept>
 
+#include "base/record.h"
 #include "ops/control/agreement.h"
-#include "ops/control/card.h"
-#include "ops/control/deadlocks.h"
 #include "ops/control/liveness.h"
-#include "ops/control/note.h"
+#include "ops/control/messages.h"
 #include "ops/control/transfers.h"
 
 namespace cgx::control {
@@ -21,75 +20,60 @@ void require(bool condition) {
   if (!condition) std::abort();
 }
 
-void read_card(std::string_view bytes) {
-  static const std::string valid = Card::make("terms", {"127.0.0.1", 1}).serialize();
-  const std::string version = valid.substr(0, valid.find('\n') + 1);
-  for (const std::string& text : {std::string(bytes), version + std::string(bytes)}) {
-    Card card;
-    try {
-      card = Card::parse(text);
-    } catch (const std::runtime_error&) {
-      continue;
-    }
-    require(card.token.size() == Card::kTokenLength && card.endpoint.port > 0 &&
-            card.host == printable(card.host));
-  }
-}
-
-void read_notes(std::string_view bytes) {
+void read_messages(const std::string& stream) {
+  std::string_view bytes = stream;
   try {
-    while (const std::optional<Note> note = take_note(bytes)) {
-      require(note->text == printable(note->text));
-      std::string again;
-      append(*note, again);
-      std::string_view unread = again;
-      const std::optional<Note> copy = take_note(unread);
-      require(copy && copy->text == note->text && unread.empty());
+    while (const auto message = take_record<ControlMessage>(bytes)) {
+      const std::string again = to_record(*message);
+      require(again == printable(again, again.size()) &&
+              again == to_record(from_record<ControlMessage>(again)));
     }
-  } catch (const std::runtime_error&) {
+  } catch (const MalformedRecord&) {
     return;  // refused, which breaks the group
   }
 }
 
-// Well-formed notes that say anything, in any order, between this rank's own calls.
-void act_on_notes(FuzzedDataProvider input) {
+// Well-formed messages that say anything, in any order, between this rank's own calls.
+void act_on_messages(FuzzedDataProvider input) {
   const Membership membership{"1", false, 0, {{0}, {1}, {2}}};
   CallOrder order;
   Agreement agreement(membership, order);
-  Transfers transfers(membership);
-  Deadlocks deadlocks;
-  Liveness liveness(membership, Liveness::Time(5000), true);
-  Liveness::Time now{};
+  TransferMatcher transfers(membership);
+  WaitForGraph waits;
+  Liveness liveness(membership, Duration(5000), true);
+  Duration now{};
   const auto number = [&] {
     return input.ConsumeBool() ? input.ConsumeIntegral<std::int64_t>() : input.ConsumeIntegralInRange(-1, 3);
   };
   while (input.remaining_bytes() > 0) {
     const int peer = input.ConsumeIntegralInRange(1, 2);
-    Note note{.sent = number(), .expected = number(), .text = input.ConsumeRandomLengthString(2)};
-    for (std::uint64_t* field : {&note.calls, &note.position, &note.fingerprint}) *field = number();
+    CallMade call{.sent = number(), .expected = number(), .text = input.ConsumeRandomLengthString(2)};
+    for (std::uint64_t* field : {&call.number, &call.position, &call.signature, &call.fingerprint})
+      *field = number();
     const std::array<std::function<void()>, 9> actions = {
-        [&] { agreement.record(peer, note); },
+        [&] { agreement.record(peer, call); },
         [&] {
-          agreement.record_own({note.text, 0, {0, 1, 1}, {0, 1, 1}}, order.record(note.text));
+          agreement.record_own({call.text, 0, call.signature, {0, 1, 1}, {0, 1, 1}},
+                               order.record(call.signature));
         },
         [&] {
-          transfers.record_send({note.sent, peer, note.text});
+          transfers.record_send({call.sent, peer, call.text});
         },
         [&] {
-          transfers.record_receive({note.sent, peer == 1 ? peer : Transfer::kAnyPeer, note.text});
+          transfers.record_receive({call.sent, peer == 1 ? peer : Transfer::kAnyPeer, call.text});
         },
         [&] {
-          deadlocks.hear(peer, {note.position, note.expected, note.fingerprint, note.text});
+          waits.hear(peer, {call.position, static_cast<int>(call.expected), call.fingerprint, call.text});
         },
-        [&] { deadlocks.stand_still(peer, note.text, Liveness::Time(200)); },
-        [&] { liveness.reached(peer, note.calls); },
-        [&] { liveness.said_goodbye(peer, note.text); },
+        [&] { waits.wait_for(peer, call.text); },
+        [&] { liveness.reached(peer, call.number); },
+        [&] { liveness.said_goodbye(peer, call.text); },
         [&] { liveness.disconnected(peer, now); }};
     actions[input.ConsumeIntegralInRange<std::size_t>(0, actions.size() - 1)]();
-    now += Liveness::Time(200);
+    now += Duration(200);
     transfers.check();
-    deadlocks.find(0);
-    liveness.check({"call", Liveness::Time(9000), agreement.agreed() + 1}, {}, now);
+    waits.find_deadlock(0);
+    liveness.check({"call", Duration(9000), agreement.agreed() + 1}, {}, now);
     liveness.check_members({0, 1}, false, now);
   }
 }
@@ -99,8 +83,9 @@ void act_on_notes(FuzzedDataProvider input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
-  cgx::control::read_card(bytes);
-  cgx::control::read_notes(bytes);
-  cgx::control::act_on_notes({data, size});
+  cgx::control::read_messages(std::string(bytes));
+  // Random bytes seldom get past a record's size and version.
+  cgx::control::read_messages(cgx::concat(size + 2, " ", cgx::kProtocolVersion, " ", bytes));
+  cgx::control::act_on_messages({data, size});
   return 0;
 }

@@ -6,13 +6,13 @@
 #include <atomic>
 #include <future>
 #include <latch>
-#include <map>
 
 #include "base/thread.h"
 #include "ops/control/handshake.h"
 #include "ops/control/monitor.h"
 #include "ops/group/callback_pool.h"
 #include "ops/group/worker.h"
+#include "tests/launch/memory_store.h"
 
 namespace cgx::group {
 namespace {
@@ -22,41 +22,12 @@ using namespace std::chrono_literals;
 
 constexpr int kRanks = 3;
 
-class MemoryStore final : public control::Store {
- public:
-  void set(const std::string& key, const std::string& value) override {
-    const std::scoped_lock lock(mutex_);
-    values_[key] = value;
-  }
-
-  bool has(const std::vector<std::string>& keys) override {
-    const std::scoped_lock lock(mutex_);
-    return std::ranges::all_of(keys, [this](const std::string& key) { return values_.contains(key); });
-  }
-
-  std::vector<std::string> get(const std::vector<std::string>& keys) override {
-    const std::scoped_lock lock(mutex_);
-    std::vector<std::string> values = keys;
-    for (std::string& each : values) each = values_.at(each);
-    return values;
-  }
-
-  void erase(const std::string& key) override {
-    const std::scoped_lock lock(mutex_);
-    values_.erase(key);
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::string, std::string> values_;
-};
-
 using ProcessPtr = std::shared_ptr<control::Process>;
 
-control::Connections join(MemoryStore& store, int rank, control::Process& process,
-                          const std::string& name = "0") {
-  return control::connect_members(store, {name, name == "0", rank, {{0}, {1}, {2}}}, "the same terms", 60s,
-                                  process);
+control::Connections join(Memory& store, int rank, control::Process& process, const std::string& name = "0") {
+  MemoryStore connection(store);
+  return control::connect_members(connection, {name, name == "0", rank, {{0}, {1}, {2}}}, "the same terms",
+                                  60s, process);
 }
 
 // One rank's part of a group.
@@ -67,7 +38,7 @@ class Member {
     std::future<std::string> error;  // empty on success
   };
 
-  Member(MemoryStore& store, int rank, const ProcessPtr& process = std::make_shared<control::Process>(),
+  Member(Memory& store, int rank, const ProcessPtr& process = std::make_shared<control::Process>(),
          const std::string& name = "0")
       : Member(join(store, rank, *process, name), process) {}
 
@@ -132,7 +103,7 @@ void on_ranks(const std::function<void(int)>& body) {
 }
 
 TEST(Control, TasksRunOneAtATimeAndInOrderWhoeverRunsThem) {
-  MemoryStore store;
+  Memory store;
   on_ranks([&](int rank) {
     Member member(store, rank);
     int next = 0;
@@ -151,7 +122,7 @@ TEST(Control, TasksRunOneAtATimeAndInOrderWhoeverRunsThem) {
 }
 
 TEST(Control, SeveralThreadsCallAtOnce) {
-  MemoryStore store;
+  Memory store;
   on_ranks([&](int rank) {
     Member member(store, rank);
     int runs = 0;
@@ -163,7 +134,7 @@ TEST(Control, SeveralThreadsCallAtOnce) {
 }
 
 TEST(Control, CallsThatDifferNeverRun) {
-  MemoryStore store;
+  Memory store;
   on_ranks([&](int rank) {
     Member member(store, rank);
     EXPECT_THAT(member.call(rank == 1 ? "odd" : "usual", [] { ADD_FAILURE(); }), HasSubstr("): odd"));
@@ -172,8 +143,24 @@ TEST(Control, CallsThatDifferNeverRun) {
   });
 }
 
+TEST(Control, CallsAreComparedByTheirSignaturesAndNotTheirTexts) {
+  Memory store;
+  std::latch agreed(kRanks);
+  on_ranks([&](int rank) {
+    Member member(store, rank);
+    const auto agree_on = [&](const control::Call& call) {
+      member.monitor->await_agreement({call.text, 60s, member.monitor->announce(call)});
+    };
+    agree_on({.text = concat("as rank ", rank, " puts it"), .signature = 1});
+    agreed.arrive_and_wait();
+    EXPECT_THAT([&] { agree_on({.text = "alike", .signature = rank == 1 ? 2U : 3U}); },
+                testing::Throws<control::Fault>(
+                    testing::Field(&control::Fault::kind, control::FaultKind::kMismatch)));
+  });
+}
+
 TEST(Control, AnErrorBreaksTheGroupUnlessEveryRankHasIt) {
-  MemoryStore store;
+  Memory store;
   on_ranks([&](int rank) {
     Member member(store, rank);
     EXPECT_EQ(member.call("first", [] { throw std::runtime_error("unsupported"); }), "unsupported");
@@ -188,7 +175,7 @@ TEST(Control, AnErrorBreaksTheGroupUnlessEveryRankHasIt) {
 
 TEST(Control, APeerThatDiesFreezesOrGarblesIsNamed) {
   for (const std::string fate : {"died", "is frozen", "sent a malformed"}) {
-    MemoryStore store;
+    Memory store;
     std::latch told(kRanks);
     on_ranks([&](int rank) {
       if (rank == 1) {
@@ -206,7 +193,7 @@ TEST(Control, APeerThatDiesFreezesOrGarblesIsNamed) {
 }
 
 TEST(Control, ADeadlockAcrossGroupsIsFound) {
-  std::array<MemoryStore, 3> stores;
+  std::array<Memory, 3> stores;
   on_ranks([&](int rank) {
     const auto process = std::make_shared<control::Process>();
     Member world(stores[0], rank, process);
@@ -224,7 +211,7 @@ TEST(Control, ADeadlockAcrossGroupsIsFound) {
 
 TEST(Control, RanksLeaveInAnyOrderWithCallsInFlight) {
   for (int round = 0; round < 10; ++round) {
-    MemoryStore store;
+    Memory store;
     on_ranks([&](int rank) {
       std::future<std::string> error;
       {
@@ -265,6 +252,25 @@ TEST(CallbackPool, AJobMayWaitForLaterOnes) {
   }
   pool.stop();
   EXPECT_EQ(finished, kJobs);
+}
+
+TEST(CallbackPool, RunsJobsThatComeDuringAndAfterAStop) {
+  constexpr int kJobs = 200;  // more than it has threads
+  int finished = 0;
+  CallbackPool pool;
+  const auto run_one_by_one = [&] {
+    for (int job = 0; job < kJobs; ++job) {
+      const auto done = std::make_shared<std::promise<void>>();
+      pool.run([done] { done->set_value(); });
+      if (done->get_future().wait_for(10s) != std::future_status::ready) return;
+      ++finished;
+      std::this_thread::sleep_for(1ms);  // lets the job's thread end
+    }
+  };
+  pool.run(run_one_by_one);
+  pool.stop();
+  run_one_by_one();
+  EXPECT_EQ(finished, 2 * kJobs);
 }
 
 }  // namespace

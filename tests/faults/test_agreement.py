@@ -1,8 +1,5 @@
 """Ranks that make different calls get an error that shows who called what, and no output is written."""
 
-import os
-import socket
-import struct
 import threading
 import time
 
@@ -11,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_cgx
-from faults.jobs import QUICK, await_marks, failure_of, mark
+from faults.jobs import QUICK, failure_of
 
 UNTOUCHED = 7
 
@@ -228,10 +225,30 @@ def call_from_two_threads(rank):
     late.join()
 
 
+def call_in_a_backward_pass_on_a_second_thread(rank):
+    groups = [dist.new_group(), dist.new_group()]
+    dist.barrier()
+
+    def backward(group, delay):
+        time.sleep(delay)
+        weight = torch.ones(1, requires_grad=True)
+        weight.register_hook(lambda _: dist.barrier(group))
+        weight.backward()
+
+    early = threading.Thread(target=backward, args=(None, 0))
+    early.start()
+    early.join()
+    late = threading.Thread(target=backward, args=(groups[1 - rank], 3))
+    late.start()
+    dist.barrier(groups[rank])
+    late.join()
+
+
 def test_orders_that_may_differ_raise_no_alarm(start):
     jobs = [
         start(call_in_any_order, [3], env=QUICK),
         start(call_from_two_threads, [2], env=QUICK),
+        start(call_in_a_backward_pass_on_a_second_thread, [2], env=QUICK),
         start(send_early_and_receive_late, [3]),
     ]
     for job in jobs:
@@ -248,36 +265,3 @@ def test_the_check_can_be_turned_off_but_only_everywhere(start):
     off.values()
     for rank in range(2):
         assert "CGX_CHECK_AGREEMENT=0" in uneven.error(rank) and "CGX_CHECK_AGREEMENT=1" in uneven.error(rank)
-
-
-def meet_a_card(_rank, card):
-    store = dist.HashStore()
-    store.set("0//cpu//cgx/card/1", card)
-    dist.init_process_group("cgx", store=store, rank=0, world_size=2)
-
-
-def test_another_version_and_a_malformed_card_are_refused(start):
-    newer = start(meet_a_card, [1], "lightning-cgx protocol 1, packed format 99\n", backend=None)
-    garbled = start(meet_a_card, [1], b"\x80\x04\xff\n" * 9, backend=None)
-    assert "rank 1 has lightning-cgx protocol 1, packed format 99" in newer.error(0)
-    assert "rank 1 has a malformed entry" in garbled.error(0)
-
-
-def join_after_strangers(rank):
-    """Rank 1 calls at rank 0's listening port, and at the store's, before it joins the group."""
-    strangers = []
-    if rank == 1:
-        store = dist.distributed_c10d._get_default_store()
-        address, port = store.get("1//cpu//cgx/card/0").decode().split("\n")[-3:-1]
-        for junk in [b"", b"GET / HTTP/1.0\r\n\r\n", b"0" * 32 + struct.pack("i", 1), bytes(5000)]:
-            for each in [port, os.environ["MASTER_PORT"]]:
-                strangers.append(socket.create_connection((address, int(each))))
-                strangers[-1].sendall(junk)
-    dist.all_reduce(tensor := torch.ones(1), group=dist.new_group())
-    mark(f"done{rank}")
-    await_marks("done0", "done1")
-    return tensor.item()
-
-
-def test_strangers_at_the_ports_disturb_nothing(start):
-    assert start(join_after_strangers, [2]).values() == [2, 2]

@@ -33,8 +33,9 @@ Launch launch_of(const std::string& text, const Request& request = {}) {
 std::string outcome(const std::string& text, const Request& request = {}) {
   try {
     const Launch launch = launch_of(text, request);
-    return join(launch.launcher, " ", launch.rank, "/", launch.world_size, launch.starts_others ? "+ " : " ",
-                launch.venue.addresses.empty() ? "?" : launch.venue.addresses[0]);
+    return concat(launch.launcher, " ", launch.rank, "/", launch.world_size,
+                  launch.starts_others ? "+ " : " ",
+                  launch.store.addresses.empty() ? "?" : launch.store.addresses[0]);
   } catch (const Refusal& refusal) {
     return refusal.what();
   }
@@ -94,9 +95,9 @@ TEST(SelfLaunch, ALoneProcessStartsTheOthersWhateverStartedIt) {
         std::string("JOB_COMPLETION_INDEX=3")}) {
     ASSERT_EQ(outcome(lone, counts(3)), "self 0/3+ 127.0.0.1") << lone;
     const Launch first = launch_of(lone, counts(3));
-    EXPECT_EQ(first.venue.port, 0);
+    EXPECT_EQ(first.store.port, 0);
     std::string child = lone + " LOCAL_RANK=2 MASTER_ADDR=127.0.0.1";
-    for (const auto& [name, value] : self_launch_variables(first)) child += join(" ", name, "=", value);
+    for (const auto& [name, value] : self_launch_variables(first)) child += concat(" ", name, "=", value);
     EXPECT_EQ(outcome(child, counts(3)), "self 2/3 127.0.0.1") << child;
   }
 }
@@ -129,36 +130,36 @@ TEST(Refusals, NameWhatIsMissing) {
   EXPECT_THAT(outcome("NODE_RANK=0", counts(1000, 1000)), HasSubstr("world size above"));
 }
 
-TEST(Venue, PortsDifferBetweenJobsAndStepsEvenUnderPyxis) {
+TEST(StoreEndpoint, PortsDifferBetweenJobsAndStepsEvenUnderPyxis) {
   std::set<int> ports;
   for (int job = 48200; job < 48300; ++job) {
     for (int step = 0; step < 50; ++step) {
       const auto ids =
-          join("SLURM_JOB_ID=", job, " SLURM_STEP_ID=", step, " MASTER_PORT=", 61000 + job % 4536);
-      ports.insert(launch_of(kStep + ids).venue.port);
+          concat("SLURM_JOB_ID=", job, " SLURM_STEP_ID=", step, " MASTER_PORT=", 61000 + job % 4536);
+      ports.insert(launch_of(kStep + ids).store.port);
     }
   }
   EXPECT_EQ(ports.size(), 5000);
-  EXPECT_EQ(launch_of(kStep + "MASTER_PORT=1234").venue.port, 1234);
+  EXPECT_EQ(launch_of(kStep + "MASTER_PORT=1234").store.port, 1234);
   const std::string lsf = "LSF_PM_TASKID=1 LSB_DJOB_NUMPROC=2 LSB_JOBID=5 LSB_JOBINDEX=";
-  EXPECT_NE(launch_of(lsf + "1").venue.port, launch_of(lsf + "2").venue.port);
+  EXPECT_NE(launch_of(lsf + "1").store.port, launch_of(lsf + "2").store.port);
 }
 
-TEST(Venue, AnAddressThatCannotServeTheStepIsPassedOver) {
+TEST(StoreEndpoint, AnAddressThatCannotServeTheStepIsPassedOver) {
   EXPECT_EQ(outcome(kStep + "MASTER_ADDR=n1.example.org"), "slurm 1/4 n2");
   EXPECT_EQ(outcome(kStep + "MASTER_ADDR=localhost"), "slurm 1/4 n2");
   EXPECT_EQ(outcome(kStep + "MASTER_ADDR=n3"), "slurm 1/4 n3");
   EXPECT_EQ(outcome(kStep + "MASTER_ADDR=n2-ib"), "slurm 1/4 n2-ib");
 }
 
-TEST(Venue, MpiIsAskedOnlyWhenNothingElseTells) {
+TEST(StoreEndpoint, MpiIsAskedOnlyWhenNothingElseTells) {
   EXPECT_TRUE(launch_of(kOpenMpi).can_ask_mpi);
   EXPECT_TRUE(launch_of(kBatch + kOpenMpi + "OMPI_MCA_orte_num_nodes=2").can_ask_mpi);
   EXPECT_FALSE(launch_of(kOpenMpi + "MASTER_ADDR=m").can_ask_mpi);
   EXPECT_FALSE(launch_of(kOpenMpi + "OMPI_COMM_WORLD_LOCAL_SIZE=6").can_ask_mpi);
 }
 
-TEST(Venue, TheUsersInterfaceIsKept) {
+TEST(StoreEndpoint, TheUsersInterfaceIsKept) {
   EXPECT_THAT(interface_variables(variables_of("GLOO_SOCKET_IFNAME=ib0"), "eth0"), IsEmpty());
   EXPECT_THAT(interface_variables(variables_of("NCCL_SOCKET_IFNAME=ib0"), "eth0"),
               ElementsAre(Pair("GLOO_SOCKET_IFNAME", "eth0")));

@@ -5,8 +5,9 @@
 #include <random>
 #include <set>
 
-#include "environments/member.h"
-#include "environments/messages.h"
+#include "base/record.h"
+#include "environments/report.h"
+#include "environments/roll_call.h"
 #include "tests/launch/refusal.h"
 
 namespace cgx::environments {
@@ -22,16 +23,17 @@ struct Process {
 
 // The device of each process of one host, or the refusal.
 std::string devices_of(const std::vector<Process>& processes) {
-  std::vector<Member> members;
+  std::vector<Report> reports;
   Launch launch;
   launch.world_size = std::ssize(processes);
   for (const Process& process : processes) {
-    members.push_back(introduce(launch, {}, Variables(process.variables), process.devices));
+    reports.push_back(make_report(launch, {}, Variables(process.variables), process.devices));
     ++launch.rank;
   }
   std::string devices;
   const auto refusal = refusal_of([&] {
-    for (const Seat& seat : arrange(members).seats) devices += std::to_string(seat.device);
+    for (const Placement& placement : arrange(reports).placements)
+      devices += std::to_string(placement.device);
   });
   return devices.empty() ? refusal : devices;
 }
@@ -80,30 +82,30 @@ TEST(Gpus, AListOfDevicesIsKept) {
 TEST(Layout, AnyPlacementGivesDenseNodesAndLocalRanksInAnyOrderOfArrival) {
   std::mt19937 random(3);
   for (int trial = 0; trial < 300; ++trial) {
-    std::vector<Member> members(1 + random() % 24);
-    for (int rank = 0; Member & member : members) {
-      member.rank = rank++;
-      member.world_size = std::ssize(members);
-      member.local_rank = static_cast<int>(random() % 3) - 1;  // missing, virtual or by chance true
-      member.host = join("n", random() % 3);
-      member.machine = join(random() % 2);
-      for (int index = 0; index < member.world_size; ++index) member.gpus.push_back({index, join(index)});
-      ASSERT_EQ(decode_members(encode(member)), std::vector{member});
+    std::vector<Report> reports(1 + random() % 24);
+    for (int rank = 0; Report & report : reports) {
+      report.rank = rank++;
+      report.world_size = std::ssize(reports);
+      report.local_rank = static_cast<int>(random() % 3) - 1;  // missing, virtual or by chance true
+      report.host = concat("n", random() % 3);
+      report.machine = concat(random() % 2);
+      for (int index = 0; index < report.world_size; ++index) report.gpus.push_back({index, concat(index)});
+      ASSERT_EQ(to_record(read_reports(to_record(report)).at(0)), to_record(report));
     }
-    const Layout layout = arrange(members);
-    ASSERT_EQ(decode_verdict(encode(layout)), layout);
+    const Layout layout = arrange(reports);
+    ASSERT_EQ(read_verdict(to_record<Verdict>(layout)), layout);
     std::set<std::string> machines;
     for (int node = 0; node < std::ssize(layout.hosts); ++node) {
       const auto ranks = layout.ranks_on(node);
-      const auto machine_of = [&](int rank) { return members[rank].host + members[rank].machine; };
+      const auto machine_of = [&](int rank) { return reports[rank].host + reports[rank].machine; };
       ASSERT_TRUE(machines.insert(machine_of(ranks.at(0))).second);
       for (int place = 0; place < std::ssize(ranks); ++place) {
-        ASSERT_EQ(layout.seats[ranks[place]], (Seat{node, place, place}));
+        ASSERT_EQ(layout.placements[ranks[place]], (Placement{node, place, place}));
         ASSERT_EQ(machine_of(ranks[place]), machine_of(ranks[0]));
       }
     }
-    std::ranges::shuffle(members, random);
-    ASSERT_EQ(arrange(members), layout);
+    std::ranges::shuffle(reports, random);
+    ASSERT_EQ(arrange(reports), layout);
   }
 }
 

@@ -3,8 +3,9 @@
 #include <iomanip>
 #include <random>
 
+#include "base/record.h"
+#include "base/variables.h"
 #include "environments/host_list.h"
-#include "environments/variables.h"
 #include "tests/launch/refusal.h"
 
 namespace cgx::environments {
@@ -48,11 +49,11 @@ TEST(HostList, MatchesAnyListThatItsGrammarMakes) {
         const int ranges = below(3);
         for (int range = 0; range < ranges; ++range) {
           const auto padded = [width = below(4)](int n) {
-            return join(std::setfill('0'), std::setw(width), n);
+            return concat(std::setfill('0'), std::setw(width), n);
           };
           const int low = below(110);
           const int high = low + below(3);
-          list += join(range == 0 ? "[" : ",", padded(low), high > low ? join("-", padded(high)) : "");
+          list += concat(range == 0 ? "[" : ",", padded(low), high > low ? concat("-", padded(high)) : "");
           for (int number = low; number <= high; ++number) endings.push_back(literal + padded(number));
         }
         if (ranges > 0) list += "]";
@@ -75,7 +76,7 @@ TEST(Values, AnyNumberInRangeSurvivesAnyBlanks) {
   const auto blanks = [&] { return std::string(random() % 3, kBlanks[random() % kBlanks.size()]); };
   for (int trial = 0; trial < 2000; ++trial) {
     const int value = static_cast<int>(random() % (2 * kMaxWorldSize));
-    const Variables variables({{"RANK", join(blanks(), value, blanks())}, {"EMPTY", blanks()}});
+    const Variables variables({{"RANK", concat(blanks(), value, blanks())}, {"EMPTY", blanks()}});
     EXPECT_FALSE(variables.has("EMPTY"));
     if (value < kMaxWorldSize) {
       ASSERT_EQ(variables.index("RANK"), value);
@@ -95,7 +96,7 @@ TEST(Values, OnlyWholeNumbersAreNumbers) {
 TEST(Values, AddressesComeInEveryForm) {
   const auto parsed = [](const char* text) {
     const Address address = parse_address("A", text);
-    return join(address.host, " ", address.port.value_or(0));
+    return concat(address.host, " ", address.port.value_or(0));
   };
   EXPECT_EQ(parsed(" node1.example.org\n"), "node1.example.org 0");
   EXPECT_EQ(parsed("10.0.0.1:6105"), "10.0.0.1 6105");
@@ -113,6 +114,41 @@ TEST(Values, MessagesStayShortAndPrintable) {
   const auto message =
       refusal_of([] { parse_integer("RANK", "\x1b[2J\xff" + std::string(100000, '9'), 0, 9); });
   EXPECT_EQ(message, printable(message, 200));
+}
+
+struct Sample {
+  bool flag = false;
+  std::uint64_t large = 0;
+  std::vector<std::variant<int, std::string>> items{};
+
+  auto fields() { return std::tie(flag, large, items); }
+};
+
+TEST(Records, ArriveWholeHoweverTheStreamIsCut) {
+  const Sample sample{true, UINT64_MAX, {-1, "two words\n", "", 7}};
+  const std::string stream = to_record(sample) + to_record(Sample{});
+  for (std::size_t size = 0; size <= stream.size(); ++size) {
+    std::string_view bytes(stream.data(), size);
+    std::optional<Sample> first = take_record<Sample>(bytes);
+    ASSERT_EQ(first.has_value(), size >= to_record(sample).size());
+    if (first) {
+      EXPECT_TRUE(first->flag && first->large == sample.large && first->items == sample.items);
+      EXPECT_EQ(take_record<Sample>(bytes).has_value(), size == stream.size());
+    }
+  }
+}
+
+TEST(Records, RefuseWhatDoesNotFitTheirType) {
+  const auto read = [](const std::string& fields, int version = kProtocolVersion) {
+    const std::string body = concat(version, " ", fields);
+    return from_record<Sample>(concat(body.size(), " ", body));
+  };
+  EXPECT_EQ(std::get<std::string>(read("1 5 1 1 2 \x1b\xff").items.at(0)), "??");
+  EXPECT_THROW(read("1 5 0 ", kProtocolVersion + 1), MalformedRecord);
+  for (const char* fields : {"2 5 0 ", "1 x 0 ", "1 5 0", "1 5 0 0 ", "1 5 -1 ", "1 5 1 2 0 ",
+                             "1 5 1 1 9 short", "1 5 1 0 4294967296 "}) {
+    EXPECT_THROW(read(fields), MalformedRecord) << fields;
+  }
 }
 
 }  // namespace

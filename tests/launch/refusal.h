@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "environments/text.h"
+#include "base/variables.h"
 
 namespace cgx::environments {
 

@@ -4,12 +4,10 @@
 
 #include <gmock/gmock.h>
 
-#include <condition_variable>
-#include <map>
-#include <mutex>
 #include <thread>
 
-#include "environments/messages.h"
+#include "base/record.h"
+#include "tests/launch/memory_store.h"
 #include "tests/launch/refusal.h"
 
 namespace cgx::environments {
@@ -20,68 +18,13 @@ using testing::AllOf;
 using testing::Each;
 using testing::HasSubstr;
 
-struct Memory {
-  std::mutex mutex;
-  std::map<std::string, std::string> values;
-  std::map<std::string, std::condition_variable> changed;
-};
-
-class Client final : public Store {
- public:
-  explicit Client(Memory& memory) : memory_(memory) {}
-
-  void set(const std::string& key, const std::string& value) override {
-    update(key, value, [&](std::string& held) { held = value; });
-  }
-  void append(const std::string& key, const std::string& value) override {
-    update(key, value, [&](std::string& held) { held += value; });
-  }
-  std::string claim(const std::string& key, const std::string& value) override {
-    return received(update(key, value, [&](std::string& held) { held = held.empty() ? value : held; }));
-  }
-  std::int64_t add(const std::string& key, std::int64_t amount) override {
-    return std::stoll(
-        update(key, "", [&](std::string& held) { held = join(to_integer(held).value_or(0) + amount); }));
-  }
-  std::optional<std::string> get(const std::string& key, Duration patience) override {
-    if (!dies_at.empty() && key.ends_with(dies_at)) throw StoreLost("dead");
-    std::unique_lock lock(memory_.mutex);
-    ++requests;
-    const auto is_set = [&] { return memory_.values.contains(key); };
-    if (!memory_.changed[key].wait_for(lock, patience, is_set)) return std::nullopt;
-    return received(memory_.values[key]);
-  }
-
-  std::size_t requests = 0;
-  std::size_t bytes = 0;
-  std::string dies_at;  // the end of a key
-
- private:
-  std::string received(const std::string& value) {
-    bytes += value.size();
-    return value;
-  }
-
-  template <typename Change>
-  std::string update(const std::string& key, const std::string& value, const Change& change) {
-    const std::lock_guard lock(memory_.mutex);
-    ++requests;
-    bytes += value.size();
-    change(memory_.values[key]);
-    memory_.changed[key].notify_all();
-    return memory_.values[key];
-  }
-
-  Memory& memory_;
-};
-
 struct Process {
-  Member member;
+  Report report;
   Duration delay{0};
   std::string dies_at;
   // What came of it.
   std::string outcome;
-  Roll roll;
+  RollCallResult roll;
   std::size_t requests = 0;
   std::size_t bytes = 0;
 };
@@ -90,32 +33,29 @@ std::vector<Process> job(int world_size) {
   static int pid = 0;
   std::vector<Process> processes(world_size);
   for (int rank = 0; rank < world_size; ++rank) {
-    Member& member = processes[rank].member;
-    member.rank = rank;
-    member.world_size = world_size;
-    member.pid = ++pid;
-    member.host = join("node", rank / 8);
-    for (int index = 0; index < 8; ++index) member.gpus.push_back({index, join("GPU-", index)});
+    Report& report = processes[rank].report;
+    report.rank = rank;
+    report.world_size = world_size;
+    report.pid = ++pid;
+    report.host = concat("node", rank / 8);
+    for (int index = 0; index < 8; ++index) report.gpus.push_back({index, concat("GPU-", index)});
   }
   return processes;
 }
 
 std::vector<std::string> run(std::vector<Process>& processes, Memory& memory, Duration timeout = 60s,
                              bool store_is_reused = false) {
-  RollCallOptions options;
-  options.timeout = timeout;
-  options.deadline = Clock::now() + timeout;
-  options.store_is_reused = store_is_reused;
-  options.hosts = {"node0", "node1.example.org"};
-  options.log = [](const std::string&) {};
-  options.expect = [](Duration) {};
-  options.sleep = [](Duration duration) { std::this_thread::sleep_for(duration); };
+  const RollCallOptions options{.deadline = Deadline(timeout),
+                                .store_is_reused = store_is_reused,
+                                .hosts = {"node0", "node1.example.org"}};
   const auto attend = [&](Process& process) {
     std::this_thread::sleep_for(process.delay);
-    Client client(memory);
+    MemoryStore client(memory);
+    Progress progress;
     client.dies_at = process.dies_at;
     try {
-      process.outcome = refusal_of([&] { process.roll = call_roll(client, process.member, options); });
+      process.outcome =
+          refusal_of([&] { process.roll = call_roll(client, process.report, options, progress); });
     } catch (const StoreLost&) {
       process.outcome = "dead";
     }
@@ -144,7 +84,7 @@ TEST(RollCall, TrafficPerRankIsConstantBeyondTheVerdict) {
     Memory memory;
     auto processes = job(world_size);
     ASSERT_THAT(run(processes, memory), Each("accepted"));
-    const auto verdict = encode(processes[0].roll.layout).size();
+    const auto verdict = to_record<Verdict>(processes[0].roll.layout).size();
     int above_the_bound = 0;
     for (const Process& process : processes) {
       ASSERT_EQ(process.roll.layout, processes[0].roll.layout);
@@ -174,27 +114,27 @@ TEST(RollCall, RefusesDisagreementWithoutWaitingForTheRest) {
   const auto with_second = [](const auto& change) {
     auto processes = job(9);
     processes = {processes[0], processes[8]};
-    change(processes[1].member);
+    change(processes[1].report);
     return run(processes);
   };
-  EXPECT_THAT(with_second([](Member& member) { member.format_version = 9; }),
+  EXPECT_THAT(with_second([](Report& report) { report.format_version = 9; }),
               Each(HasSubstr("packed format differ: 0 for rank 0 on node0; 9 for rank 8 on node1")));
-  EXPECT_THAT(with_second([](Member& member) { member.world_size = 10; }),
+  EXPECT_THAT(with_second([](Report& report) { report.world_size = 10; }),
               Each(HasSubstr("world sizes differ")));
-  EXPECT_THAT(with_second([](Member& member) { member.rank = 0; }),
+  EXPECT_THAT(with_second([](Report& report) { report.rank = 0; }),
               Each(AllOf(HasSubstr("Rank 0 is claimed twice"), HasSubstr("node0"), HasSubstr("node1"))));
-  EXPECT_THAT(with_second([](Member& member) { member.problem = "ill"; }),
+  EXPECT_THAT(with_second([](Report& report) { report.problem = "ill"; }),
               Each(HasSubstr("Rank 8 on node1 cannot take part: ill")));
 }
 
 TEST(RollCall, RefusesForeignBytesWhereverItReads) {
   Layout foreign;
   foreign.hosts = {"elsewhere"};
-  foreign.seats.resize(2);
-  for (const char* key : {"members", "first", "verdict", "outcome"}) {
-    for (const std::string& bytes : {std::string("\x80\x04\x95 junk"), encode(foreign)}) {
+  foreign.placements.resize(2);
+  for (const char* key : {"reports", "first", "verdict", "outcome"}) {
+    for (const std::string& bytes : {std::string("\x80\x04\x95 junk"), to_record<Verdict>(foreign)}) {
       Memory memory;
-      memory.values[join("cgx/0/", key)] = bytes;
+      memory.values[concat("cgx/0/", key)] = bytes;
       auto processes = job(2);
       EXPECT_THAT(run(processes, memory, 2s), Each(HasSubstr("its own MASTER_PORT"))) << key;
     }
@@ -205,7 +145,7 @@ TEST(RollCall, AReusedStoreKeepsNothingOfEarlierAttempts) {
   Memory memory;
   std::string last_prefix;
   // Attempts that end at every stage, each followed by a whole one whose rank 0 comes last.
-  for (const char* stage : {"", "door", "verdict", "outcome"}) {
+  for (const char* stage : {"", "round", "verdict", "outcome"}) {
     auto broken = job(3);
     for (Process& process : broken) process.dies_at = *stage != '\0' ? stage : "nowhere";
     run(broken, memory, 300ms, true);

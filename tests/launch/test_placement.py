@@ -236,7 +236,7 @@ def call_roll_of_many(_rank, world_size):
         ranks[-1].start_roll_call([], [], 100.0, 0.0, None)
     while not all(rank.poll_roll_call()[0] for rank in ranks):
         pass
-    return [rank.numbers()["local_rank"] for rank in ranks]
+    return [rank.place()["local_rank"] for rank in ranks]
 
 
 @pytest.mark.slow

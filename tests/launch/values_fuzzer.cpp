@@ -40,8 +40,8 @@ void fuzz(FuzzedDataProvider input) {
   Variables::Map values;
   while (input.remaining_bytes() > 0) {
     const auto& name = names[input.ConsumeIntegralInRange<std::size_t>(0, names.size() - 1)];
-    const auto text =
-        input.ConsumeBool() ? join(input.ConsumeIntegralInRange(0, 9)) : input.ConsumeRandomLengthString(64);
+    const auto text = input.ConsumeBool() ? concat(input.ConsumeIntegralInRange(0, 9))
+                                          : input.ConsumeRandomLengthString(64);
     values[name] = text;
     check_refusal(
         refusal_of([&] { check(std::ranges::all_of(expand_host_list(name, text), is_host_name)); }));
@@ -53,7 +53,7 @@ void fuzz(FuzzedDataProvider input) {
   check_refusal(refusal_of([&] {
     const Launch launch = detect(variables, request);
     check(launch.rank >= 0 && launch.rank < launch.world_size && launch.world_size <= kMaxWorldSize);
-    check(launch.local_size.value_or(1) > 0 && launch.venue.port >= 0 && launch.venue.port <= kMaxPort);
+    check(launch.local_size.value_or(1) > 0 && launch.store.port >= 0 && launch.store.port <= kMaxPort);
   }));
 }
 

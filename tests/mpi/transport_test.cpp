@@ -1,14 +1,21 @@
 // Every rank runs these tests under Open MPI's mpirun, in the same order.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <ctime>
 #include <numeric>
 #include <thread>
 
+#include "base/hash.h"
 #include "ops/transport/mpi/mpi.h"
 #include "tests/transport/suite.h"
+
+// Gives each rank another std::hash, as the standard libraries of different hosts may.
+std::size_t std::_Hash_bytes(const void* bytes, std::size_t size, std::size_t seed) {
+  return cgx::hash_of({static_cast<const char*>(bytes), size}, seed + getpid());
+}
 
 namespace cgx::transport {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "ops/transport/mpi/group.h"
-#include "ops/transport/mpi/transfers.h"
+#include "ops/transport/mpi/messages.h"
 
 #ifdef OPEN_MPI
 #include <mpi-ext.h>
@@ -12,24 +12,24 @@
 namespace cgx::transport::mpi {
 namespace {
 
-void start_within(int rank, int world_size, std::chrono::milliseconds timeout) {
+void start_within(int rank, int world_size, Duration timeout) {
   start(rank, world_size, {timeout});
 }
 
 // Down a binary tree. MPI's own broadcast could not be given up at the deadline.
-std::string broadcast(const std::string& text, int rank, int world_size, std::chrono::milliseconds timeout) {
-  const Patience patience{timeout};
-  start(rank, world_size, patience);
+std::string broadcast(const std::string& text, int rank, int world_size, Duration timeout) {
+  const Waiter waiter{timeout};
+  start(rank, world_size, waiter);
   std::optional<std::string> result = text;
   if (rank > 0) {
     const int parent = (rank - 1) / 2;
-    patience.wait([&] { return (result = try_receive_text(Access(), parent, kBroadcastTag)).has_value(); },
-                  [&] { return "a broadcast from rank " + std::to_string(parent) + " over MPI"; });
+    waiter.wait([&] { return (result = try_receive_text(Access(), parent, kBroadcastTag)).has_value(); },
+                [&] { return "a broadcast from rank " + std::to_string(parent) + " over MPI"; });
   }
   std::vector<int> children;
   for (int child = 2 * rank + 1; child < std::min(2 * rank + 3, world_size); ++child)
     children.push_back(child);
-  send_text(children, kBroadcastTag, *result, patience);
+  send_text(children, kBroadcastTag, *result, waiter);
   return *result;
 }
 

@@ -7,42 +7,49 @@
 #include <map>
 #include <utility>
 
-#include "ops/transport/mpi/transfers.h"
+#include "base/hash.h"
+#include "base/record.h"
+#include "base/variables.h"
+#include "ops/transport/mpi/messages.h"
 
 namespace cgx::transport::mpi {
 namespace {
 
-struct Member {
+// Where a member receives in a group.
+struct Inbox {
   int rank;  // in the world
   int first_tag;
 };
 
+struct Greeting {
+  std::uint64_t group = 0;  // a hash of its name and members
+  int first_tag = 0;
+
+  auto fields() { return std::tie(group, first_tag); }
+};
+
 // The tags of this process and the greetings that it has received. An Access guards it.
-class Registry {
+class Tags {
  public:
-  static Registry& of(const Access& /*held*/) {
-    static auto* const instance = new Registry;
+  static Tags& of(const Access& /*held*/) {
+    static auto* const instance = new Tags;
     return *instance;
   }
 
   // Tags are never used again, so a late message of an ended group reaches no other.
   int reserve_tags(const Access& access) {
     if (next_tag_ > access.largest_tag() - Transport::kChannels) {
-      throw std::runtime_error("MPI has no tags left after " +
-                               std::to_string(next_tag_ / Transport::kChannels) +
-                               " groups. Reuse process groups instead of making new ones.");
+      throw Refusal("MPI has no tags left after ", next_tag_ / Transport::kChannels,
+                    " groups. Reuse process groups instead of making new ones.");
     }
     return std::exchange(next_tag_, next_tag_ + Transport::kChannels);
   }
 
-  static std::string greeting(const std::string& group, int first_tag) {
-    return std::to_string(first_tag) + ' ' + group;
-  }
-
   // Greetings for other groups are kept for the threads that connect those.
-  std::optional<int> first_tag_of(const Access& access, int rank, const std::string& group) {
+  std::optional<int> first_tag_of(const Access& access, int rank, std::uint64_t group) {
     while (const auto text = try_receive_text(access, rank, kGreetingTag)) {
-      greetings_.emplace(std::pair(rank, text->substr(text->find(' ') + 1)), std::stoi(*text));
+      const auto greeting = from_record<Greeting>(*text);
+      greetings_.emplace(std::pair(rank, greeting.group), greeting.first_tag);
     }
     const auto [oldest, end] = greetings_.equal_range({rank, group});
     if (oldest == end) return std::nullopt;
@@ -51,33 +58,26 @@ class Registry {
 
  private:
   int next_tag_ = Transport::kChannels;
-  std::multimap<std::pair<int, std::string>, int> greetings_;
+  std::multimap<std::pair<int, std::uint64_t>, int> greetings_;
 };
 
-std::string identity_of(const MpiGroup& group) {
-  std::string members;
-  for (const int member : group.members) members += std::to_string(member) + ',';
-  return std::to_string(std::hash<std::string>()(members)) + ' ' + group.name;
-}
-
-std::vector<Member> greet(const MpiGroup& group, int first_tag, const Patience& patience) {
-  const std::string identity = identity_of(group);
+std::vector<Inbox> greet(const MpiGroup& group, int first_tag, const Waiter& waiter) {
+  const std::uint64_t identity = hash_of(group.name, hash_of(to_record(group.members)));
   std::vector<int> others = group.members;
   std::erase(others, group.rank);
-  send_text(others, kGreetingTag, Registry::greeting(identity, first_tag), patience);
+  send_text(others, kGreetingTag, to_record(Greeting{identity, first_tag}), waiter);
 
-  std::vector<Member> members;
+  std::vector<Inbox> members;
   for (const int rank : group.members) {
     std::optional<int> tag = first_tag;
     const auto has_greeted = [&] {
       const Access access;
-      tag = Registry::of(access).first_tag_of(access, rank, identity);
+      tag = Tags::of(access).first_tag_of(access, rank, identity);
       return tag.has_value();
     };
     if (rank != group.rank) {
-      patience.wait(has_greeted, [&] {
-        return "rank " + std::to_string(rank) + " to join group '" + group.name + "' over MPI";
-      });
+      waiter.wait(has_greeted,
+                  [&] { return concat("rank ", rank, " to join group '", group.name, "' over MPI"); });
     }
     members.push_back({rank, *tag});
   }
@@ -86,8 +86,8 @@ std::vector<Member> greet(const MpiGroup& group, int first_tag, const Patience& 
 
 class MpiChannel final : public Channel {
  public:
-  MpiChannel(const std::vector<Member>& members, int first_tag, int number, const Patience& patience)
-      : members_(members), first_tag_(first_tag), number_(number), patience_(patience) {}
+  MpiChannel(const std::vector<Inbox>& members, int first_tag, int number, const Waiter& waiter)
+      : members_(members), first_tag_(first_tag), number_(number), waiter_(waiter) {}
 
   void expect(std::span<const Message> incoming) override {
     expected_.assign(incoming.begin(), incoming.end());
@@ -101,74 +101,73 @@ class MpiChannel final : public Channel {
   void send(std::span<const Message> outgoing) override {
     const Access access;
     for (const Message& message : outgoing) {
-      const Member& peer = members_.at(message.peer);
+      const Inbox& peer = members_.at(message.peer);
       outgoing_.send(access, peer.rank, peer.first_tag + number_, {message.data, message.size});
     }
   }
 
   std::span<const Message> receive() override {
-    incoming_.finish(patience_);
+    incoming_.finish(waiter_);
     return expected_;
   }
 
   void release() override {}
 
-  void flush() override { outgoing_.finish(patience_); }
+  void flush() override { outgoing_.finish(waiter_); }
 
  private:
-  const std::vector<Member>& members_;
+  const std::vector<Inbox>& members_;
   const int first_tag_;
   const int number_;
-  const Patience& patience_;
+  const Waiter& waiter_;
   std::vector<Message> expected_;
-  Transfers incoming_;
-  Transfers outgoing_;
+  PendingMessages incoming_;
+  PendingMessages outgoing_;
 };
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport(std::vector<Member> members, int first_tag, std::chrono::milliseconds timeout)
-      : members_(std::move(members)), first_tag_(first_tag), patience_{timeout, [this] {
-                                                                         return aborted_.load();
-                                                                       }} {}
+  MpiTransport(std::vector<Inbox> members, int first_tag, Duration timeout)
+      : members_(std::move(members)), first_tag_(first_tag), waiter_{timeout, [this] {
+                                                                       return aborted_.load();
+                                                                     }} {}
 
   std::unique_ptr<Channel> open(int number) override {
     if (number < 0 || number >= kChannels) throw std::out_of_range("no channel " + std::to_string(number));
-    return std::make_unique<MpiChannel>(members_, first_tag_, number, patience_);
+    return std::make_unique<MpiChannel>(members_, first_tag_, number, waiter_);
   }
 
   void abort() noexcept override { aborted_ = true; }
 
  private:
-  const std::vector<Member> members_;
+  const std::vector<Inbox> members_;
   const int first_tag_;
   std::atomic<bool> aborted_ = false;
-  const Patience patience_;
+  const Waiter waiter_;
 };
 
 void check_members(const MpiGroup& group) {
   const auto in_world = [&](int rank) { return rank >= 0 && rank < group.world_size; };
   if (!std::all_of(group.members.begin(), group.members.end(), in_world) ||
       std::count(group.members.begin(), group.members.end(), group.rank) != 1) {
-    throw std::runtime_error("the members of group '" + group.name + "' must be ranks below " +
-                             std::to_string(group.world_size) + " and include rank " +
-                             std::to_string(group.rank));
+    throw Refusal("the members of group '", group.name, "' must be ranks below ", group.world_size,
+                  " and include rank ", group.rank);
   }
 }
 
 int reserve_tags() {
   const Access access;
-  return Registry::of(access).reserve_tags(access);
+  return Tags::of(access).reserve_tags(access);
 }
 
 }  // namespace
 
 std::unique_ptr<Transport> connect(const MpiGroup& group) {
   check_members(group);
-  const Patience patience{group.timeout, group.cancelled};
-  start(group.rank, group.world_size, patience);
+  const Waiter waiter{group.timeout, group.cancelled};
+  start(group.rank, group.world_size, waiter);
   const int first_tag = reserve_tags();
-  return std::make_unique<MpiTransport>(greet(group, first_tag, patience), first_tag, group.timeout);
+  return std::make_unique<MpiTransport>(greet(group, first_tag, waiter), first_tag, group.timeout);
 }
 
 }  // namespace cgx::transport::mpi

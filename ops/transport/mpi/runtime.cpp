@@ -4,34 +4,39 @@
 
 #include <array>
 #include <cstdlib>
-#include <future>
 #include <vector>
 
-#include "ops/transport/mpi/launcher.h"
+#include "base/thread.h"
+#include "base/variables.h"
 
 namespace cgx::transport::mpi {
 namespace {
 
-struct State {
+#ifdef OPEN_MPI
+constexpr bool kOpenMpi = true;
+#else
+constexpr bool kOpenMpi = false;
+#endif
+
+struct Runtime {
+  // MPI_Init blocks beyond any deadline, and the thread that starts MPI must be the one that ends it.
+  AbandonableThread thread;
+  std::exception_ptr error;  // of the start, once the thread is done with that
+  pid_t owner = 0;           // set if we started MPI, and not the program
+
   std::mutex starting;
-  std::shared_future<void> started;
   int rank = 0;
-  int world_size = 0;
+  int world_size = 0;  // 0 until the start has begun
 
   std::mutex access;
   bool ended = false;
   MPI_Comm world = MPI_COMM_NULL;
   int largest_tag = 0;
-
-  // For an MPI of our own.
-  pid_t owner = 0;
-  std::promise<void> exiting;
-  std::promise<void> finalized;
 };
 
 // Never destroyed: other threads may outlive the static destructors.
-State& state() {
-  static auto* const instance = new State;
+Runtime& runtime() {
+  static auto* const instance = new Runtime;
   return *instance;
 }
 
@@ -42,8 +47,8 @@ bool ask(int (*question)(int*)) {
 }
 
 void end_access() {
-  const std::lock_guard lock(state().access);
-  state().ended = true;
+  const std::lock_guard lock(runtime().access);
+  runtime().ended = true;
 }
 
 // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF, whoever calls it.
@@ -58,12 +63,12 @@ void end_access_at_finalize() {
 }
 
 void finalize_at_exit(int status, void* /*unused*/) {
-  if (getpid() != state().owner) return;  // a forked child
+  if (getpid() != runtime().owner) return;  // a forked child
   end_access();
-  const bool still_starting = state().started.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
-  if (status != 0 || still_starting) return;
-  state().exiting.set_value();
-  state().finalized.get_future().wait();
+  if (status != 0 || !runtime().thread.wait({})) return;
+  runtime().thread.run([] {
+    if (!ask(MPI_Finalized)) MPI_Finalize();
+  });
 }
 
 void initialize() {
@@ -72,18 +77,42 @@ void initialize() {
   setenv("OMPI_MCA_async_mpi_finalize", "1", /*replace=*/0);
   int provided = 0;
   check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
-  state().owner = getpid();
+  runtime().owner = getpid();
   on_exit(finalize_at_exit, nullptr);
+}
+
+void check_world_size(std::int64_t mpi_size, int world_size) {
+  if (mpi_size == world_size) return;
+  throw Refusal("MPI's world is not torch's: its size is ", mpi_size, " and torch's is ", world_size,
+                ". Let the MPI launcher start every rank itself, without torchrun or a self-launch in "
+                "between, or do not ask for the MPI transport.");
+}
+
+// MPI_Init cannot be asked instead: it would make a world of one process, or end this one.
+void check_launcher(int world_size) {
+  const Variables variables;
+  if (!variables.has("PMIX_RANK") && !variables.has(kOpenMpi ? "OMPI_COMM_WORLD_RANK" : "PMI_RANK")) {
+    const char* seen = variables.has("SLURM_STEP_ID") ? "this Slurm step was started without PMIx"
+                       : variables.has("PMI_RANK") ? "this process was started by the launcher of another MPI"
+                                                   : "this process was not started by an MPI launcher";
+    throw Refusal("MPI cannot reach the other ranks: ", seen, ". Start the job with ",
+                  kOpenMpi ? "Open MPI's " : "",
+                  "mpirun or with srun --mpi=pmix, or do not ask for the MPI transport.");
+  }
+  // Under mpirun, Slurm's variables describe mpirun's daemons, so they come last.
+  const auto size =
+      variables.count(variables.first_of({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}));
+  check_world_size(size.value_or(world_size), world_size);
 }
 
 void check_threads_and_size(int world_size) {
   int level = 0;
   MPI_Query_thread(&level);
   if (level < MPI_THREAD_MULTIPLE) {
-    throw std::runtime_error("MPI runs at thread level " + std::to_string(level) +
-                             ", but lightning-cgx calls it from its own threads and needs "
-                             "MPI_THREAD_MULTIPLE. If the program starts "
-                             "MPI, ask for that level (mpi4py.rc.thread_level = 'multiple', its default).");
+    throw Refusal(
+        "MPI runs at thread level ", level,
+        ", but lightning-cgx calls it from its own threads and needs MPI_THREAD_MULTIPLE. If the "
+        "program starts MPI, ask for that level (mpi4py.rc.thread_level = 'multiple', its default).");
   }
   int size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &size);
@@ -103,7 +132,7 @@ void await(const char* action, const std::function<int(MPI_Request*)>& begin) {
     check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), action);
     return done != 0;
   };
-  Patience{std::chrono::milliseconds::max()}.wait(finished, [&] { return action; });
+  Waiter{Duration::max()}.wait(finished, [&] { return action; });
 }
 
 // Not MPI_Comm_create_group: Open MPI's sends ordinary messages, which a receive of the program can take.
@@ -116,9 +145,8 @@ MPI_Comm private_world() {
 }
 
 [[noreturn]] void refuse_rank(int mpi_rank, int rank) {
-  throw std::runtime_error("MPI's world is not torch's: MPI's rank " + std::to_string(mpi_rank) +
-                           " is torch's rank " + std::to_string(rank) +
-                           ". Take RANK from the MPI launcher (OMPI_COMM_WORLD_RANK under mpirun).");
+  throw Refusal("MPI's world is not torch's: MPI's rank ", mpi_rank, " is torch's rank ", rank,
+                ". Take RANK from the MPI launcher (OMPI_COMM_WORLD_RANK under mpirun).");
 }
 
 // Compares every process's two ranks, so that all of them refuse and not only those that differ.
@@ -140,65 +168,53 @@ void join_world(int rank, int world_size) {
   int* largest_tag = nullptr;
   int found = 0;
   check(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &largest_tag, &found), "MPI_Comm_get_attr");
-  const std::lock_guard lock(state().access);
-  state().world = world;
-  state().largest_tag = *largest_tag;
-}
-
-// Has a thread to itself because MPI_Init blocks beyond any deadline, and because the thread that started
-// MPI must be the one that ends it.
-void run_lifetime(std::promise<void> started, int rank, int world_size) {
-  try {
-    if (!ask(MPI_Initialized)) initialize();
-    join_world(rank, world_size);
-    started.set_value();
-  } catch (...) {
-    started.set_exception(std::current_exception());
-  }
-  if (state().owner == 0) return;
-  state().exiting.get_future().wait();
-  if (!ask(MPI_Finalized)) MPI_Finalize();
-  state().finalized.set_value();
+  const std::lock_guard lock(runtime().access);
+  runtime().world = world;
+  runtime().largest_tag = *largest_tag;
 }
 
 [[noreturn]] void refuse_finalized() {
   throw std::runtime_error("MPI has been finalized. Finalize it only after the last use of lightning-cgx.");
 }
 
-std::shared_future<void> start_once(int rank, int world_size) {
-  const std::lock_guard lock(state().starting);
+void start_once(int rank, int world_size) {
+  const std::lock_guard lock(runtime().starting);
   if (ask(MPI_Finalized)) refuse_finalized();
-  if (!state().started.valid()) {
+  if (runtime().world_size == 0) {
     if (ask(MPI_Initialized)) {
       check_threads_and_size(world_size);
     } else {
       check_launcher(world_size);
     }
-    std::promise<void> started;
-    state().started = started.get_future().share();
-    state().rank = rank;
-    state().world_size = world_size;
-    std::thread(run_lifetime, std::move(started), rank, world_size).detach();
+    runtime().rank = rank;
+    runtime().world_size = world_size;
+    runtime().thread.start([=] {
+      try {
+        if (!ask(MPI_Initialized)) initialize();
+        join_world(rank, world_size);
+      } catch (...) {
+        runtime().error = std::current_exception();
+      }
+    });
   }
-  check_world_size(state().world_size, world_size);
-  if (rank != state().rank) refuse_rank(state().rank, rank);
-  return state().started;
+  check_world_size(runtime().world_size, world_size);
+  if (rank != runtime().rank) refuse_rank(runtime().rank, rank);
 }
 
 }  // namespace
 
-void start(int rank, int world_size, const Patience& patience) {
-  const auto started = start_once(rank, world_size);
-  patience.wait([&] { return started.wait_for(std::chrono::seconds(0)) == std::future_status::ready; },
-                [&] {
-                  return "MPI to start. All " + std::to_string(world_size) +
-                         " processes must start it, also those outside a group that uses it.";
-                });
-  started.get();
+void start(int rank, int world_size, const Waiter& waiter) {
+  start_once(rank, world_size);
+  waiter.wait([] { return runtime().thread.wait({}); },
+              [&] {
+                return concat("MPI to start. All ", world_size,
+                              " processes must start it, also those outside a group that uses it.");
+              });
+  if (runtime().error) std::rethrow_exception(runtime().error);
 }
 
-Access::Access() : lock_(state().access), world_(state().world), largest_tag_(state().largest_tag) {
-  if (state().ended) refuse_finalized();
+Access::Access() : lock_(runtime().access), world_(runtime().world), largest_tag_(runtime().largest_tag) {
+  if (runtime().ended) refuse_finalized();
 }
 
 std::string error_text(int code) {

@@ -2,10 +2,12 @@
 
 #include <mpi.h>
 
+#include <functional>
 #include <mutex>
 #include <string>
 
-#include "ops/transport/mpi/patience.h"
+#include "base/deadline.h"
+#include "base/text.h"
 
 // MPI's life in this process.
 //
@@ -14,8 +16,28 @@
 // ranks.
 namespace cgx::transport::mpi {
 
+// Waits by polling. MPI's own waits spin, and cannot be interrupted.
+struct Waiter {
+  Duration timeout;
+  std::function<bool()> cancelled = {};
+
+  // Returns when `is_done()`. If it gives up, the error names `awaited()`.
+  template <typename Condition, typename Awaited>
+  void wait(const Condition& is_done, const Awaited& awaited) const {
+    const auto is_done_or_cancelled = [&] {
+      if (cancelled && cancelled()) throw std::runtime_error("the MPI transport was aborted");
+      return is_done();
+    };
+    if (poll_until(Deadline(timeout), is_done_or_cancelled,
+                   {.divisor = 64, .shortest = {}, .longest = Duration(1)}))
+      return;
+    throw std::runtime_error(
+        concat("timed out after ", describe_duration(timeout), " waiting for ", awaited()));
+  }
+};
+
 // See `start_mpi`.
-void start(int rank, int world_size, const Patience& patience);
+void start(int rank, int world_size, const Waiter& waiter);
 
 // Keeps MPI from being finalized while it lives, and throws if that has happened. Every call into MPI after
 // `start` needs one, and must not block.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,8 +15,8 @@ struct Devices {
 };
 
 // What this process has to report at the roll call, be it a problem.
-Member introduce(const Launch& launch, const Request& request, const Variables& variables,
-                 const Devices& devices);
+Report make_report(const Launch& launch, const Request& request, const Variables& variables,
+                   const Devices& devices);
 
 // What rank 0 prints once the roll has been called.
 std::string describe(const Launch& launch, const Request& request, const Layout& layout);

@@ -1,17 +1,14 @@
-#include "environments/variables.h"
+#include "base/variables.h"
 
 #include <arpa/inet.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 
-#include "environments/host_list.h"
-#include "environments/text.h"
-
-namespace cgx::environments {
+namespace cgx {
 namespace {
 
 bool is_ipv6(std::string_view text) {
@@ -24,13 +21,22 @@ bool is_ipv6(std::string_view text) {
 
 }  // namespace
 
-int parse_integer(std::string_view name, std::string_view text, int low, int high) {
+bool is_host_name(std::string_view text) {
+  const auto is_allowed = [](char c) {
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '-' ||
+           c == '.' || c == '_';
+  };
+  return !text.empty() && text.size() <= kLongestHostName && std::ranges::all_of(text, is_allowed);
+}
+
+std::int64_t parse_integer(std::string_view name, std::string_view text, std::int64_t low,
+                           std::int64_t high) {
   const auto value = to_integer(trim(text));
   if (!value || *value < low || *value > high) {
     throw Refusal(name, " is '", printable(text), "', but must be a whole number from ", low, " to ", high,
                   ".");
   }
-  return static_cast<int>(*value);
+  return *value;
 }
 
 Address parse_address(std::string_view name, std::string_view text) {
@@ -51,40 +57,19 @@ Address parse_address(std::string_view name, std::string_view text) {
   return {std::string(host), port};
 }
 
-Variables::Variables(const Map& values) {
-  for (const auto& [name, value] : values) {
-    if (!trim(value).empty()) values_.emplace(name, trim(value));
-  }
-}
-
-Variables Variables::of_this_process() {
-  Map values;
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    const std::string_view line = *entry;
-    if (const auto equals = line.find('='); equals != std::string_view::npos) {
-      values.emplace(line.substr(0, equals), line.substr(equals + 1));
-    }
-  }
-  return Variables(values);
-}
-
 std::optional<std::string> Variables::text(std::string_view name) const {
-  const auto found = values_.find(name);
-  return found == values_.end() ? std::nullopt : std::optional(found->second);
-}
-
-std::optional<int> Variables::integer(std::string_view name, int low, int high) const {
-  const auto value = text(name);
-  return value ? std::optional(parse_integer(name, *value, low, high)) : std::nullopt;
+  std::string_view value;
+  if (values_) {
+    if (const auto found = values_->find(name); found != values_->end()) value = trim(found->second);
+  } else if (const char* found = std::getenv(std::string(name).c_str())) {
+    value = trim(found);
+  }
+  return value.empty() ? std::nullopt : std::optional<std::string>(value);
 }
 
 std::optional<Address> Variables::address(std::string_view name) const {
   const auto value = text(name);
   return value ? std::optional(parse_address(name, *value)) : std::nullopt;
-}
-
-std::string Variables::file(std::string_view name) const {
-  return read_file(text(name).value_or(""));
 }
 
 std::string_view Variables::first_of(std::initializer_list<std::string_view> names) const {
@@ -105,4 +90,4 @@ std::string read_file(const std::string& path) {
   return text;
 }
 
-}  // namespace cgx::environments
+}  // namespace cgx

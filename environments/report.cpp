@@ -1,14 +1,12 @@
-#include "environments/member.h"
+#include "environments/report.h"
 
 #include <unistd.h>
 
 #include <algorithm>
 #include <numeric>
 
+#include "base/socket.h"
 #include "environments/gpus.h"
-#include "environments/network.h"
-#include "environments/rendezvous.h"
-#include "environments/text.h"
 #include "ops/codec/settings.h"
 
 namespace cgx::environments {
@@ -41,9 +39,9 @@ std::vector<int> usable_gpus(const Launch& launch, const Request& request, const
 
 }  // namespace
 
-Member introduce(const Launch& launch, const Request& request, const Variables& variables,
-                 const Devices& devices) {
-  Member self;
+Report make_report(const Launch& launch, const Request& request, const Variables& variables,
+                   const Devices& devices) {
+  Report self;
   self.format_version = codec::kFormatVersion;
   self.rank = launch.rank;
   self.world_size = launch.world_size;
@@ -51,8 +49,8 @@ Member introduce(const Launch& launch, const Request& request, const Variables& 
   self.local_rank_is_fixed = request.local_rank && launch.local_rank;
   self.pid = getpid();
   self.token = random_token();
-  self.host = printable(host_name(), 255);
-  self.machine = trim(read_file("/proc/sys/kernel/random/boot_id"));
+  self.host = host_name();
+  self.machine = machine_id();
   try {
     const auto names = name_gpus(variables, devices.uuids, launch.rank);
     for (const int index : usable_gpus(launch, request, devices))
@@ -65,13 +63,13 @@ Member introduce(const Launch& launch, const Request& request, const Variables& 
 
 std::string describe(const Launch& launch, const Request& request, const Layout& layout) {
   const auto size =
-      join(count_of(layout.seats.size(), "process"), " on ", count_of(layout.hosts.size(), "node"));
-  auto text = join(size, " (launcher: ", launch.launcher, ")\n", describe(layout));
+      concat(count_of(layout.placements.size(), "process"), " on ", count_of(layout.hosts.size(), "node"));
+  auto text = concat(size, " (launcher: ", launch.launcher, ")\n", describe(layout));
   const bool as_asked = std::int64_t{request.devices} * request.num_nodes == launch.world_size &&
                         request.num_nodes == std::ssize(layout.hosts);
   if (!as_asked) {
-    text += join("\nThe launcher started ", size, ", which overrides devices=", request.devices,
-                 " and num_nodes=", request.num_nodes, ".");
+    text += concat("\nThe launcher started ", size, ", which overrides devices=", request.devices,
+                   " and num_nodes=", request.num_nodes, ".");
   }
   return text;
 }

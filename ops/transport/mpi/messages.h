@@ -10,33 +10,33 @@
 namespace cgx::transport::mpi {
 
 // Messages under way, of any size. Ranks are those of the whole world.
-class Transfers {
+class PendingMessages {
  public:
-  Transfers() = default;
-  Transfers(const Transfers&) = delete;
-  Transfers& operator=(const Transfers&) = delete;
-  ~Transfers();
+  PendingMessages() = default;
+  PendingMessages(const PendingMessages&) = delete;
+  PendingMessages& operator=(const PendingMessages&) = delete;
+  ~PendingMessages();
 
   void send(const Access& access, int rank, int tag, std::span<const std::byte> bytes);
   void receive(const Access& access, int rank, int tag, std::span<std::byte> bytes);
   // Waits for all of them.
-  void finish(const Patience& patience);
+  void finish(const Waiter& waiter);
 
  private:
-  struct Piece {
+  struct Fragment {
     MPI_Request request;
     int rank;
     int size;
     bool incoming;
   };
 
-  static bool has_finished(Piece& piece);
+  static bool has_finished(Fragment& fragment);
 
-  std::vector<Piece> pending_;
+  std::vector<Fragment> pending_;
 };
 
 // Short messages whose length the receiver does not know.
-void send_text(std::span<const int> ranks, int tag, const std::string& text, const Patience& patience);
+void send_text(std::span<const int> ranks, int tag, const std::string& text, const Waiter& waiter);
 std::optional<std::string> try_receive_text(const Access& access, int rank, int tag);
 
 // The tags below the first group's.
