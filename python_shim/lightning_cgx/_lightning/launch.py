@@ -15,7 +15,7 @@ from lightning_cgx._lightning.environment import Environment, answers
 from lightning_cgx._roll_call import Gpus, Place
 
 
-class Launch(private.Strategy):
+class Launch(private.StrategyBase):
     _environment_class: type[Environment]  # the flavour's CgxEnvironment
 
     parallel_devices: Any

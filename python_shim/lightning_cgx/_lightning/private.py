@@ -59,8 +59,8 @@ def _exists(path: str) -> bool:
     return any(name in method.__code__.co_names for method in filter(inspect.isfunction, methods))
 
 
-class Strategy(_Base):
-    """The base of CgxStrategy's parts."""
+class StrategyBase(_Base):
+    """The base of CgxStrategy's parts. Turns Lightning's private calls into calls of `Launch`."""
 
     _package: str  # the flavour, such as "lightning.pytorch"
     _private_names: tuple[str, ...]
@@ -87,7 +87,7 @@ class Strategy(_Base):
             self._launcher = launcher_class(self.cluster_environment, self.num_processes, self.num_nodes)
 
 
-class FabricStrategy(Strategy):
+class FabricBase(StrategyBase):
     _private_names = FABRIC_NAMES
 
     def _set_world_ranks(self) -> None:
@@ -98,7 +98,7 @@ class FabricStrategy(Strategy):
         super()._setup_distributed()
 
 
-class TrainerStrategy(Strategy):
+class TrainerBase(StrategyBase):
     _private_names = TRAINER_NAMES
     _saved_for_requeue = False
 

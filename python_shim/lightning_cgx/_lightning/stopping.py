@@ -46,7 +46,7 @@ class _Sigterm(private.SigtermPatch):
             self._stop_trainer()
 
 
-class Stopping(private.Strategy):
+class Stopping(private.StrategyBase):
     @contextlib.contextmanager
     def _saving(self, path: Any) -> Iterator[Any]:
         """Yields where to write a checkpoint, so that the file at `path` is whole at every moment."""

@@ -16,7 +16,7 @@ _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model
 _CHECKPOINT_KEY = "lightning_cgx"
 
 
-class _OnlyHook(private.Strategy):
+class _OnlyHook(private.StrategyBase):
     def __init__(self, **kwargs: Any) -> None:
         for name in _HOOK_ARGUMENTS:
             if kwargs.get(name) is not None:
@@ -28,7 +28,7 @@ class _OnlyHook(private.Strategy):
         super().__init__(**kwargs)
 
 
-class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerStrategy, TrainerStopping):
+class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBase, TrainerStopping):
     _spawned_stats: dict[str, Any] | None = None  # from the process that ran the fit, if this one did not
 
     def stats(self) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerStr
         return self.optimizers
 
 
-class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricStrategy, Stopping):
+class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricBase, Stopping):
     _optimizer_references: tuple[weakref.ref[Optimizer], ...] = ()
 
     def setup_module(self, module: torch.nn.Module) -> Any:
