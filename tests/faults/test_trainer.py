@@ -195,3 +195,30 @@ def test_torchrun_restarts_a_fit_that_has_lost_a_rank(tmp_path):
 def test_a_frozen_child_does_not_outlive_the_script(tmp_path):
     result = run_script("frozen_child.py", cwd=tmp_path)  # returns once nobody holds its output open
     assert result.returncode == 1 and "is frozen or cut off" in result.stderr, result.stderr
+
+
+REWORDS_A_FAULT = """
+import atexit, os, signal
+
+from faults.fits import Model, make_trainer
+
+class Rewording(Model):
+    def backward(self, loss):
+        if self.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        try:
+            loss.backward()
+        except RuntimeError:
+            raise RuntimeError("the backward pass failed") from None
+
+trainer = make_trainer()
+atexit.register(lambda: print("the child ended with", trainer.strategy.launcher.procs[0].wait(5)))
+trainer.fit(Rewording(lambda *_: None))
+"""
+
+
+@pytest.mark.slow
+def test_a_frozen_child_is_ended_even_if_the_program_rewords_the_fault(tmp_path):
+    (tmp_path / "fit.py").write_text(REWORDS_A_FAULT)
+    result = run_script(tmp_path / "fit.py", cwd=tmp_path)
+    assert f"the child ended with {-signal.SIGKILL}" in result.stdout, result.stderr

@@ -83,9 +83,8 @@ class TrainerStopping(Stopping):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        children = private.child_scripts(self.launcher)
-        is_fault = "cgx: " in str(exception)  # DDP's backward pass does not keep the error's type
-        if is_fault and children:
+        # The library is asked, since DDP's backward pass does not keep the error's type.
+        if torch.ops.cgx._fault() and (children := private.child_scripts(self.launcher)):
             atexit.register(_end_children, children)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
