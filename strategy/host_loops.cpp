@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 #include <numeric>
+
+#include "ops/codec/ieee_mode.h"
+#include "ops/codec/kernels.h"
 
 #ifdef __x86_64__
 #define CGX_WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
@@ -15,28 +17,17 @@
 namespace cgx::strategy {
 namespace {
 
-// Sums in one order, whatever the width of the vectors.
-inline float mean_of(const float* values, std::int64_t count) {
-  constexpr std::int64_t kLanes = 16;
-  std::array<float, kLanes> sums{};
-  const std::int64_t whole = count - count % kLanes;
-  for (std::int64_t i = 0; i < whole; i += kLanes) {
-    for (std::int64_t lane = 0; lane < kLanes; ++lane) sums[lane] += values[i + lane];
+CGX_WIDEST_VECTORS void scale_block(float* values, const float* moments, std::int64_t count, bool divides) {
+  std::array<float, codec::kMomentSums> sums{};
+  const std::int64_t dealt = count - count % codec::kMomentSums;
+  for (std::int64_t i = 0; i < dealt; i += codec::kMomentSums) {
+    for (int lane = 0; lane < codec::kMomentSums; ++lane) sums[lane] += moments[i + lane];
   }
-  const float rest = std::accumulate(values + whole, values + count, 0.0F);
-  return std::accumulate(sums.begin(), sums.end(), rest) / static_cast<float>(count);
-}
-
-CGX_WIDEST_VECTORS void scale_block(float* values, const float* moments, std::int64_t count,
-                                    Scaling scaling) {
-  const float mean = mean_of(moments, count);
-  if (!std::isfinite(mean) || mean < kSmallestMeanMoment) return;
-  const float gain = 1 / (kMomentFloor * mean);
-  if (scaling == Scaling::kDivide) {
-    for (std::int64_t i = 0; i < count; ++i) values[i] /= std::sqrt(1 + gain * moments[i]);
-  } else {
-    for (std::int64_t i = 0; i < count; ++i) values[i] *= std::sqrt(1 + gain * moments[i]);
-  }
+  const float rest = std::accumulate(moments + dealt, moments + count, 0.0F);
+  const float gain =
+      codec::gain_for(std::accumulate(sums.begin(), sums.end(), rest), static_cast<int>(count));
+  if (gain == 0) return;
+  for (std::int64_t i = 0; i < count; ++i) values[i] = codec::scaled(values[i], moments[i], gain, divides);
 }
 
 bool is_used(const float* row, std::int64_t width) {
@@ -48,10 +39,24 @@ bool is_used(const float* row, std::int64_t width) {
 
 }  // namespace
 
-void scale_by_moments(std::span<float> values, const float* moments, std::int64_t block_size,
-                      Scaling scaling) {
-  for (std::int64_t start = 0; start < std::ssize(values); start += block_size) {
-    scale_block(&values[start], moments + start, std::min(block_size, std::ssize(values) - start), scaling);
+void scale_by_moments(const codec::Scaling& job) {
+  const codec::IeeeMode ieee_mode;
+  const codec::Kernels& kernels = *codec::supported_kernels().front();
+  // 16-bit numbers pass through these, and float32 is used where it lies.
+  std::array<float, codec::kChunk> wide_values;
+  std::array<float, codec::kChunk> wide_moments;
+  const bool widens_values = job.dtype != codec::Dtype::kFloat32;
+  const bool widens_moments = job.moment_dtype != codec::Dtype::kFloat32;
+  for (std::int64_t start = 0; start < job.numel; start += job.block_size) {
+    const auto count = static_cast<int>(std::min<std::int64_t>(job.block_size, job.numel - start));
+    std::byte* values = job.values + start * size_of(job.dtype);
+    const std::byte* moments = job.moments + start * size_of(job.moment_dtype);
+    if (widens_values) kernels.read(values, job.dtype, count, {wide_values.data(), 1, false});
+    if (widens_moments) kernels.read(moments, job.moment_dtype, count, {wide_moments.data(), 1, false});
+    scale_block(widens_values ? wide_values.data() : reinterpret_cast<float*>(values),
+                widens_moments ? wide_moments.data() : reinterpret_cast<const float*>(moments), count,
+                job.divides);
+    if (widens_values) kernels.write(wide_values.data(), count, job.dtype, values);
   }
 }
 

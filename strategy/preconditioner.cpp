@@ -4,48 +4,37 @@
 
 #include <bit>
 
+#include "ops/group/gpu/kernel.h"
+#include "ops/group/group.h"
 #include "strategy/host_loops.h"
 
 namespace cgx::strategy {
 namespace {
 
-constexpr int kMostPreconditionedBits = 2;
 constexpr std::int64_t kRoundsBetweenChecksums = 128;
 
 struct ScaledGradient {
   at::Tensor values;
   at::Tensor moments;
-  std::int64_t block_size;
+  int block_size;
 
-  void scale(Scaling scaling) const {
-    const std::int64_t numel = values.numel();
-    if (has_host_loops(values) && has_host_loops(moments)) {
-      scale_by_moments({values.data_ptr<float>(), static_cast<std::size_t>(numel)},
-                       moments.const_data_ptr<float>(), block_size, scaling);
-      return;
-    }
-    const std::int64_t whole = numel - numel % block_size;
-    if (whole > 0) scale_blocks(0, whole, block_size, scaling);
-    if (whole < numel) scale_blocks(whole, numel, numel - whole, scaling);
-  }
-
-  void scale_blocks(std::int64_t begin, std::int64_t end, std::int64_t size, Scaling scaling) const {
-    const at::Tensor blocks = values.slice(0, begin, end).view({-1, size});
-    const at::Tensor squares = moments.slice(0, begin, end).view({-1, size}).to(at::kFloat);
-    const at::Tensor floors = squares.mean(1, true).clamp_min_(kSmallestMeanMoment).mul_(kMomentFloor);
-    const at::Tensor scales = (squares / floors).nan_to_num_(0).add_(1).sqrt_();
-    if (scaling == Scaling::kDivide) {
-      blocks.div_(scales);
-    } else {
-      blocks.mul_(scales);
-    }
+  void scale(bool divides) const {
+    const codec::Scaling job = {static_cast<std::byte*>(values.mutable_data_ptr()),
+                                group::Group::dtype_of(values),
+                                static_cast<const std::byte*>(moments.const_data_ptr()),
+                                group::Group::dtype_of(moments),
+                                values.numel(),
+                                block_size,
+                                divides};
+    if (values.is_cpu()) return scale_by_moments(job);
+    const c10::DeviceGuard guard(values.device());
+    group::driver_for(values.device().type()).scale(job);
   }
 };
 
 // Its values must lie in the order that the gradient's do in the bucket.
 bool lines_up_with(const at::Tensor& moment, const at::Tensor& parameter) {
-  if (!at::isFloatingType(moment.scalar_type()) || moment.element_size() < 2 ||
-      moment.layout() != at::kStrided || moment.device() != parameter.device() ||
+  if (!group::Group::can_compress(moment) || moment.device() != parameter.device() ||
       moment.sizes() != parameter.sizes() || moment.key_set().has(c10::DispatchKey::Python)) {
     return false;
   }
@@ -54,14 +43,14 @@ bool lines_up_with(const at::Tensor& moment, const at::Tensor& parameter) {
              : moment.is_non_overlapping_and_dense() && moment.strides() == parameter.strides();
 }
 
-}  // namespace
-
 bool gains_from_preconditioning(const Layer& layer) {
   const codec::Settings& settings = layer.packing.settings;
   // float16 has too little range to be scaled in place.
-  return settings.codec == codec::Codec::kHadamard && settings.bits <= kMostPreconditionedBits &&
+  return settings.bits <= traits_of(settings.codec).most_preconditioned_bits &&
          layer.parameter.scalar_type() != at::kHalf;
 }
+
+}  // namespace
 
 Finish precondition(std::span<const Gradient> gradients) {
   std::vector<ScaledGradient> scaled;
@@ -69,11 +58,11 @@ Finish precondition(std::span<const Gradient> gradients) {
     const Layer& layer = *gradient.layer;
     if (!layer.second_moment.defined()) continue;
     scaled.push_back({gradient.values(), layer.second_moment, layer.packing.settings.block_size});
-    scaled.back().scale(Scaling::kDivide);
+    scaled.back().scale(/*divides=*/true);
   }
   if (scaled.empty()) return {};
   return [scaled = std::move(scaled)] {
-    for (const ScaledGradient& gradient : scaled) gradient.scale(Scaling::kMultiply);
+    for (const ScaledGradient& gradient : scaled) gradient.scale(/*divides=*/false);
   };
 }
 

@@ -14,9 +14,6 @@
 
 namespace cgx::strategy {
 
-// With more bits, the noise is too small to repay the two passes over the gradient.
-bool gains_from_preconditioning(const Layer& layer);
-
 // For the gradients whose layer has a second moment.
 Finish precondition(std::span<const Gradient> gradients);
 

@@ -18,7 +18,7 @@ target_sources(cgx PRIVATE ops.cpp cuda/loader.cpp)
 target_link_libraries(cgx PRIVATE cgx_codec ${CMAKE_DL_LIBS})
 
 if(TARGET cgx_cuda)
-  target_sources(cgx_cuda PRIVATE cuda/combine.cu cuda/driver.cpp)
+  target_sources(cgx_cuda PRIVATE cuda/launch.cu cuda/driver.cpp)
   set(options --expt-relaxed-constexpr -fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   # A build that insists on the tests, as CI's does, fails if the kernel leaves its registers.
   if("$CACHE{CGX_TESTS}" STREQUAL "ON")

@@ -57,17 +57,12 @@ class PieceCombiner {
 
   void run() {
     const auto coded = [this](const Source& source) { return holds_codes(source, piece_); };
-    if (!encodes_ && std::none_of(sources_.begin(), sources_.end(), coded)) {
-      combine_plain();
-    } else if (settings_.codec == Codec::kHadamard) {
-      const auto plain = std::find_if_not(sources_.begin(), sources_.end(), coded);
-      streamed_ = plain != sources_.end() ? locate(*plain, piece_)
-                  : encodes_              ? nullptr
-                                          : locate(destination_, piece_);
-      combine_hadamard();
-    } else {
-      combine_minmax();
-    }
+    if (!encodes_ && std::none_of(sources_.begin(), sources_.end(), coded)) return combine_plain();
+    const auto plain = std::find_if_not(sources_.begin(), sources_.end(), coded);
+    streamed_ = plain != sources_.end() ? locate(*plain, piece_)
+                : encodes_              ? nullptr
+                                        : locate(destination_, piece_);
+    with_codec(settings_.codec, [this](auto codec) { this->combine_blocks(codec); });
   }
 
  private:
@@ -89,7 +84,7 @@ class PieceCombiner {
     if (destination_.form == Form::kPacked) std::fill(to + bytes, to + packed_size_, std::byte{0});
   }
 
-  void combine_hadamard() {
+  void combine_blocks(Hadamard /*codec*/) {
     const int size = settings_.block_size;
     const std::int64_t whole_blocks = piece_.numel / size;
     const int blocks_per_chunk = kChunk / size;
@@ -99,7 +94,7 @@ class PieceCombiner {
           {block * size, blocks * size, blocks * size, block, block * block_stride_, blocks * block_stride_});
     }
     if (const auto rest = static_cast<int>(piece_.numel % size); rest > 0) {
-      write_hadamard({whole_blocks * size, rest, hadamard::padded_size(rest), whole_blocks,
+      write_hadamard({whole_blocks * size, rest, code_count(settings_.codec, rest), whole_blocks,
                       whole_blocks * block_stride_, block_bytes(settings_, rest)});
     }
   }
@@ -112,6 +107,10 @@ class PieceCombiner {
     });
   }
 
+  void decode(Hadamard /*codec*/, const Source& source, const Chunk& chunk, Sum sum) {
+    kernels_.decode_hadamard(read_codes(source, chunk), run_of(chunk, source.seed), sum);
+  }
+
   HadamardRun run_of(const Chunk& chunk, std::uint64_t seed) const {
     const int size = std::min(chunk.padded_count, settings_.block_size);
     const std::uintptr_t upcoming = streamed_ == nullptr ? reinterpret_cast<std::uintptr_t>(buffer_.data())
@@ -122,7 +121,7 @@ class PieceCombiner {
             upcoming};
   }
 
-  void combine_minmax() {
+  void combine_blocks(MinMax /*codec*/) {
     for (std::int64_t block = 0, left = piece_.numel; left > 0; ++block, left -= settings_.block_size) {
       const std::int64_t count = std::min<std::int64_t>(left, settings_.block_size);
       if (encodes_) {
@@ -166,6 +165,12 @@ class PieceCombiner {
     });
   }
 
+  void decode(MinMax /*codec*/, const Source& source, const Chunk& chunk, Sum sum) {
+    minmax::BlockHeader header{};
+    std::memcpy(&header, locate(source, piece_) + chunk.block * block_stride_, sizeof header);
+    kernels_.decode_minmax(read_codes(source, chunk), chunk.count, settings_.bits, header, dtype_, sum);
+  }
+
   void write_plain(const Chunk& chunk) {
     std::byte* to = values_at(destination_, chunk);
     if (needs_no_buffer(chunk)) {
@@ -191,15 +196,9 @@ class PieceCombiner {
   }
 
   void add(const Source& source, const Chunk& chunk, Sum sum) {
-    if (!holds_codes(source, piece_)) {
-      kernels_.read(values_at(source, chunk), dtype_, chunk.count, sum);
-    } else if (settings_.codec == Codec::kHadamard) {
-      kernels_.decode_hadamard(read_codes(source, chunk), run_of(chunk, source.seed), sum);
-    } else {
-      minmax::Header header{};
-      std::memcpy(&header, locate(source, piece_) + chunk.block * block_stride_, sizeof header);
-      kernels_.decode_minmax(read_codes(source, chunk), chunk.count, settings_.bits, header, dtype_, sum);
-    }
+    if (!holds_codes(source, piece_))
+      return kernels_.read(values_at(source, chunk), dtype_, chunk.count, sum);
+    with_codec(settings_.codec, [&](auto codec) { this->decode(codec, source, chunk, sum); });
   }
 
   bool needs_no_buffer(const Chunk& chunk) const {

@@ -5,6 +5,7 @@
 // includes this file to compute must be compiled without contraction: a multiply-add is fused only where it
 // says so.
 
+#include <algorithm>
 #include <bit>
 #include <cfloat>
 #include <cmath>
@@ -14,7 +15,7 @@
 #include "ops/codec/combine.h"
 
 #ifdef __CUDACC__
-#define CGX_PORTABLE __host__ __device__ inline
+#define CGX_PORTABLE __host__ __device__ __forceinline__
 #else
 #define CGX_PORTABLE inline
 #endif
@@ -23,9 +24,28 @@ namespace cgx::codec {
 
 static_assert(std::endian::native == std::endian::little, "The packed format is read and written in place");
 
+// A codec as a type, which picks its kernels by overloading.
+template <Codec>
+struct CodecTag {};
+using Hadamard = CodecTag<Codec::kHadamard>;
+using MinMax = CodecTag<Codec::kMinMax>;
+
+// Calls `visit` with the codec's tag. No kernel, on a CPU or a GPU, tells codecs apart in any other way.
+template <std::size_t Index = 0, typename Visit>
+CGX_PORTABLE void with_codec(Codec codec, Visit visit) {
+  if constexpr (Index + 1 < kCodecs.size()) {
+    if (codec != static_cast<Codec>(Index)) return with_codec<Index + 1>(codec, visit);
+  }
+  visit(CodecTag<static_cast<Codec>(Index)>());
+}
+
+constexpr std::int64_t divide_up(std::int64_t count, std::int64_t size) {
+  return (count + size - 1) / size;
+}
+
 // A block's codes are one little-endian stream of bits, padded with zeros to whole 32-bit words.
 constexpr std::int64_t code_bytes(std::int64_t count, int bits) {
-  return (count * bits + 31) / 32 * 4;
+  return divide_up(count * bits, 32) * 4;
 }
 
 // Decoded values saturate here, so that quantization noise cannot turn a finite value into inf.
@@ -61,16 +81,9 @@ constexpr bool has_exact_reciprocal(float divisor) {
 
 namespace hadamard {
 
-inline constexpr int kMinSize = 32;
-inline constexpr int kMaxSize = 1024;
-inline constexpr int kHeaderBytes = 4;
-
-// A short last block is padded with zeros to the next size that the transform takes.
-constexpr int padded_size(std::int64_t count) {
-  int size = kMinSize;
-  while (size < count) size *= 2;
-  return size;
-}
+inline constexpr int kMinSize = traits_of(Codec::kHadamard).min_block_size;
+inline constexpr int kMaxSize = traits_of(Codec::kHadamard).max_block_size;
+inline constexpr int kHeaderBytes = traits_of(Codec::kHadamard).header_bytes;
 
 // `parameter_seed` is mix(seed, key).
 constexpr std::uint64_t block_seed(std::uint64_t parameter_seed, std::int64_t block) {
@@ -92,24 +105,14 @@ struct Levels {
 };
 
 constexpr Levels levels_for(int bits) {
-  switch (bits) {
-    case 1:
-      return {2, -1, 1};
-    case 2:
-      return {3.125F, -0.25F, 2};
-    case 3:
-      return {3.125F, 1.125F, 3.875F};
-    case 4:
-      return {3.75F, 7.375F, 7};
-    case 5:
-      return {4.5F, 27, 12.75F};
-    case 6:
-      return {5.5F, 85.75F, 24.25F};
-    case 7:
-      return {6, 197.375F, 46};
-    default:
-      return {6, 395.75F, 87};
-  }
+  if (bits == 1) return {2, -1, 1};
+  if (bits == 2) return {3.125F, -0.25F, 2};
+  if (bits == 3) return {3.125F, 1.125F, 3.875F};
+  if (bits == 4) return {3.75F, 7.375F, 7};
+  if (bits == 5) return {4.5F, 27, 12.75F};
+  if (bits == 6) return {5.5F, 85.75F, 24.25F};
+  if (bits == 7) return {6, 197.375F, 46};
+  return {6, 395.75F, 87};
 }
 
 constexpr float level(const Levels& levels, int magnitude) {
@@ -190,10 +193,10 @@ CGX_PORTABLE float header_for(const Energy& energy, float overlap, float prescal
 
 namespace minmax {
 
-inline constexpr int kHeaderBytes = 8;
+inline constexpr int kHeaderBytes = traits_of(Codec::kMinMax).header_bytes;
 
 // A code c stands for low + c * step. Both are NaN for a non-finite block.
-struct Header {
+struct BlockHeader {
   float low;
   float step;
 };
@@ -205,7 +208,7 @@ struct Range {
 };
 
 struct Quantizer {
-  Header header;
+  BlockHeader header;
   float steps_per_unit;
 
   CGX_PORTABLE bool needs_codes() const { return header.step > 0; }
@@ -226,21 +229,26 @@ CGX_PORTABLE Quantizer quantizer_for(int bits, const Range& range, Dtype dtype) 
   return {{low, width / top}, width > 0 ? smaller(top / width, FLT_MAX) : 0};
 }
 
-CGX_PORTABLE bool is_finite(const Header& header) {
+CGX_PORTABLE bool is_finite(const BlockHeader& header) {
   return codec::is_finite(header.low) && codec::is_finite(header.step);
 }
 
-CGX_PORTABLE float value_of(const Header& header, unsigned code) {
+CGX_PORTABLE float value_of(const BlockHeader& header, unsigned code) {
   return header.low + static_cast<float>(code) * header.step;
 }
 
 }  // namespace minmax
 
+// How many codes a block of `count` values has.
+inline int code_count(Codec codec, std::int64_t count) {
+  const auto size = static_cast<unsigned>(std::max<std::int64_t>(count, traits_of(codec).min_block_size));
+  return static_cast<int>(traits_of(codec).power_of_two ? std::bit_ceil(size) : count);
+}
+
 // The size of one packed block of `count` values. Not for exact settings.
-constexpr std::int64_t block_bytes(const Settings& settings, std::int64_t count) {
-  return settings.codec == Codec::kHadamard
-             ? hadamard::kHeaderBytes + code_bytes(hadamard::padded_size(count), settings.bits)
-             : minmax::kHeaderBytes + code_bytes(count, settings.bits);
+inline std::int64_t block_bytes(const Settings& settings, std::int64_t count) {
+  return traits_of(settings.codec).header_bytes +
+         code_bytes(code_count(settings.codec, count), settings.bits);
 }
 
 // Where a piece starts in an operand.

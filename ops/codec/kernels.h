@@ -60,7 +60,7 @@ struct Kernels {
   void (*widen_range)(const float* values, int count, minmax::Range& range);
   void (*encode_minmax)(const float* values, int count, int bits, const minmax::Quantizer& quantizer,
                         std::byte* codes);
-  void (*decode_minmax)(const std::byte* codes, int count, int bits, const minmax::Header& header,
+  void (*decode_minmax)(const std::byte* codes, int count, int bits, const minmax::BlockHeader& header,
                         Dtype dtype, Sum sum);
 };
 

@@ -33,12 +33,14 @@ std::string in_hex(std::span<const char> bytes) {
 }
 
 Settings settings_of(const Fields& fields) {
-  if (fields.codec > static_cast<int>(Codec::kMinMax)) {
-    refuse("its codec must be 0 (hadamard) or 1 (minmax), got " + std::to_string(fields.codec));
+  if (fields.codec >= kCodecs.size()) {
+    std::string choices;
+    for (std::size_t i = 0; i < kCodecs.size(); ++i)
+      choices += (i == 0 ? "" : " or ") + std::to_string(i) + " (" + std::string(kCodecs[i].name) + ")";
+    refuse("its codec must be " + choices + ", got " + std::to_string(fields.codec));
   }
   try {
-    return parse_compressed_settings(fields.bits, name_of(static_cast<Codec>(fields.codec)),
-                                     fields.block_size);
+    return parse_compressed_settings(fields.bits, kCodecs[fields.codec].name, fields.block_size);
   } catch (const std::invalid_argument& error) {
     refuse(std::string("its ") + error.what());
   }

@@ -99,7 +99,7 @@ void convert(at::Device device, const MessageHeader& header, Dtype dtype, const 
   const std::int64_t tasks = std::min<std::int64_t>(at::get_num_threads(), header.numel / kLeastPerThread);
   if (tasks <= 1) return combine({&whole, 1}, dtype, {&source, 1}, 1, destination);
 
-  const std::int64_t blocks = (header.numel + settings.block_size - 1) / settings.block_size;
+  const std::int64_t blocks = divide_up(header.numel, settings.block_size);
   run_on_torch_threads(tasks, [&](std::int64_t task) {
     Piece part = whole;
     part.first_block = blocks * task / tasks;
@@ -161,12 +161,11 @@ c10::SymInt symbolic_packed_size(const Settings& settings, const c10::SymInt& nu
   const auto if_rest_exceeds = [&](std::int64_t count, std::int64_t bytes) {
     return (rest + (size - 1 - count)) / size * bytes;
   };
-  c10::SymInt total = numel / size * block_bytes(settings, size);
-  if (settings.codec == Codec::kMinMax) {
-    return total + if_rest_exceeds(0, minmax::kHeaderBytes) + (rest * settings.bits + 31) / 32 * 4;
-  }
-  total += if_rest_exceeds(0, block_bytes(settings, hadamard::kMinSize));
-  for (std::int64_t half = hadamard::kMinSize; half < size; half *= 2) {
+  const CodecTraits& codec = traits_of(settings.codec);
+  c10::SymInt total = numel / size * block_bytes(settings, size) + if_rest_exceeds(0, codec.header_bytes);
+  if (!codec.power_of_two) return total + (rest * settings.bits + 31) / 32 * 4;
+  total += if_rest_exceeds(0, code_bytes(codec.min_block_size, settings.bits));
+  for (std::int64_t half = codec.min_block_size; half < size; half *= 2) {
     total += if_rest_exceeds(half, code_bytes(half, settings.bits));
   }
   return total;

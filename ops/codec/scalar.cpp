@@ -11,18 +11,7 @@
 namespace cgx::codec {
 namespace {
 
-using Block = std::array<float, kChunk>;
-
-struct HadamardBlock {
-  int size;
-  int bits;
-  Dtype dtype;
-  std::uint64_t seed;
-};
-
-HadamardBlock block_of(const HadamardRun& run, int index) {
-  return {run.size, run.bits, run.dtype, run.seed_of(index)};
-}
+using BlockValues = std::array<float, kChunk>;
 
 void put(const Sum& sum, int index, float value) {
   sum.values[index] = sum.add ? sum.values[index] + sum.weight * value : sum.weight * value;
@@ -73,7 +62,7 @@ void divide(float* values, int count, float divisor) {
   for (int i = 0; i < count; ++i) values[i] /= divisor;
 }
 
-hadamard::Energy sum_of_products(const Block& first, const Block& second, int size) {
+hadamard::Energy sum_of_products(const BlockValues& first, const BlockValues& second, int size) {
   const int terms = size / hadamard::kQuarters;
   std::array<float, kChunk / hadamard::kQuarters> sums{};
   for (int i = 0; i < size; ++i) sums[i % terms] = std::fma(first[i], second[i], sums[i % terms]);
@@ -84,13 +73,13 @@ hadamard::Energy sum_of_products(const Block& first, const Block& second, int si
   return {sums[0], peak};
 }
 
-void flip_signs(Block& values, const HadamardBlock& block, int round) {
-  for (int i = 0; i < block.size; ++i) {
-    if (((hadamard::sign_word(block.seed, round, i / 64) >> (i % 64)) & 1) != 0) values[i] = -values[i];
+void flip_signs(BlockValues& values, int size, std::uint64_t seed, int round) {
+  for (int i = 0; i < size; ++i) {
+    if (((hadamard::sign_word(seed, round, i / 64) >> (i % 64)) & 1) != 0) values[i] = -values[i];
   }
 }
 
-void transform(Block& values, int size) {
+void transform(BlockValues& values, int size) {
   for (int stride = 1; stride < size; stride *= 2) {
     for (int start = 0; start < size; start += 2 * stride) {
       for (int i = start; i < start + stride; ++i) {
@@ -104,75 +93,70 @@ void transform(Block& values, int size) {
 }
 
 // Sets the codes and returns the header.
-float quantize_hadamard(Block& values, const HadamardBlock& block, std::byte* codes) {
+float quantize_hadamard(BlockValues& values, const HadamardRun& run, std::uint64_t seed, std::byte* codes) {
   float largest = 0;
-  for (int i = 0; i < block.size; ++i) largest = larger(std::fabs(values[i]), largest);
-  const hadamard::Energy unscaled = sum_of_products(values, values, block.size);
-  if (hadamard::overflows(unscaled, largest, block.dtype)) return NAN;
+  for (int i = 0; i < run.size; ++i) largest = larger(std::fabs(values[i]), largest);
+  const hadamard::Energy unscaled = sum_of_products(values, values, run.size);
+  if (hadamard::overflows(unscaled, largest, run.dtype)) return NAN;
   if (largest == 0) return 0;
 
   const float prescale = hadamard::prescale_for(unscaled);
-  for (int i = 0; i < block.size; ++i) values[i] *= prescale;
-  const hadamard::Energy energy = sum_of_products(values, values, block.size);
+  for (int i = 0; i < run.size; ++i) values[i] *= prescale;
+  const hadamard::Energy energy = sum_of_products(values, values, run.size);
   const int rounds = hadamard::rounds_for(energy);
   for (int round = 0; round < rounds; ++round) {
-    flip_signs(values, block, round);
-    transform(values, block.size);
+    flip_signs(values, run.size, seed, round);
+    transform(values, run.size);
   }
 
-  const hadamard::Levels levels = hadamard::levels_for(block.bits);
-  const hadamard::Quantizer quantizer =
-      hadamard::quantizer_for(levels, block.bits, energy, block.size, rounds);
-  Block rounded;
-  for (int i = 0; i < block.size; ++i) {
+  const hadamard::Levels levels = hadamard::levels_for(run.bits);
+  const hadamard::Quantizer quantizer = hadamard::quantizer_for(levels, run.bits, energy, run.size, rounds);
+  BlockValues rounded;
+  for (int i = 0; i < run.size; ++i) {
     const int magnitude = quantizer.magnitude(values[i]);
-    const int sign = std::signbit(values[i]) ? 1 << (block.bits - 1) : 0;
-    set_code(codes, block.bits, i, sign | magnitude);
-    rounded[i] = hadamard::signed_level(levels, block.bits, sign | magnitude);
+    const int sign = std::signbit(values[i]) ? 1 << (run.bits - 1) : 0;
+    set_code(codes, run.bits, i, sign | magnitude);
+    rounded[i] = hadamard::signed_level(levels, run.bits, sign | magnitude);
   }
-  return hadamard::header_for(energy, sum_of_products(values, rounded, block.size).total, prescale, rounds);
-}
-
-void encode_block(const float* values, const HadamardBlock& block, std::byte* to) {
-  Block copy;
-  std::copy_n(values, block.size, copy.begin());
-  std::byte* codes = to + hadamard::kHeaderBytes;
-  std::fill_n(codes, code_bytes(block.size, block.bits), std::byte{0});
-  const float header = quantize_hadamard(copy, block, codes);
-  std::memcpy(to, &header, sizeof header);
-}
-
-void decode_block(const std::byte* from, const HadamardBlock& block, const Sum& sum) {
-  float header = 0;
-  std::memcpy(&header, from, sizeof header);
-  if (header == 0 || !is_finite(header)) {
-    for (int i = 0; i < block.size; ++i) put(sum, i, header == 0 ? 0 : NAN);
-    return;
-  }
-
-  const hadamard::Levels levels = hadamard::levels_for(block.bits);
-  Block values;
-  for (int i = 0; i < block.size; ++i) {
-    const unsigned code = get_code(from + hadamard::kHeaderBytes, block.bits, i);
-    values[i] = hadamard::signed_level(levels, block.bits, code);
-  }
-  for (int round = header < 0 ? 1 : 0; round >= 0; --round) {
-    transform(values, block.size);
-    flip_signs(values, block, round);
-  }
-  for (int i = 0; i < block.size; ++i) {
-    put(sum, i, saturate(values[i] * std::fabs(header), largest_finite(block.dtype)));
-  }
+  return hadamard::header_for(energy, sum_of_products(values, rounded, run.size).total, prescale, rounds);
 }
 
 void encode_hadamard(const float* values, const HadamardRun& run, std::byte* to) {
-  for (int i = 0; i < run.blocks; ++i)
-    encode_block(values + i * run.size, block_of(run, i), to + i * run.stride());
+  for (int block = 0; block < run.blocks; ++block, values += run.size, to += run.stride()) {
+    BlockValues copy;
+    std::copy_n(values, run.size, copy.begin());
+    std::fill_n(to, run.stride(), std::byte{0});
+    const float header = quantize_hadamard(copy, run, run.seed_of(block), to + hadamard::kHeaderBytes);
+    std::memcpy(to, &header, sizeof header);
+  }
+}
+
+void decode_block(const std::byte* from, const HadamardRun& run, std::uint64_t seed, const Sum& sum) {
+  float header = 0;
+  std::memcpy(&header, from, sizeof header);
+  if (header == 0 || !is_finite(header)) {
+    for (int i = 0; i < run.size; ++i) put(sum, i, header == 0 ? 0 : NAN);
+    return;
+  }
+
+  const hadamard::Levels levels = hadamard::levels_for(run.bits);
+  BlockValues values;
+  for (int i = 0; i < run.size; ++i) {
+    const unsigned code = get_code(from + hadamard::kHeaderBytes, run.bits, i);
+    values[i] = hadamard::signed_level(levels, run.bits, code);
+  }
+  for (int round = header < 0 ? 1 : 0; round >= 0; --round) {
+    transform(values, run.size);
+    flip_signs(values, run.size, seed, round);
+  }
+  for (int i = 0; i < run.size; ++i) {
+    put(sum, i, saturate(values[i] * std::fabs(header), largest_finite(run.dtype)));
+  }
 }
 
 void decode_hadamard(const std::byte* from, const HadamardRun& run, Sum sum) {
   for (int i = 0; i < run.blocks; ++i, sum.values += run.size) {
-    decode_block(from + i * run.stride(), block_of(run, i), sum);
+    decode_block(from + i * run.stride(), run, run.seed_of(i), sum);
   }
 }
 
@@ -188,8 +172,8 @@ void encode_minmax(const float* values, int count, int bits, const minmax::Quant
   for (int i = 0; i < count; ++i) set_code(codes, bits, i, quantizer.code(values[i]));
 }
 
-void decode_minmax(const std::byte* codes, int count, int bits, const minmax::Header& header, Dtype dtype,
-                   Sum sum) {
+void decode_minmax(const std::byte* codes, int count, int bits, const minmax::BlockHeader& header,
+                   Dtype dtype, Sum sum) {
   for (int i = 0; i < count; ++i) {
     const float value = minmax::value_of(header, get_code(codes, bits, i));
     put(sum, i, minmax::is_finite(header) ? saturate(value, largest_finite(dtype)) : NAN);

@@ -8,43 +8,33 @@
 namespace cgx::codec {
 namespace {
 
-constexpr std::int64_t kMaxMinMaxBlock = std::int64_t{1} << 30;
-
 Codec parse_codec(std::string_view name) {
-  for (const Codec codec : {Codec::kHadamard, Codec::kMinMax}) {
-    if (name == name_of(codec)) return codec;
+  std::string choices;
+  for (std::size_t i = 0; i < kCodecs.size(); ++i) {
+    if (name == kCodecs[i].name) return static_cast<Codec>(i);
+    choices += (i == 0 ? "'" : " or '") + std::string(kCodecs[i].name) + "'";
   }
-  throw std::invalid_argument("codec must be 'hadamard' or 'minmax', got '" + std::string(name) + "'");
+  throw std::invalid_argument("codec must be " + choices + ", got '" + std::string(name) + "'");
 }
 
-void check_block_size(Codec codec, std::int64_t size) {
-  if (codec == Codec::kMinMax) {
-    if (size >= 1 && size <= kMaxMinMaxBlock) return;
-    throw std::invalid_argument("block_size must be from 1 to " + std::to_string(kMaxMinMaxBlock) +
-                                " for the minmax codec, got " + std::to_string(size));
-  }
-  if (size >= hadamard::kMinSize && size <= hadamard::kMaxSize &&
-      std::has_single_bit(static_cast<std::uint64_t>(size))) {
-    return;
-  }
-  throw std::invalid_argument("block_size must be a power of two from " + std::to_string(hadamard::kMinSize) +
-                              " to " + std::to_string(hadamard::kMaxSize) + " for the hadamard codec, got " +
-                              std::to_string(size));
+void check_block_size(const CodecTraits& codec, std::int64_t size) {
+  const bool in_range = size >= codec.min_block_size && size <= codec.max_block_size;
+  if (in_range && (!codec.power_of_two || std::has_single_bit(static_cast<std::uint64_t>(size)))) return;
+  throw std::invalid_argument(
+      std::string("block_size must be ") + (codec.power_of_two ? "a power of two " : "") + "from " +
+      std::to_string(codec.min_block_size) + " to " + std::to_string(codec.max_block_size) + " for the " +
+      std::string(codec.name) + " codec, got " + std::to_string(size));
 }
 
 }  // namespace
-
-std::string_view name_of(Codec codec) {
-  return codec == Codec::kHadamard ? "hadamard" : "minmax";
-}
 
 Settings parse_settings(std::int64_t bits, std::string_view codec, std::optional<std::int64_t> block_size) {
   if ((bits < 1 || bits > 8) && bits != kExactBits) {
     throw std::invalid_argument("bits must be from 1 to 8, or 32 for exact, got " + std::to_string(bits));
   }
   const Codec parsed = parse_codec(codec);
-  const std::int64_t size = block_size.value_or(parsed == Codec::kHadamard ? 256 : 512);
-  check_block_size(parsed, size);
+  const std::int64_t size = block_size.value_or(traits_of(parsed).default_block_size);
+  check_block_size(traits_of(parsed), size);
   if (bits == kExactBits) return {};
   return {parsed, static_cast<std::int32_t>(bits), static_cast<std::int32_t>(size)};
 }

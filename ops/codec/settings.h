@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -13,7 +14,35 @@ inline constexpr int kFormatVersion = 1;
 
 inline constexpr int kExactBits = 32;
 
+// A codec's number is stored in packed messages, and is its place in kCodecs.
 enum class Codec : std::uint8_t { kHadamard, kMinMax };
+
+struct CodecTraits {
+  std::string_view name;
+  int default_block_size;
+  int min_block_size;
+  int max_block_size;
+  bool power_of_two;  // so is every block's size: a short last block is padded with zeros
+  int header_bytes;   // before each block's codes
+  // Up to this width, the noise is large enough to repay preconditioning's two passes over the gradient.
+  int most_preconditioned_bits;
+};
+
+// To add a codec, add an entry. The compiler then asks for its kernels wherever `with_codec` is called.
+inline constexpr std::array kCodecs = {
+    CodecTraits{"hadamard", 256, 32, 1024, true, 4, 2},
+    CodecTraits{"minmax", 512, 1, 1 << 30, false, 8, 0},
+};
+
+constexpr const CodecTraits& traits_of(Codec codec) {
+  return kCodecs[static_cast<std::size_t>(codec)];
+}
+
+// As a user spells it.
+constexpr std::string_view name_of(Codec codec) {
+  return traits_of(codec).name;
+}
+
 enum class Dtype : std::uint8_t { kFloat32, kFloat16, kBFloat16 };
 
 constexpr std::size_t size_of(Dtype dtype) {
@@ -29,9 +58,6 @@ struct Settings {
   constexpr bool exact() const { return bits == kExactBits; }
   bool operator==(const Settings&) const = default;
 };
-
-// As a user spells it.
-std::string_view name_of(Codec codec);
 
 // Checks a user's choice of 1 to 8 or 32 bits. With no block size, takes the codec's default. For 32 bits it
 // returns Settings{}. Throws std::invalid_argument with the value and what is allowed.

@@ -30,6 +30,7 @@ class Uneven(LightningModule):
         return (self.weight * self.gradient(self.global_rank)).sum()
 
     def on_after_backward(self):
+        self.last_gradient = self.weight.grad.clone()
         exact = (self.gradient(0) + self.gradient(1)) / 2
         self.errors = [squared_error(self.weight.grad[:, kind::2], exact[:, kind::2]) for kind in (0, 1)]
 
@@ -57,6 +58,38 @@ def compare_noise(rank):
 
 def test_small_gradients_get_small_noise_if_every_rank_has_adams_state():
     launch(compare_noise, 2)
+
+
+class FixedMoments(torch.optim.SGD):
+    """Has Adam's state, and never changes it."""
+
+    def __init__(self, parameters, moments):
+        super().__init__([{"params": parameters, "betas": (0.9, 0.999)}], lr=0)
+        self.state[self.param_groups[0]["params"][0]]["exp_avg_sq"] = moments
+
+
+def gradient_with(moments, **options):
+    model = Uneven(functools.partial(FixedMoments, moments=moments))
+    fit(CgxStrategy(bits=2), model, max_steps=1, **options)
+    return model.last_gradient
+
+
+def scale_in_each_dtype(rank):
+    torch.set_flush_denormal(rank == 1)
+    moments = torch.rand(SIZES.shape, generator=torch.Generator().manual_seed(0)) * SIZES
+    gradients = []
+    for precision in "32", "bf16-true":
+        for dtype in torch.bfloat16, torch.float16:
+            gradients.append(gradient_with(moments.to(dtype), precision=precision))
+            assert torch.equal(gradients[-1], gradient_with(moments.to(dtype).float(), precision=precision))
+    assert not torch.equal(gradients[0], gradients[1])
+    subnormal = torch.full(SIZES.shape, 0x7FFFFF, dtype=torch.int32).view(torch.float32)
+    gradients.append(gradient_with(torch.where(SIZES == 1, 3e-30, subnormal)))
+    return torch.stack([gradient.float() for gradient in gradients])
+
+
+def test_scales_depend_on_neither_the_moments_dtype_nor_the_processors_mode():
+    assert_identical(launch(scale_in_each_dtype, 2))
 
 
 def skip_the_first_bucket(rank):

@@ -4,8 +4,7 @@
 
 #include <array>
 
-#include "ops/codec/cuda/check.h"
-#include "ops/codec/cuda/combine.h"
+#include "ops/codec/cuda/launch.h"
 
 namespace cgx::codec::cuda {
 namespace {
@@ -36,6 +35,7 @@ std::string pci_bus_id(int device) {
 
 extern "C" const Driver cgx_cuda_driver = {
     .combine = on_current_stream<combine>,
+    .scale = on_current_stream<scale>,
     .is_capturing = is_capturing,
     .relax_capture_mode = relax_capture_mode,
     .pci_bus_id = pci_bus_id,

@@ -6,16 +6,19 @@
 #include <span>
 #include <string>
 
-#include "ops/codec/combine.h"
+#include "ops/codec/scaling.h"
 
 namespace cgx::codec::cuda {
 
 // The caller makes its GPU the current device first. Kernels are queued on torch's current stream. All of
 // these throw std::runtime_error.
 struct Driver {
-  // codec::combine, with the same result bit for bit.
+  // codec::combine, with the same result bit for bit. Packed pieces must start on multiples of 4 bytes.
   void (*combine)(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
                   const Destination& destination);
+
+  // One launch, with the same result as strategy::scale_by_moments.
+  void (*scale)(const Scaling& scaling);
 
   // Whether torch's current stream is being captured into a CUDA graph.
   bool (*is_capturing)();

@@ -31,7 +31,7 @@ CGX_DEVICE bool any_in_warp(bool condition) {
   return __any_sync(kWholeWarp, condition) != 0;
 }
 
-struct Group {
+struct ThreadGroup {
   int size;
   int lane;  // this thread's place in the group
 
@@ -44,8 +44,8 @@ struct Group {
 
   // A copy that the compiler cannot see through. Given the original, it would compute dozens of offsets ahead
   // of each loop, and spill them.
-  CGX_DEVICE Group opaque() const {
-    Group copy = *this;
+  CGX_DEVICE ThreadGroup opaque() const {
+    ThreadGroup copy = *this;
     asm volatile("" : "+r"(copy.size), "+r"(copy.lane));
     return copy;
   }
@@ -65,7 +65,7 @@ class ProductSum {
     sums_[own_value % kTerms] = fmaf(first, second, sums_[own_value % kTerms]);
   }
 
-  CGX_DEVICE float total(const Group& group) const {
+  CGX_DEVICE float total(const ThreadGroup& group) const {
     float quad[4];
     CGX_UNROLL
     for (int i = 0; i < 4; ++i) quad[i] = sums_[i] + sums_[i + 4];
@@ -76,7 +76,7 @@ class ProductSum {
     return (quad[0] + quad[2]) + (quad[1] + quad[3]);
   }
 
-  CGX_DEVICE float peak(const Group& group) const {
+  CGX_DEVICE float peak(const ThreadGroup& group) const {
     float peak = 0;
     CGX_UNROLL
     for (int i = 0; i < kTerms; ++i) peak = larger(sums_[i], peak);
@@ -106,7 +106,7 @@ CGX_DEVICE void transform_in_thread(Values& values) {
 }
 
 // The Walsh-Hadamard transform, from the shortest stride to the longest like the reference.
-CGX_DEVICE void transform(Values& values, const Group& group, bool active) {
+CGX_DEVICE void transform(Values& values, const ThreadGroup& group, bool active) {
   if (active) transform_in_thread<1, 4>(values);
   CGX_KEEP_LOOP
   for (int stride = 1; stride < group.size; stride *= 2) {
@@ -121,7 +121,7 @@ CGX_DEVICE void transform(Values& values, const Group& group, bool active) {
 }
 
 // Each thread draws 32 of the block's signs, and fetches those of its own values from the others.
-CGX_DEVICE void flip_signs(Values& values, const Group& group, std::uint64_t block_seed, int round,
+CGX_DEVICE void flip_signs(Values& values, const ThreadGroup& group, std::uint64_t block_seed, int round,
                            bool active) {
   const std::uint64_t word = hadamard::sign_word(block_seed, round, group.lane / 2);
   const unsigned drawn = active ? static_cast<unsigned>(word >> (group.lane % 2 * 32)) : 0;

@@ -22,11 +22,11 @@ struct Tiling {
   int block_size;    // kTileValues where no operand holds codes
   int block_stride;  // in bytes, when packed
   int group_size;    // in threads
-  // A short hadamard block needs a group of another size, so it has the last tile to itself.
-  bool isolates_short_block;
+  // A short block that is padded needs a group of another size, so it has the last tile to itself.
+  int short_group_size;  // or 0
 };
 
-struct Task {
+struct TiledPiece {
   Piece piece;
   Tiling tiling;
 };
@@ -51,7 +51,7 @@ struct Job {
   float reciprocal;  // or 0, unless it gives the same bits
   Destination destination;
   List<Source, 64> sources;
-  List<Task, 160> tasks;
+  List<TiledPiece, 160> tasks;
 };
 static_assert(sizeof(Job) <= 32764, "CUDA's limit on a kernel's arguments");
 

@@ -16,13 +16,13 @@ using Elements = unsigned[kThreadValues];
 // A thread's codes. Each word has those of a quad, side by side in its low bits as they are in the stream.
 using QuadCodes = unsigned[kQuads];
 
-CGX_DEVICE bool moves_in_quads(const void* address, Dtype dtype, int count, const Group& group) {
+CGX_DEVICE bool moves_in_quads(const void* address, Dtype dtype, int count, const ThreadGroup& group) {
   const auto misalignment = reinterpret_cast<std::uintptr_t>(address) & (4 * size_of(dtype) - 1);
   return misalignment == 0 && count == group.size * kThreadValues;
 }
 
 template <typename Element>
-CGX_DEVICE void load_singly(const std::byte* from, int count, const Group& group, Elements& elements) {
+CGX_DEVICE void load_singly(const std::byte* from, int count, const ThreadGroup& group, Elements& elements) {
   CGX_UNROLL
   for (int i = 0; i < kThreadValues; ++i) {
     elements[i] =
@@ -31,7 +31,7 @@ CGX_DEVICE void load_singly(const std::byte* from, int count, const Group& group
 }
 
 template <typename Element>
-CGX_DEVICE void store_singly(const Elements& elements, int count, const Group& group, std::byte* to) {
+CGX_DEVICE void store_singly(const Elements& elements, int count, const ThreadGroup& group, std::byte* to) {
   CGX_UNROLL
   for (int i = 0; i < kThreadValues; ++i) {
     if (group.holds(i, count))
@@ -39,7 +39,7 @@ CGX_DEVICE void store_singly(const Elements& elements, int count, const Group& g
   }
 }
 
-CGX_DEVICE void load_elements(const std::byte* from, Dtype dtype, int count, const Group& group,
+CGX_DEVICE void load_elements(const std::byte* from, Dtype dtype, int count, const ThreadGroup& group,
                               Elements& elements) {
   if (!moves_in_quads(from, dtype, count, group)) {
     if (dtype == Dtype::kFloat32) return load_singly<std::uint32_t>(from, count, group, elements);
@@ -63,7 +63,7 @@ CGX_DEVICE void load_elements(const std::byte* from, Dtype dtype, int count, con
   }
 }
 
-CGX_DEVICE void store_elements(const Elements& elements, Dtype dtype, int count, const Group& group,
+CGX_DEVICE void store_elements(const Elements& elements, Dtype dtype, int count, const ThreadGroup& group,
                                std::byte* to) {
   if (!moves_in_quads(to, dtype, count, group)) {
     if (dtype == Dtype::kFloat32) return store_singly<std::uint32_t>(elements, count, group, to);
@@ -81,33 +81,57 @@ CGX_DEVICE void store_elements(const Elements& elements, Dtype dtype, int count,
   }
 }
 
+CGX_DEVICE float widen(unsigned element, Dtype dtype) {
+  if (dtype == Dtype::kFloat16) return __half2float(__ushort_as_half(element));
+  return __uint_as_float(element << (dtype == Dtype::kBFloat16 ? 16 : 0));
+}
+
+CGX_DEVICE unsigned narrow(float value, Dtype dtype) {
+  if (dtype == Dtype::kFloat16) return __half_as_ushort(__float2half_rn(value));
+  return dtype == Dtype::kBFloat16 ? __bfloat16_as_ushort(__float2bfloat16_rn(value))
+                                   : __float_as_uint(value);
+}
+
+// These two branch on the dtype once, and not for each value.
 CGX_DEVICE void widen(const Elements& elements, Dtype dtype, Values& values) {
   if (dtype == Dtype::kFloat16) {
     CGX_UNROLL
-    for (int i = 0; i < kThreadValues; ++i) values[i] = __half2float(__ushort_as_half(elements[i]));
+    for (int i = 0; i < kThreadValues; ++i) values[i] = widen(elements[i], Dtype::kFloat16);
   } else {
-    const int shift = dtype == Dtype::kBFloat16 ? 16 : 0;
     CGX_UNROLL
-    for (int i = 0; i < kThreadValues; ++i) values[i] = __uint_as_float(elements[i] << shift);
+    for (int i = 0; i < kThreadValues; ++i) values[i] = widen(elements[i], dtype);
   }
 }
 
 CGX_DEVICE void narrow(const Values& values, Dtype dtype, Elements& elements) {
   if (dtype == Dtype::kFloat16) {
     CGX_UNROLL
-    for (int i = 0; i < kThreadValues; ++i) elements[i] = __half_as_ushort(__float2half_rn(values[i]));
+    for (int i = 0; i < kThreadValues; ++i) elements[i] = narrow(values[i], Dtype::kFloat16);
   } else if (dtype == Dtype::kBFloat16) {
     CGX_UNROLL
-    for (int i = 0; i < kThreadValues; ++i)
-      elements[i] = __bfloat16_as_ushort(__float2bfloat16_rn(values[i]));
+    for (int i = 0; i < kThreadValues; ++i) elements[i] = narrow(values[i], Dtype::kBFloat16);
   } else {
     CGX_UNROLL
     for (int i = 0; i < kThreadValues; ++i) elements[i] = __float_as_uint(values[i]);
   }
 }
 
+CGX_DEVICE float load_value(const std::byte* from, Dtype dtype, std::int64_t index) {
+  if (dtype == Dtype::kFloat32) return reinterpret_cast<const float*>(from)[index];
+  return widen(reinterpret_cast<const std::uint16_t*>(from)[index], dtype);
+}
+
+CGX_DEVICE void store_value(float value, Dtype dtype, std::int64_t index, std::byte* to) {
+  if (dtype == Dtype::kFloat32) {
+    reinterpret_cast<float*>(to)[index] = value;
+  } else {
+    reinterpret_cast<std::uint16_t*>(to)[index] = static_cast<std::uint16_t>(narrow(value, dtype));
+  }
+}
+
 // Leaves anything above each quad's codes.
-CGX_DEVICE void load_codes(const std::byte* from, int bits, int count, const Group& group, QuadCodes& codes) {
+CGX_DEVICE void load_codes(const std::byte* from, int bits, int count, const ThreadGroup& group,
+                           QuadCodes& codes) {
   const auto* words = reinterpret_cast<const unsigned*>(from);
   const auto word_count = static_cast<unsigned>(code_bytes(count, bits) / 4);
   CGX_UNROLL
@@ -125,7 +149,8 @@ CGX_DEVICE unsigned code_of(const QuadCodes& codes, int own_value, int bits) {
 }
 
 // The threads trade quads so that each has 32 neighbouring codes, which fill whole words at any width.
-CGX_DEVICE void store_codes(const QuadCodes& codes, int bits, int count, const Group& group, std::byte* to) {
+CGX_DEVICE void store_codes(const QuadCodes& codes, int bits, int count, const ThreadGroup& group,
+                            std::byte* to) {
   __shared__ unsigned traded[kWarpsPerLaunchBlock * kWarpSize * kQuads];
   unsigned* const of_group = traded + (threadIdx.x - group.lane) * kQuads;
   CGX_UNROLL

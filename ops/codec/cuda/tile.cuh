@@ -9,7 +9,7 @@ namespace cgx::codec::cuda {
 
 class TileCombiner {
  public:
-  CGX_DEVICE TileCombiner(const Job& job, const Task& task, std::int64_t tile)
+  CGX_DEVICE TileCombiner(const Job& job, const TiledPiece& task, std::int64_t tile)
       : job_(job), piece_(task.piece) {
     const Tiling tiling = task.tiling;
     const int thread = static_cast<int>(threadIdx.x % kWarpSize);
@@ -17,11 +17,11 @@ class TileCombiner {
     block_ = ((tile - tiling.first_tile) * kWarpSize + thread) >> (__ffs(group_size) - 1);
     std::int64_t left = piece_.numel - block_ * tiling.block_size;
 
-    if (tiling.isolates_short_block) {
+    if (tiling.short_group_size > 0) {
       if (tile == tiling.end_tile - 1) {
         block_ = piece_.numel / tiling.block_size;
         left = piece_.numel - block_ * tiling.block_size;
-        group_size = hadamard::padded_size(left) / kThreadValues;
+        group_size = tiling.short_group_size;
         if (thread >= group_size) left = 0;
       } else if (left < tiling.block_size) {
         left = 0;
@@ -31,29 +31,28 @@ class TileCombiner {
     count_ = left <= 0 ? 0 : left < tiling.block_size ? static_cast<int>(left) : tiling.block_size;
     first_value_ = block_ * tiling.block_size;
     block_stride_ = tiling.block_stride;
-    chunk_ = {{group_size, thread & (group_size - 1)}, piece_.settings.bits, job.dtype, 0, 0};
+    part_ = {{group_size, thread & (group_size - 1)}, piece_.settings.bits, job.dtype, 0, 0};
   }
 
   CGX_DEVICE void run() {
     const bool encodes = holds_codes(job_.destination, piece_);
-    // A block that is longer than a tile is evaluated twice: for its range, then for its codes.
-    const bool two_passes = encodes && count_ > kTileValues;
-    minmax::Range range;
+    const int passes = encodes && count_ > kTileValues ? 2 : 1;
+    Pass pass{};
     CGX_KEEP_LOOP
-    for (int pass = two_passes ? 0 : 1; pass < 2; ++pass) {
+    for (int left = passes; left > 0; --left) {
+      pass = {left == passes, left == 1, pass.range};
       CGX_KEEP_LOOP
-      for (chunk_.start = 0; chunk_.start == 0 || chunk_.start < count_; chunk_.start += kTileValues) {
-        chunk_.count = count_ - chunk_.start < kTileValues ? count_ - chunk_.start : kTileValues;
+      for (part_.start = 0; part_.start == 0 || part_.start < count_; part_.start += kTileValues) {
+        part_.count = count_ - part_.start < kTileValues ? count_ - part_.start : kTileValues;
         Values values;
         evaluate(values);
-        chunk_.group = chunk_.group.opaque();
-        if (!encodes) {
-          write_plain(values);
-        } else if (piece_.settings.codec == Codec::kHadamard) {
-          encode_hadamard(values, seed_of(job_.destination), chunk_, block_in(job_.destination));
+        part_.group = part_.group.opaque();
+        if (encodes) {
+          with_codec(piece_.settings.codec, [&](auto codec) {
+            encode(codec, values, seed_of(job_.destination), part_, pass, block_in(job_.destination));
+          });
         } else {
-          if (pass == 0 || !two_passes) widen_range(values, chunk_, range);
-          if (pass == 1) encode_minmax(values, range, chunk_, block_in(job_.destination));
+          write_plain(values);
         }
       }
     }
@@ -71,16 +70,15 @@ class TileCombiner {
     CGX_KEEP_LOOP
     for (int index = 0; index < job_.sources.size; ++index) {
       const Source& source = job_.sources[index];
-      chunk_.group = chunk_.group.opaque();
+      part_.group = part_.group.opaque();
       Values values;
       if (!holds_codes(source, piece_)) {
         Elements elements;
-        load_elements(values_in(source), job_.dtype, chunk_.count, chunk_.group, elements);
+        load_elements(values_in(source), job_.dtype, part_.count, part_.group, elements);
         widen(elements, copies() ? Dtype::kFloat32 : job_.dtype, values);
-      } else if (piece_.settings.codec == Codec::kHadamard) {
-        decode_hadamard(block_in(source), seed_of(source), chunk_, values);
       } else {
-        decode_minmax(block_in(source), chunk_, values);
+        with_codec(piece_.settings.codec,
+                   [&](auto codec) { decode(codec, block_in(source), seed_of(source), part_, values); });
       }
       if (job_.unchanged) {
         CGX_UNROLL
@@ -105,17 +103,17 @@ class TileCombiner {
     Elements elements;
     narrow(values, copies() ? Dtype::kFloat32 : job_.dtype, elements);
     std::byte* to = values_in(job_.destination);
-    store_elements(elements, job_.dtype, chunk_.count, chunk_.group, to);
+    store_elements(elements, job_.dtype, part_.count, part_.group, to);
     // In a message, an odd number of 16-bit values is padded to a whole word.
-    if (job_.destination.form == Form::kPacked && job_.dtype != Dtype::kFloat32 && chunk_.count % 2 != 0 &&
-        chunk_.group.lane == 0) {
-      reinterpret_cast<std::uint16_t*>(to)[chunk_.count] = 0;
+    if (job_.destination.form == Form::kPacked && job_.dtype != Dtype::kFloat32 && part_.count % 2 != 0 &&
+        part_.group.lane == 0) {
+      reinterpret_cast<std::uint16_t*>(to)[part_.count] = 0;
     }
   }
 
   template <typename Byte>
   CGX_DEVICE Byte* values_in(const Operand<Byte>& operand) const {
-    return locate(operand, piece_) + (first_value_ + chunk_.start) * size_of(job_.dtype);
+    return locate(operand, piece_) + (first_value_ + part_.start) * size_of(job_.dtype);
   }
 
   template <typename Byte>
@@ -134,7 +132,7 @@ class TileCombiner {
   std::int64_t first_value_;
   int block_stride_;
   int count_;  // of the whole block
-  Chunk chunk_;
+  BlockPart part_;
 };
 
 CGX_DEVICE void combine_tile(const Job& job, std::int64_t tile) {

@@ -10,16 +10,16 @@ namespace {
 inline constexpr int kGroupCodes = std::max(kLanes, 8);
 inline constexpr int kGroupVectors = kGroupCodes / kLanes;
 
-struct Layout {
+struct CodeLayout {
   std::uint32_t windows[kGroupCodes];  // the indices of the two bytes that hold each code of a group
   std::uint32_t shifts[kGroupCodes];   // where it starts in them
   std::uint8_t compaction[16];         // joins the whole bytes of codes in a part, once its gaps are closed
 };
 
 inline constexpr auto kLayouts = [] {
-  std::array<Layout, 8> layouts{};
+  std::array<CodeLayout, 8> layouts{};
   for (int bits = 1; bits <= 8; ++bits) {
-    Layout& layout = layouts[bits - 1];
+    CodeLayout& layout = layouts[bits - 1];
     for (int code = 0; code < kGroupCodes; ++code) {
       const int byte = code * bits / 8;
       layout.windows[code] = byte | ((byte + 1) % 16) << 8;

@@ -80,7 +80,7 @@ template <int Size, typename Level>
 [[gnu::noinline, gnu::flatten]] float round_to_levels(const float* rotated,
                                                       const hadamard::Quantizer& original, int bits,
                                                       std::uintptr_t upcoming, Words* batches) {
-  using Bytes = std::int8_t __attribute__((vector_size(sizeof(Words))));
+  using SignedBytes = std::int8_t __attribute__((vector_size(sizeof(Words))));
   constexpr int kBatch = CodeWriter::kBatchVectors;
   constexpr int kBatches = Size / CodeWriter::kBatchCodes;
   constexpr int kStep = std::max(kBatch, ProductSum<Size>::kTerms);
@@ -104,7 +104,8 @@ template <int Size, typename Level>
         magnitudes[i] = truncate(minimum(minimum(size * quantizer.fine, splat(quantizer.top)), coarse));
         overlap.add(term + i, size, level(magnitudes[i]));
       }
-      batches[batch] = narrow(magnitudes) | (as<Words>(as<Bytes>(narrow_signs(values)) < 0) & sign_bits);
+      batches[batch] =
+          narrow(magnitudes) | (as<Words>(as<SignedBytes>(narrow_signs(values)) < 0) & sign_bits);
     }
   }
   return overlap.total();
@@ -112,7 +113,7 @@ template <int Size, typename Level>
 
 // What is known of a block before it is rounded.
 template <int Size>
-struct Plan {
+struct BlockPlan {
   const float* values;  // null if the header says it all
   hadamard::Energy energy;
   float prescale;
@@ -125,7 +126,7 @@ struct Plan {
 // Prescales the block into `scratch`, or finds that it is all zeros or overflows; `energy.total` is then its
 // header.
 template <int Size>
-[[gnu::noinline]] void plan_unusual_block(Plan<Size>& plan, Dtype dtype, float* scratch) {
+[[gnu::noinline]] void plan_unusual_block(BlockPlan<Size>& plan, Dtype dtype, float* scratch) {
   Floats magnitudes = {};
   for (int i = 0; i < Size; i += kLanes)
     magnitudes = maximum(magnitudes, magnitude_of(load(plan.values + i)));
@@ -148,11 +149,11 @@ void encode_run(const float* values, const HadamardRun& original, std::byte* to)
   // A store through `to` could change the original, for all the compiler knows.
   const HadamardRun run = original;
   const hadamard::Levels levels = hadamard::levels_for(run.bits);
-  Plan<Size> plans[kChunk / Size];
+  BlockPlan<Size> plans[kChunk / Size];
   alignas(Floats) float prescaled[kChunk / Size][Size];
 
   for (int block = 0; block < run.blocks; ++block) {
-    Plan<Size>& plan = plans[block];
+    BlockPlan<Size>& plan = plans[block];
     plan.values = values + block * Size;
     plan.energy = energy_of<Size>(plan.values);
     plan.prescale = 1;
@@ -160,7 +161,7 @@ void encode_run(const float* values, const HadamardRun& original, std::byte* to)
   }
 
   for (int block = 0; block < run.blocks; ++block) {
-    Plan<Size>& plan = plans[block];
+    BlockPlan<Size>& plan = plans[block];
     if (!hadamard::is_ordinary(plan.energy, run.dtype)) plan_unusual_block(plan, run.dtype, prescaled[block]);
     if (plan.values == nullptr) continue;
     plan.rounds = hadamard::rounds_for(plan.energy);
@@ -170,7 +171,7 @@ void encode_run(const float* values, const HadamardRun& original, std::byte* to)
   alignas(Floats) float rotated[Size];
   Words batches[kChunk / Size][Size / CodeWriter::kBatchCodes];
   for (int block = 0; block < run.blocks; ++block) {
-    Plan<Size>& plan = plans[block];
+    BlockPlan<Size>& plan = plans[block];
     if (plan.values == nullptr) continue;
     const std::uintptr_t upcoming = run.upcoming + block * sizeof rotated;  // each pass fetches half
     rotate(plan.values, plan.signs, upcoming, rotated);
@@ -184,7 +185,7 @@ void encode_run(const float* values, const HadamardRun& original, std::byte* to)
 
   const CodeWriter writer(run.bits);
   for (int block = 0; block < run.blocks; ++block, to += run.stride()) {
-    const Plan<Size>& plan = plans[block];
+    const BlockPlan<Size>& plan = plans[block];
     std::byte* codes = to + hadamard::kHeaderBytes;
     if (plan.values == nullptr) {
       store(plan.energy.total, to);

@@ -59,7 +59,7 @@ inline void encode_minmax(const float* values, int count, int bits, const minmax
   if (codes < end) std::fill(codes, end, std::byte{0});
 }
 
-inline void decode_minmax(const std::byte* codes, int count, int bits, const minmax::Header& header,
+inline void decode_minmax(const std::byte* codes, int count, int bits, const minmax::BlockHeader& header,
                           Dtype dtype, Sum sum) {
   if (!minmax::is_finite(header)) return put_constant(sum, count, NAN);
   const CodeReader reader(bits);

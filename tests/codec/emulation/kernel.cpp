@@ -1,1 +1,1 @@
-#include "ops/codec/cuda/combine.cu"  // NOLINT(bugprone-suspicious-include)
+#include "ops/codec/cuda/launch.cu"  // NOLINT(bugprone-suspicious-include)

@@ -15,6 +15,7 @@
 #include <mutex>
 
 #include "ops/group/gpu/kernel.h"
+#include "strategy/host_loops.h"
 
 namespace emulated {
 namespace {
@@ -190,6 +191,14 @@ void combine(std::span<const cgx::codec::Piece> pieces, cgx::codec::Dtype dtype,
         });
 }
 
+void scale(const cgx::codec::Scaling& job) {
+  use_current_device("a kernel was launched");
+  TORCH_CHECK(Memory::holds(job.values) && Memory::holds(job.moments),
+              "the kernel was given memory that a GPU cannot reach");
+  note("launch");
+  queue(thread_stream, "kernel", [job] { cgx::strategy::scale_by_moments(job); });
+}
+
 std::atomic<bool> capturing = false;
 std::string bus_id = "0000:00:00.0";  // set before any group is made
 
@@ -249,7 +258,7 @@ void start() {
   c10::impl::registerDeviceGuard(kType, new Streams);
   c10::SetAllocator(kType, &device_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  cgx::group::emulate_gpu({combine, is_capturing, relax_capture_mode, pci_bus_id});
+  cgx::group::emulate_gpu({combine, scale, is_capturing, relax_capture_mode, pci_bus_id});
   thread_device = kOwnDevice;
 }
 

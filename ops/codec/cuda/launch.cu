@@ -1,14 +1,15 @@
-// Describes a call to the kernel and launches it. This file also compiles as plain C++ against the tests'
-// emulation.
+// The kernels, and the code that describes a call to them. This file also compiles as plain C++ against the
+// tests' emulation.
 
-#include "ops/codec/cuda/combine.h"
+#include "ops/codec/cuda/launch.h"
 
 #include <algorithm>
 #include <limits>
 #include <memory>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
-#include "ops/codec/cuda/check.h"
 #include "ops/codec/cuda/tile.cuh"
 
 namespace cgx::codec::cuda {
@@ -22,18 +23,55 @@ __global__ void __launch_bounds__(kLaunchBlockSize, 3) combine_kernel(const __gr
   if (tile < job.tiles) combine_tile(job, tile);
 }
 
-std::int64_t divide_up(std::int64_t count, std::int64_t size) {
-  return (count + size - 1) / size;
+// kMomentSums neighbouring threads take a block, and each keeps one of its partial sums.
+__global__ void scale_kernel(const Scaling job) {
+  const std::int64_t thread = std::int64_t{blockIdx.x} * kLaunchBlockSize + threadIdx.x;
+  const auto lane = static_cast<int>(threadIdx.x % kMomentSums);
+  const std::int64_t start = thread / kMomentSums * job.block_size;
+  const auto count = static_cast<int>(std::clamp<std::int64_t>(job.numel - start, 0, job.block_size));
+  const auto moment = [&](int i) { return load_value(job.moments, job.moment_dtype, start + i); };
+
+  const int dealt = count - count % kMomentSums;
+  float partial = 0;
+  float total = 0;
+  for (int i = lane; i < dealt; i += kMomentSums) partial += moment(i);
+  for (int i = dealt; i < count; ++i) total += moment(i);
+  for (int i = 0; i < kMomentSums; ++i)
+    total += __uint_as_float(__shfl_sync(kWholeWarp, __float_as_uint(partial), i, kMomentSums));
+
+  const float gain = gain_for(total, count);
+  if (gain == 0) return;
+  for (int i = lane; i < count; i += kMomentSums) {
+    const float value = load_value(job.values, job.dtype, start + i);
+    store_value(scaled(value, moment(i), gain, job.divides), job.dtype, start + i, job.values);
+  }
+}
+
+template <typename Argument>
+void launch(void (*kernel)(Argument), const Argument& argument, std::int64_t threads, cudaStream_t stream) {
+  const std::int64_t blocks = divide_up(threads, kLaunchBlockSize);
+  if (blocks == 0) return;
+  if (blocks > std::numeric_limits<int>::max())
+    check(cudaErrorInvalidConfiguration, "take so many blocks at once");
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(kLaunchBlockSize);
+  config.stream = stream;
+  check(cudaLaunchKernelEx(&config, kernel, argument), "launch its CUDA kernel");
 }
 
 Tiling tiling_of(const Piece& piece, bool has_codes, std::int64_t first_tile) {
   const int size = has_codes ? piece.settings.block_size : kTileValues;
-  const int group_size = hadamard::padded_size(std::min(size, kTileValues)) / kThreadValues;
-  const bool isolates = has_codes && piece.settings.codec == Codec::kHadamard && piece.numel % size != 0;
+  const auto threads = static_cast<unsigned>(divide_up(std::min(size, kTileValues), kThreadValues));
+  const auto group_size = static_cast<int>(std::bit_ceil(threads));
+  const std::int64_t rest = piece.numel % size;
+  const bool isolates = has_codes && traits_of(piece.settings.codec).power_of_two && rest > 0;
   const std::int64_t blocks = isolates ? piece.numel / size : divide_up(piece.numel, size);
   const std::int64_t tiles = divide_up(blocks, kWarpSize / group_size) + (isolates ? 1 : 0);
   const auto stride = static_cast<int>(has_codes ? block_bytes(piece.settings, size) : 0);
-  return {first_tile, first_tile + tiles, size, stride, group_size, isolates};
+  return {first_tile, first_tile + tiles,
+          size,       stride,
+          group_size, isolates ? code_count(piece.settings.codec, rest) / kThreadValues : 0};
 }
 
 struct FreeInOrder {
@@ -67,12 +105,21 @@ StreamMemory fill(List<Item, Capacity>& list, std::span<const Item> items, cudaS
 
 }  // namespace
 
+void check(cudaError_t error, const char* action) {
+  if (error == cudaSuccess) return;
+  std::string message = std::string("lightning-cgx could not ") + action + ": " + cudaGetErrorString(error);
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
+    message += ". Rebuild it with this GPU's compute capability in TORCH_CUDA_ARCH_LIST";
+  }
+  throw std::runtime_error(message);
+}
+
 void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
              const Destination& destination, cudaStream_t stream) {
   const auto is_packed = [](const auto& operand) { return operand.form == Form::kPacked; };
   const bool any_packed = is_packed(destination) || std::any_of(sources.begin(), sources.end(), is_packed);
   Job job{};
-  thread_local std::vector<Task> tasks;  // keeps its capacity between calls
+  thread_local std::vector<TiledPiece> tasks;  // keeps its capacity between calls
   tasks.clear();
   for (const Piece& piece : pieces) {
     if (piece.numel == 0) continue;
@@ -80,9 +127,6 @@ void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source>
     job.tiles = tasks.back().tiling.end_tile;
   }
   if (tasks.empty()) return;
-  const std::int64_t launch_blocks = divide_up(job.tiles, kWarpsPerLaunchBlock);
-  if (launch_blocks > std::numeric_limits<int>::max())
-    check(cudaErrorInvalidConfiguration, "take so many blocks at once");
 
   job.dtype = dtype;
   job.unchanged = sources.size() == 1 && sources[0].weight == 1 && divisor == 1;
@@ -90,13 +134,12 @@ void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source>
   job.reciprocal = has_exact_reciprocal(divisor) ? 1 / divisor : 0;
   job.destination = destination;
   const StreamMemory source_memory = fill(job.sources, sources, stream);
-  const StreamMemory task_memory = fill(job.tasks, std::span<const Task>(tasks), stream);
+  const StreamMemory task_memory = fill(job.tasks, std::span<const TiledPiece>(tasks), stream);
+  launch(combine_kernel, job, job.tiles * kWarpSize, stream);
+}
 
-  cudaLaunchConfig_t launch{};
-  launch.gridDim = dim3(static_cast<unsigned>(launch_blocks));
-  launch.blockDim = dim3(kLaunchBlockSize);
-  launch.stream = stream;
-  check(cudaLaunchKernelEx(&launch, combine_kernel, job), "launch its CUDA kernel");
+void scale(const Scaling& scaling, cudaStream_t stream) {
+  launch(scale_kernel, scaling, divide_up(scaling.numel, scaling.block_size) * kMomentSums, stream);
 }
 
 }  // namespace cgx::codec::cuda
