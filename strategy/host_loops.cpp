@@ -5,7 +5,6 @@
 #include <bit>
 #include <numeric>
 
-#include "ops/codec/ieee_mode.h"
 #include "ops/codec/kernels.h"
 
 #ifdef __x86_64__

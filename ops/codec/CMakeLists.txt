@@ -1,4 +1,4 @@
-add_library(cgx_codec STATIC combine.cpp kernels.cpp message.cpp scalar.cpp settings.cpp)
+add_library(cgx_codec STATIC combine.cpp message.cpp scalar.cpp settings.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   target_sources(cgx_codec PRIVATE vector/avx2.cpp vector/avx512.cpp)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
@@ -18,7 +18,7 @@ target_sources(cgx PRIVATE ops.cpp cuda/loader.cpp)
 target_link_libraries(cgx PRIVATE cgx_codec ${CMAKE_DL_LIBS})
 
 if(TARGET cgx_cuda)
-  target_sources(cgx_cuda PRIVATE cuda/launch.cu cuda/driver.cpp)
+  target_sources(cgx_cuda PRIVATE cuda/current_stream.cpp cuda/driver.cu)
   set(options --expt-relaxed-constexpr -fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   # A build that insists on the tests, as CI's does, fails if the kernel leaves its registers.
   if("$CACHE{CGX_TESTS}" STREQUAL "ON")

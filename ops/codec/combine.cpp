@@ -6,7 +6,6 @@
 #include <array>
 #include <cstring>
 
-#include "ops/codec/ieee_mode.h"
 #include "ops/codec/kernels.h"
 
 namespace cgx::codec {
@@ -254,6 +253,23 @@ class PieceCombiner {
 
 }  // namespace
 
+std::span<const Kernels* const> supported_kernels() {
+#if defined(__x86_64__)
+  static constexpr std::array kTables = {&kAvx512Kernels, &kAvx2Kernels, &kScalarKernels};
+  // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return std::span(kTables).last(1);
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl")) {
+    return std::span(kTables).last(2);
+  }
+#elif defined(__aarch64__)
+  static constexpr std::array kTables = {&kNeonKernels, &kScalarKernels};
+#else
+  static constexpr std::array kTables = {&kScalarKernels};
+#endif
+  return kTables;
+}
+
 void combine_with(const Kernels& kernels, std::span<const Piece> pieces, Dtype dtype,
                   std::span<const Source> sources, float divisor, const Destination& destination) {
   const IeeeMode ieee_mode;
@@ -265,10 +281,6 @@ void combine_with(const Kernels& kernels, std::span<const Piece> pieces, Dtype d
 void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
              const Destination& destination) {
   combine_with(*supported_kernels().front(), pieces, dtype, sources, divisor, destination);
-}
-
-std::string_view vector_path() {
-  return supported_kernels().front()->name;
 }
 
 }  // namespace cgx::codec

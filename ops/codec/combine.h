@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string_view>
 
 #include "ops/codec/settings.h"
 
@@ -47,9 +46,6 @@ using Destination = Operand<std::byte>;
 // however pieces are cut, except for the sign and payload of a NaN that plain values sum to.
 void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
              const Destination& destination);
-
-// The instruction set that `combine` uses on this processor: "avx512", "avx2", "neon" or "scalar".
-std::string_view vector_path();
 
 // A well-mixed hash of two numbers, from which all seeds are derived.
 constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) {

@@ -3,6 +3,7 @@
 // The steps that `combine` is made of on a CPU. Each instruction set supplies one table of them, and every
 // table computes the same bits. No pointer here need be aligned beyond its element type.
 
+#include <cfenv>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -71,6 +72,22 @@ extern const Kernels kNeonKernels;
 
 // The tables that this processor can run, fastest first. The last is the scalar reference.
 std::span<const Kernels* const> supported_kernels();
+
+// While it lives, this thread rounds to nearest and keeps subnormals, whatever the caller has chosen (with
+// torch.set_flush_denormal, say). Ranks that differed in that would compute different values.
+class IeeeMode {
+ public:
+  IeeeMode() {
+    fegetmode(&saved_);
+    fesetmode(FE_DFL_MODE);
+  }
+  ~IeeeMode() { fesetmode(&saved_); }
+  IeeeMode(const IeeeMode&) = delete;
+  IeeeMode& operator=(const IeeeMode&) = delete;
+
+ private:
+  femode_t saved_{};
+};
 
 // `combine` with a chosen table, for tests and benchmarks.
 void combine_with(const Kernels& kernels, std::span<const Piece> pieces, Dtype dtype,

@@ -1,5 +1,6 @@
 #include "ops/codec/message.h"
 
+#include <bit>
 #include <cstring>
 #include <stdexcept>
 #include <string>
@@ -61,9 +62,7 @@ std::array<std::byte, kMessageHeaderBytes> MessageHeader::to_bytes() const {
                          static_cast<std::uint32_t>(settings.block_size),
                          seed,
                          static_cast<std::uint64_t>(numel)};
-  std::array<std::byte, kMessageHeaderBytes> bytes{};
-  std::memcpy(bytes.data(), &fields, sizeof fields);
-  return bytes;
+  return std::bit_cast<std::array<std::byte, kMessageHeaderBytes>>(fields);
 }
 
 MessageHeader parse_message_header(std::span<const std::byte> start, std::size_t message_size) {

@@ -247,7 +247,7 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def(
       "_combine(Tensor[] sources, Tensor(a!) destination, int[] numels, int[] bits, int block_size, "
       "str codec, ScalarType dtype, float divisor=1., str? path=None) -> ()");
-  library.def("_vector_path", [] { return std::string(vector_path()); });
+  library.def("_vector_path", [] { return vector_paths().front(); });
   library.def("_vector_paths", &vector_paths);
 
   for (const c10::DispatchKey key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {

@@ -34,28 +34,11 @@ void set_code(std::byte* codes, int bits, int index, unsigned code) {
 }
 
 void read(const std::byte* from, Dtype dtype, int count, Sum sum) {
-  for (int i = 0; i < count; ++i, from += size_of(dtype)) {
-    float value = 0;
-    if (dtype == Dtype::kFloat32) {
-      std::memcpy(&value, from, sizeof value);
-    } else {
-      std::uint16_t half = 0;
-      std::memcpy(&half, from, sizeof half);
-      value = dtype == Dtype::kFloat16 ? from_float16(half) : from_bfloat16(half);
-    }
-    put(sum, i, value);
-  }
+  for (int i = 0; i < count; ++i) put(sum, i, load_value(from, dtype, i));
 }
 
 void write(const float* values, int count, Dtype dtype, std::byte* to) {
-  for (int i = 0; i < count; ++i, to += size_of(dtype)) {
-    if (dtype == Dtype::kFloat32) {
-      std::memcpy(to, &values[i], sizeof(float));
-    } else {
-      const std::uint16_t half = dtype == Dtype::kFloat16 ? to_float16(values[i]) : to_bfloat16(values[i]);
-      std::memcpy(to, &half, sizeof half);
-    }
-  }
+  for (int i = 0; i < count; ++i) store_value(values[i], dtype, i, to);
 }
 
 void divide(float* values, int count, float divisor) {

@@ -9,7 +9,6 @@
 #include <stdexcept>
 
 #include "ops/codec/cuda/driver.h"
-#include "ops/codec/cuda/launch.h"
 #include "ops/codec/kernels.h"
 #include "strategy/host_loops.h"
 #include "tests/codec/cases.h"
@@ -17,17 +16,19 @@
 namespace cgx::codec::testing {
 namespace {
 
+const cuda::Driver& driver = cuda::cgx_cuda_driver;
+
 // Returns how many allocations the calls made.
 int expect_agreement(const std::vector<Case>& cases) {
   int allocations = 0;
   const auto emulated = [&](std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources,
                             float divisor, const Destination& destination) {
-    CUstream_st stream;
+    CUstream_st& stream = emulation::stream = {};
     bool has_waited = false;
     stream.pending.emplace_back([&] { has_waited = true; });
     // Temporaries, which are gone before the kernel runs.
-    cuda::combine(std::vector(pieces.begin(), pieces.end()), dtype,
-                  std::vector(sources.begin(), sources.end()), divisor, Destination(destination), &stream);
+    driver.combine(std::vector(pieces.begin(), pieces.end()), dtype,
+                   std::vector(sources.begin(), sources.end()), divisor, Destination(destination));
     EXPECT_FALSE(has_waited);
     EXPECT_LE(stream.launches, 1);
     allocations += stream.allocations;
@@ -65,9 +66,9 @@ TEST(CudaEmulation, CopiesKeepEveryBit) {
     std::vector<std::uint16_t> to(from.size());
     const Piece piece = {Settings{}, static_cast<std::int64_t>(2 * from.size() / size_of(dtype))};
     const Source source = {Form::kTensor, std::as_bytes(std::span(from)).data()};
-    CUstream_st stream;
-    cuda::combine({&piece, 1}, dtype, {&source, 1}, 1,
-                  {Form::kPacked, std::as_writable_bytes(std::span(to)).data()}, &stream);
+    CUstream_st& stream = emulation::stream = {};
+    driver.combine({&piece, 1}, dtype, {&source, 1}, 1,
+                   {Form::kPacked, std::as_writable_bytes(std::span(to)).data()});
     cudaStreamSynchronize(&stream);
     EXPECT_TRUE(to == from);
   }
@@ -94,8 +95,8 @@ void expect_the_hosts_scaling(int numel, int block_size, Dtype dtype, Dtype mome
   std::vector<std::byte> on_host = in_dtype(values, dtype);
   std::vector<std::byte> on_gpu = on_host;
   for (const bool divides : {true, false}) {
-    CUstream_st stream;
-    cuda::scale({on_gpu.data(), dtype, moments.data(), moment_dtype, numel, block_size, divides}, &stream);
+    CUstream_st& stream = emulation::stream = {};
+    driver.scale({on_gpu.data(), dtype, moments.data(), moment_dtype, numel, block_size, divides});
     cudaStreamSynchronize(&stream);
     EXPECT_EQ(stream.launches, 1);
     EXPECT_TRUE(numel == 1 || on_gpu != on_host);
@@ -120,11 +121,10 @@ TEST(CudaEmulation, ScalesLikeTheHost) {
 TEST(CudaEmulation, NamesTheFixForAGpuThatTheBuildLeftOut) {
   const Piece piece = {Settings{}, 1};
   const Source source;
-  CUstream_st stream;
   emulation::next_launch_error = cudaErrorNoKernelImageForDevice;
   EXPECT_THAT(
       [&] {
-        cuda::combine({&piece, 1}, Dtype::kFloat32, {&source, 1}, 1, {}, &stream);
+        driver.combine({&piece, 1}, Dtype::kFloat32, {&source, 1}, 1, {});
       },
       ::testing::ThrowsMessage<std::runtime_error>(::testing::HasSubstr("TORCH_CUDA_ARCH_LIST")));
 }

@@ -81,51 +81,28 @@ CGX_DEVICE void store_elements(const Elements& elements, Dtype dtype, int count,
   }
 }
 
-CGX_DEVICE float widen(unsigned element, Dtype dtype) {
-  if (dtype == Dtype::kFloat16) return __half2float(__ushort_as_half(element));
-  return __uint_as_float(element << (dtype == Dtype::kBFloat16 ? 16 : 0));
-}
-
-CGX_DEVICE unsigned narrow(float value, Dtype dtype) {
-  if (dtype == Dtype::kFloat16) return __half_as_ushort(__float2half_rn(value));
-  return dtype == Dtype::kBFloat16 ? __bfloat16_as_ushort(__float2bfloat16_rn(value))
-                                   : __float_as_uint(value);
-}
-
-// These two branch on the dtype once, and not for each value.
 CGX_DEVICE void widen(const Elements& elements, Dtype dtype, Values& values) {
   if (dtype == Dtype::kFloat16) {
     CGX_UNROLL
-    for (int i = 0; i < kThreadValues; ++i) values[i] = widen(elements[i], Dtype::kFloat16);
+    for (int i = 0; i < kThreadValues; ++i) values[i] = __half2float(__ushort_as_half(elements[i]));
   } else {
+    const int shift = dtype == Dtype::kBFloat16 ? 16 : 0;
     CGX_UNROLL
-    for (int i = 0; i < kThreadValues; ++i) values[i] = widen(elements[i], dtype);
+    for (int i = 0; i < kThreadValues; ++i) values[i] = __uint_as_float(elements[i] << shift);
   }
 }
 
 CGX_DEVICE void narrow(const Values& values, Dtype dtype, Elements& elements) {
   if (dtype == Dtype::kFloat16) {
     CGX_UNROLL
-    for (int i = 0; i < kThreadValues; ++i) elements[i] = narrow(values[i], Dtype::kFloat16);
+    for (int i = 0; i < kThreadValues; ++i) elements[i] = __half_as_ushort(__float2half_rn(values[i]));
   } else if (dtype == Dtype::kBFloat16) {
     CGX_UNROLL
-    for (int i = 0; i < kThreadValues; ++i) elements[i] = narrow(values[i], Dtype::kBFloat16);
+    for (int i = 0; i < kThreadValues; ++i)
+      elements[i] = __bfloat16_as_ushort(__float2bfloat16_rn(values[i]));
   } else {
     CGX_UNROLL
     for (int i = 0; i < kThreadValues; ++i) elements[i] = __float_as_uint(values[i]);
-  }
-}
-
-CGX_DEVICE float load_value(const std::byte* from, Dtype dtype, std::int64_t index) {
-  if (dtype == Dtype::kFloat32) return reinterpret_cast<const float*>(from)[index];
-  return widen(reinterpret_cast<const std::uint16_t*>(from)[index], dtype);
-}
-
-CGX_DEVICE void store_value(float value, Dtype dtype, std::int64_t index, std::byte* to) {
-  if (dtype == Dtype::kFloat32) {
-    reinterpret_cast<float*>(to)[index] = value;
-  } else {
-    reinterpret_cast<std::uint16_t*>(to)[index] = static_cast<std::uint16_t>(narrow(value, dtype));
   }
 }
 

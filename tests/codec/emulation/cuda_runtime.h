@@ -48,9 +48,13 @@ enum cudaError_t : std::uint8_t {
   cudaSuccess,
   cudaErrorInvalidConfiguration,
   cudaErrorNoKernelImageForDevice,
+  cudaErrorNotSupported,
   cudaErrorUnsupportedPtxVersion,
 };
 enum cudaMemcpyKind : std::uint8_t { cudaMemcpyHostToDevice };
+
+enum cudaStreamCaptureStatus : std::uint8_t { cudaStreamCaptureStatusNone };
+enum cudaStreamCaptureMode : std::uint8_t { cudaStreamCaptureModeRelaxed };
 
 struct cudaLaunchConfig_t {
   dim3 gridDim;
@@ -59,6 +63,9 @@ struct cudaLaunchConfig_t {
 };
 
 namespace emulation {
+
+// In the place of torch's current stream.
+extern CUstream_st stream;
 
 // What the next launch returns instead of running.
 extern cudaError_t next_launch_error;
@@ -76,6 +83,17 @@ cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size, cudaMemcpyKind kind,
                             cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+
+// The kernels need none of these, which only a GPU can test.
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* /*status*/) {
+  return cudaErrorNotSupported;
+}
+inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
+  return cudaErrorNotSupported;
+}
+inline cudaError_t cudaDeviceGetPCIBusId(char* /*id*/, int /*size*/, int /*device*/) {
+  return cudaErrorNotSupported;
+}
 
 template <typename Argument>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument),

@@ -78,6 +78,7 @@ class Warp {
 
 }  // namespace
 
+CUstream_st stream;
 cudaError_t next_launch_error = cudaSuccess;
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {

@@ -1,9 +1,10 @@
-// The kernels, and the code that describes a call to them. This file also compiles as plain C++ against the
+// The Driver: its kernels, and the code that launches them. This file also compiles as plain C++ against the
 // tests' emulation.
 
-#include "ops/codec/cuda/launch.h"
+#include "ops/codec/cuda/driver.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <memory>
 #include <stdexcept>
@@ -11,8 +12,12 @@
 #include <vector>
 
 #include "ops/codec/cuda/tile.cuh"
+#include "ops/codec/half.h"
 
 namespace cgx::codec::cuda {
+
+cudaStream_t current_stream();  // torch's
+
 namespace {
 
 constexpr int kLaunchBlockSize = kWarpsPerLaunchBlock * kWarpSize;
@@ -47,8 +52,17 @@ __global__ void scale_kernel(const Scaling job) {
   }
 }
 
+void check(cudaError_t error, const char* action) {
+  if (error == cudaSuccess) return;
+  std::string message = std::string("lightning-cgx could not ") + action + ": " + cudaGetErrorString(error);
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
+    message += ". Rebuild it with this GPU's compute capability in TORCH_CUDA_ARCH_LIST";
+  }
+  throw std::runtime_error(message);
+}
+
 template <typename Argument>
-void launch(void (*kernel)(Argument), const Argument& argument, std::int64_t threads, cudaStream_t stream) {
+void launch(void (*kernel)(Argument), const Argument& argument, std::int64_t threads) {
   const std::int64_t blocks = divide_up(threads, kLaunchBlockSize);
   if (blocks == 0) return;
   if (blocks > std::numeric_limits<int>::max())
@@ -56,7 +70,7 @@ void launch(void (*kernel)(Argument), const Argument& argument, std::int64_t thr
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = dim3(kLaunchBlockSize);
-  config.stream = stream;
+  config.stream = current_stream();
   check(cudaLaunchKernelEx(&config, kernel, argument), "launch its CUDA kernel");
 }
 
@@ -103,19 +117,8 @@ StreamMemory fill(List<Item, Capacity>& list, std::span<const Item> items, cudaS
   return owner;
 }
 
-}  // namespace
-
-void check(cudaError_t error, const char* action) {
-  if (error == cudaSuccess) return;
-  std::string message = std::string("lightning-cgx could not ") + action + ": " + cudaGetErrorString(error);
-  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
-    message += ". Rebuild it with this GPU's compute capability in TORCH_CUDA_ARCH_LIST";
-  }
-  throw std::runtime_error(message);
-}
-
 void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
-             const Destination& destination, cudaStream_t stream) {
+             const Destination& destination) {
   const auto is_packed = [](const auto& operand) { return operand.form == Form::kPacked; };
   const bool any_packed = is_packed(destination) || std::any_of(sources.begin(), sources.end(), is_packed);
   Job job{};
@@ -133,13 +136,34 @@ void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source>
   job.divisor = divisor;
   job.reciprocal = has_exact_reciprocal(divisor) ? 1 / divisor : 0;
   job.destination = destination;
-  const StreamMemory source_memory = fill(job.sources, sources, stream);
-  const StreamMemory task_memory = fill(job.tasks, std::span<const TiledPiece>(tasks), stream);
-  launch(combine_kernel, job, job.tiles * kWarpSize, stream);
+  const StreamMemory source_memory = fill(job.sources, sources, current_stream());
+  const StreamMemory task_memory = fill(job.tasks, std::span<const TiledPiece>(tasks), current_stream());
+  launch(combine_kernel, job, job.tiles * kWarpSize);
 }
 
-void scale(const Scaling& scaling, cudaStream_t stream) {
-  launch(scale_kernel, scaling, divide_up(scaling.numel, scaling.block_size) * kMomentSums, stream);
+void scale(const Scaling& scaling) {
+  launch(scale_kernel, scaling, divide_up(scaling.numel, scaling.block_size) * kMomentSums);
 }
+
+bool is_capturing() {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(current_stream(), &status), "ask about graph capture");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void relax_capture_mode() {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode), "set its thread's mode of graph capture");
+}
+
+std::string pci_bus_id(int device) {
+  std::array<char, 32> id{};
+  check(cudaDeviceGetPCIBusId(id.data(), id.size(), device), "read a GPU's PCI address");
+  return id.data();
+}
+
+}  // namespace
+
+extern "C" const Driver cgx_cuda_driver = {combine, scale, is_capturing, relax_capture_mode, pci_bus_id};
 
 }  // namespace cgx::codec::cuda
