@@ -14,7 +14,7 @@ using Bytes = std::vector<std::byte>;
 
 constexpr std::array kDtypes = {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16};
 constexpr std::array kForms = {Form::kTensor, Form::kRaw, Form::kPacked};
-constexpr std::int64_t kOrigin = 4096;
+constexpr std::int64_t kOrigin = 0xab'cdef'1000;  // offsets may pass 32 bits
 
 class Random {
  public:
@@ -71,7 +71,7 @@ std::vector<Piece> lay_out(const Case& test, Random& random) {
   for (Piece& piece : pieces) {
     const bool gap = &piece != pieces.data() || random.below(4) == 0;
     piece.key = random.next();
-    piece.first_block = random.below(1000);
+    piece.first_block = static_cast<std::int64_t>(random.next() >> 24);
     piece.tensor_offset = ends[0] + (gap ? random.below(8) * size : 0);
     piece.raw_offset = ends[1];
     piece.packed_offset = ends[2] + (gap ? random.below(4) * 4 : 0);

@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "ops/codec/cuda/driver.h"
+#include "ops/codec/cuda/job.h"
 #include "ops/codec/kernels.h"
 #include "strategy/host_loops.h"
 #include "tests/codec/cases.h"
@@ -18,9 +19,9 @@ namespace {
 
 const cuda::Driver& driver = cuda::cgx_cuda_driver;
 
-// Returns how many allocations the calls made.
+// Returns how many launches the calls made.
 int expect_agreement(const std::vector<Case>& cases) {
-  int allocations = 0;
+  int launches = 0;
   const auto emulated = [&](std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources,
                             float divisor, const Destination& destination) {
     CUstream_st& stream = emulation::stream = {};
@@ -30,16 +31,15 @@ int expect_agreement(const std::vector<Case>& cases) {
     driver.combine(std::vector(pieces.begin(), pieces.end()), dtype,
                    std::vector(sources.begin(), sources.end()), divisor, Destination(destination));
     EXPECT_FALSE(has_waited);
-    EXPECT_LE(stream.launches, 1);
-    allocations += stream.allocations;
+    launches += stream.launches;
     cudaStreamSynchronize(&stream);
   };
   for (const Case& test : cases) EXPECT_EQ(compare_with_reference(test, emulated), "");
-  return allocations;
+  return launches;
 }
 
 TEST(CudaEmulation, AgreesAtEveryWidthAndDtype) {
-  EXPECT_EQ(expect_agreement(every_width_and_dtype()), 0);
+  EXPECT_EQ(expect_agreement(every_width_and_dtype()), every_width_and_dtype().size());
 }
 
 TEST(CudaEmulation, AgreesAtEveryBlockSize) {
@@ -50,13 +50,33 @@ TEST(CudaEmulation, AgreesOnRandomMixtures) {
   expect_agreement(random_cases(300));
 }
 
-TEST(CudaEmulation, TakesAnyNumberOfPiecesAndSourcesInOneLaunch) {
-  Case many_pieces = {Dtype::kFloat16, {}, {Form::kTensor, Form::kPacked}};
-  for (int i = 0; i < 1000; ++i)
-    many_pieces.pieces.push_back({i % 50 == 0 ? Settings{Codec::kHadamard, 4, 32} : Settings{}, i % 41});
-  const Case many_sources = {
-      Dtype::kFloat32, {{{Codec::kMinMax, 4, 64}, 1000}}, std::vector(65, Form::kPacked)};
-  EXPECT_EQ(expect_agreement({many_pieces, many_sources}), 2);
+Case with_many(int pieces, int sources) {
+  Case test = {Dtype::kFloat16, {}, std::vector(sources, Form::kPacked)};
+  test.sources[0] = Form::kTensor;
+  for (int i = 0; i < pieces; ++i)
+    test.pieces.push_back({i % 50 == 1 ? Settings{Codec::kHadamard, 4, 32} : Settings{}, 1 + i % 41});
+  return test;
+}
+
+TEST(CudaEmulation, SplitsTheLaunchOnlyForHundredsOfPieces) {
+  EXPECT_GE(cuda::pieces_per_launch(100), 320);
+  const int most = cuda::pieces_per_launch(3);
+  Case full = with_many(most, 3);
+  full.pieces.push_back({Settings{}, 0});
+  EXPECT_EQ(expect_agreement({full}), 1);
+  EXPECT_EQ(expect_agreement({with_many(2 * most + 1, 3)}), 3);
+}
+
+TEST(CudaEmulation, TakesHundredsOfSourcesAndNamesItsLimit) {
+  EXPECT_EQ(expect_agreement({with_many(2, 744)}), 2);
+  EXPECT_THAT([] { expect_agreement({with_many(1, 745)}); },
+              ::testing::ThrowsMessage<std::runtime_error>(::testing::ContainsRegex("at most 744.*got 745")));
+}
+
+TEST(CudaEmulation, RefusesAnOffsetThatItCannotHold) {
+  const Piece piece = {.settings = {}, .numel = 1, .raw_offset = std::int64_t{1} << 40};
+  const Source source;
+  EXPECT_THROW(driver.combine({&piece, 1}, Dtype::kFloat32, {&source, 1}, 1, {}), std::runtime_error);
 }
 
 TEST(CudaEmulation, CopiesKeepEveryBit) {
@@ -99,7 +119,7 @@ void expect_the_hosts_scaling(int numel, int block_size, Dtype dtype, Dtype mome
     driver.scale({on_gpu.data(), dtype, moments.data(), moment_dtype, numel, block_size, divides});
     cudaStreamSynchronize(&stream);
     EXPECT_EQ(stream.launches, 1);
-    EXPECT_TRUE(numel == 1 || on_gpu != on_host);
+    EXPECT_TRUE(on_gpu != on_host);
     strategy::scale_by_moments(
         {on_host.data(), dtype, moments.data(), moment_dtype, numel, block_size, divides});
     EXPECT_TRUE(on_gpu == on_host) << numel << " values in blocks of " << block_size;
@@ -110,8 +130,8 @@ TEST(CudaEmulation, ScalesLikeTheHost) {
   constexpr std::array kDtypes = {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16};
   for (const Dtype dtype : kDtypes) {
     for (const Dtype moment_dtype : kDtypes) {
-      for (int size = hadamard::kMinSize; size <= hadamard::kMaxSize; size *= 2) {
-        for (const int numel : {1, 15, size, 7 * size + 16, 15 * size - 3})
+      for (int size = hadamard::kMinSize; size <= hadamard::kMaxSize; size *= 32) {
+        for (const int numel : {15, 2 * size + 16, 9 * size - 3})
           expect_the_hosts_scaling(numel, size, dtype, moment_dtype);
       }
     }

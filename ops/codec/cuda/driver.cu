@@ -5,11 +5,8 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
-#include <memory>
 #include <stdexcept>
 #include <string>
-#include <vector>
 
 #include "ops/codec/cuda/tile.cuh"
 #include "ops/codec/half.h"
@@ -24,7 +21,7 @@ constexpr int kLaunchBlockSize = kWarpsPerLaunchBlock * kWarpSize;
 
 // Three blocks to a multiprocessor leave each thread 168 registers. With the 128 that four leave, it spills.
 __global__ void __launch_bounds__(kLaunchBlockSize, 3) combine_kernel(const __grid_constant__ Job job) {
-  const std::int64_t tile = std::int64_t{blockIdx.x} * kWarpsPerLaunchBlock + threadIdx.x / kWarpSize;
+  const auto tile = static_cast<int>(blockIdx.x * kWarpsPerLaunchBlock + threadIdx.x / kWarpSize);
   if (tile < job.tiles) combine_tile(job, tile);
 }
 
@@ -63,82 +60,71 @@ void check(cudaError_t error, const char* action) {
 
 template <typename Argument>
 void launch(void (*kernel)(Argument), const Argument& argument, std::int64_t threads) {
-  const std::int64_t blocks = divide_up(threads, kLaunchBlockSize);
-  if (blocks == 0) return;
-  if (blocks > std::numeric_limits<int>::max())
-    check(cudaErrorInvalidConfiguration, "take so many blocks at once");
+  if (threads == 0) return;
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.gridDim = dim3(static_cast<unsigned>(divide_up(threads, kLaunchBlockSize)));
   config.blockDim = dim3(kLaunchBlockSize);
   config.stream = current_stream();
   check(cudaLaunchKernelEx(&config, kernel, argument), "launch its CUDA kernel");
 }
 
-Tiling tiling_of(const Piece& piece, bool has_codes, std::int64_t first_tile) {
+TiledPiece cut_into_tiles(const Piece& piece, bool has_codes, int first_tile) {
+  const CodecTraits& codec = traits_of(piece.settings.codec);
   const int size = has_codes ? piece.settings.block_size : kTileValues;
   const auto threads = static_cast<unsigned>(divide_up(std::min(size, kTileValues), kThreadValues));
   const auto group_size = static_cast<int>(std::bit_ceil(threads));
   const std::int64_t rest = piece.numel % size;
-  const bool isolates = has_codes && traits_of(piece.settings.codec).power_of_two && rest > 0;
+  const bool isolates = has_codes && codec.power_of_two && rest > 0;
   const std::int64_t blocks = isolates ? piece.numel / size : divide_up(piece.numel, size);
   const std::int64_t tiles = divide_up(blocks, kWarpSize / group_size) + (isolates ? 1 : 0);
-  const auto stride = static_cast<int>(has_codes ? block_bytes(piece.settings, size) : 0);
-  return {first_tile, first_tile + tiles,
-          size,       stride,
-          group_size, isolates ? code_count(piece.settings.codec, rest) / kThreadValues : 0};
-}
+  const std::int64_t numbers =
+      piece.numel | piece.first_block | piece.tensor_offset | piece.raw_offset | piece.packed_offset;
+  if (numbers >> TiledPiece::kBits != 0 || first_tile + tiles > 1 << 30)
+    check(cudaErrorInvalidConfiguration, "take so large a tensor");
 
-struct FreeInOrder {
-  cudaStream_t stream;
-  void operator()(void* memory) const { cudaFreeAsync(memory, stream); }
-};
-using StreamMemory = std::unique_ptr<void, FreeInOrder>;
-
-// Returns the device memory that a long list needs until the kernel has been queued.
-template <typename Item, int Capacity>
-StreamMemory fill(List<Item, Capacity>& list, std::span<const Item> items, cudaStream_t stream) {
-  list.size = static_cast<int>(items.size());
-  if (list.size <= Capacity) {
-    std::copy(items.begin(), items.end(), list.items);
-    return {nullptr, {stream}};
-  }
-  void* memory = nullptr;
-  check(cudaMallocAsync(&memory, items.size_bytes(), stream), "allocate its kernel's arguments");
-  StreamMemory owner(memory, {stream});
-  // CUDA stages a copy of up to 64 KiB from pageable memory, and returns without waiting for the stream.
-  constexpr std::size_t kStagedBytes = 64 << 10;
-  const std::span<const std::byte> bytes = std::as_bytes(items);
-  for (std::size_t done = 0; done < bytes.size(); done += kStagedBytes) {
-    check(cudaMemcpyAsync(static_cast<std::byte*>(memory) + done, &bytes[done],
-                          std::min(bytes.size() - done, kStagedBytes), cudaMemcpyHostToDevice, stream),
-          "copy its kernel's arguments");
-  }
-  list.on_device = static_cast<const Item*>(memory);
-  return owner;
+  TiledPiece tiled{};
+  tiled.key = piece.key;
+  tiled.numel = piece.numel;
+  tiled.bits = piece.settings.bits;
+  tiled.codec = static_cast<int>(piece.settings.codec);
+  tiled.header_bytes = codec.header_bytes;
+  tiled.tensor_offset = piece.tensor_offset;
+  tiled.raw_offset = piece.raw_offset;
+  tiled.packed_offset = piece.packed_offset;
+  tiled.first_block_low = piece.first_block;
+  tiled.first_block_high = piece.first_block >> 24;
+  tiled.group_size = group_size;
+  tiled.short_group_size = isolates ? code_count(piece.settings.codec, rest) / kThreadValues : 0;
+  tiled.block_size = size;
+  tiled.end_tile = static_cast<int>(first_tile + tiles);
+  return tiled;
 }
 
 void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
              const Destination& destination) {
-  const auto is_packed = [](const auto& operand) { return operand.form == Form::kPacked; };
-  const bool any_packed = is_packed(destination) || std::any_of(sources.begin(), sources.end(), is_packed);
   Job job{};
-  thread_local std::vector<TiledPiece> tasks;  // keeps its capacity between calls
-  tasks.clear();
-  for (const Piece& piece : pieces) {
-    if (piece.numel == 0) continue;
-    tasks.push_back({piece, tiling_of(piece, any_packed && !piece.settings.exact(), job.tiles)});
-    job.tiles = tasks.back().tiling.end_tile;
-  }
-  if (tasks.empty()) return;
-
+  job.first_piece = job.end_piece = Job::kRoom - pieces_per_launch(sources.size());
   job.dtype = dtype;
   job.unchanged = sources.size() == 1 && sources[0].weight == 1 && divisor == 1;
   job.divisor = divisor;
   job.reciprocal = has_exact_reciprocal(divisor) ? 1 / divisor : 0;
   job.destination = destination;
-  const StreamMemory source_memory = fill(job.sources, sources, current_stream());
-  const StreamMemory task_memory = fill(job.tasks, std::span<const TiledPiece>(tasks), current_stream());
-  launch(combine_kernel, job, job.tiles * kWarpSize);
+  bool any_packed = destination.form == Form::kPacked;
+  for (const auto& [form, data, origin, seed, weight] : sources) {
+    job.addends[job.source_count++] = {reinterpret_cast<std::uintptr_t>(data) - origin, seed, weight, form};
+    any_packed = any_packed || form == Form::kPacked;
+  }
+
+  for (const Piece& piece : pieces) {
+    if (piece.numel > 0) {
+      job.pieces[job.end_piece] = cut_into_tiles(piece, any_packed && !piece.settings.exact(), job.tiles);
+      job.tiles = job.pieces[job.end_piece++].end_tile;
+    }
+    if (job.end_piece < Job::kRoom && &piece != &pieces.back()) continue;
+    launch(combine_kernel, job, std::int64_t{job.tiles} * kWarpSize);
+    job.end_piece = job.first_piece;
+    job.tiles = 0;
+  }
 }
 
 void scale(const Scaling& scaling) {

@@ -13,7 +13,8 @@ namespace cgx::codec::cuda {
 // The caller makes its GPU the current device first. Kernels are queued on torch's current stream. All of
 // these throw std::runtime_error.
 struct Driver {
-  // codec::combine, with the same result bit for bit. Packed pieces must start on multiples of 4 bytes.
+  // codec::combine, with the same result bit for bit. Packed pieces must start on multiples of 4 bytes. It
+  // allocates nothing, and makes one launch for every `pieces_per_launch` (job.h).
   void (*combine)(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
                   const Destination& destination);
 

@@ -5,6 +5,8 @@
 // cooperate.
 
 #include <cstdint>
+#include <stdexcept>
+#include <string>
 
 #include "ops/codec/format.h"
 
@@ -15,44 +17,72 @@ inline constexpr int kWarpsPerLaunchBlock = 4;
 inline constexpr int kThreadValues = 32;
 inline constexpr int kTileValues = kWarpSize * kThreadValues;
 
-// How a piece is cut into tiles.
-struct Tiling {
-  std::int64_t first_tile;  // among those of the whole call
-  std::int64_t end_tile;
-  int block_size;    // kTileValues where no operand holds codes
-  int block_stride;  // in bytes, when packed
-  int group_size;    // in threads
-  // A short block that is padded needs a group of another size, so it has the last tile to itself.
-  int short_group_size;  // or 0
-};
-
+// A Piece and how it is cut into tiles, in few bytes, so that a whole bucket's fit in a kernel's argument.
 struct TiledPiece {
-  Piece piece;
-  Tiling tiling;
-};
+  static constexpr int kBits = 40;  // of each length and offset
 
-// A list that travels with the kernel's arguments if it is short, and in device memory if not.
-template <typename Item, int Capacity>
-struct List {
-  int size;
-  const Item* on_device;
-  Item items[Capacity];
+  std::uint64_t key;
+  std::uint64_t numel : kBits, bits : 8, codec : 8, header_bytes : 8;
+  std::uint64_t tensor_offset : kBits, first_block_low : 24;
+  std::uint64_t raw_offset : kBits, first_block_high : 24;
+  // The groups' sizes are in threads. A short block that is padded needs a group of another size, so it has
+  // the last tile to itself. Without such a block, short_group_size is 0.
+  std::uint64_t packed_offset : kBits, group_size : 8, short_group_size : 8;
+  int block_size;  // kTileValues where no operand holds codes
+  int end_tile;    // among those of the launch
 
-  CGX_PORTABLE const Item& operator[](int index) const {
-    return (size > Capacity ? on_device : items)[index];
+  CGX_PORTABLE Piece piece() const {
+    return {{static_cast<Codec>(codec), static_cast<int>(bits), block_size},
+            static_cast<std::int64_t>(numel),
+            key,
+            static_cast<std::int64_t>(first_block_high) << 24 | static_cast<std::int64_t>(first_block_low),
+            static_cast<std::int64_t>(tensor_offset),
+            static_cast<std::int64_t>(raw_offset),
+            static_cast<std::int64_t>(packed_offset)};
   }
 };
 
+// A Source in half as many bytes as a TiledPiece.
+struct Addend {
+  std::uintptr_t base;  // data - origin
+  std::uint64_t seed;
+  float weight;
+  Form form;
+
+  CGX_PORTABLE Source source() const {
+    return {form, reinterpret_cast<const std::byte*>(base), 0, seed, weight};
+  }
+};
+
+// The argument of one launch. All the sources come first, and pieces take the room that they leave.
 struct Job {
-  std::int64_t tiles;
+  static constexpr int kRoom = 373;
+
+  int tiles;
+  int source_count;
+  int first_piece;
+  int end_piece;
   Dtype dtype;
   bool unchanged;  // the result is the only source, as it is
   float divisor;
   float reciprocal;  // or 0, unless it gives the same bits
   Destination destination;
-  List<Source, 64> sources;
-  List<TiledPiece, 160> tasks;
+  union {
+    Addend addends[2 * kRoom];
+    TiledPiece pieces[kRoom];
+  };
 };
-static_assert(sizeof(Job) <= 32764, "CUDA's limit on a kernel's arguments");
+static_assert(sizeof(TiledPiece) == 2 * sizeof(Addend));
+static_assert(sizeof(Job) <= 18000, "every launch copies all of it, however few its pieces");
+
+// A call with more pieces takes several launches. Sources cannot be shared out like that, as the sum would
+// have to be kept somewhere in float32.
+inline int pieces_per_launch(std::size_t sources) {
+  constexpr std::size_t kMost = 2 * (Job::kRoom - 1);
+  if (sources <= kMost) return Job::kRoom - static_cast<int>(sources + 1) / 2;
+  throw std::runtime_error("lightning-cgx can sum compressed values from at most " + std::to_string(kMost) +
+                           " ranks or hosts on a GPU, got " + std::to_string(sources) +
+                           ". Use a smaller group, or bits=32");
+}
 
 }  // namespace cgx::codec::cuda

@@ -9,18 +9,19 @@ namespace cgx::codec::cuda {
 
 class TileCombiner {
  public:
-  CGX_DEVICE TileCombiner(const Job& job, const TiledPiece& task, std::int64_t tile)
-      : job_(job), piece_(task.piece) {
-    const Tiling tiling = task.tiling;
+  // `tile` counts from the piece's first.
+  CGX_DEVICE TileCombiner(const Job& job, const TiledPiece& tiling, int tile, bool is_last)
+      : job_(job), tiling_(tiling) {
+    const Piece piece = tiling.piece();
     const int thread = static_cast<int>(threadIdx.x % kWarpSize);
     int group_size = tiling.group_size;
-    block_ = ((tile - tiling.first_tile) * kWarpSize + thread) >> (__ffs(group_size) - 1);
-    std::int64_t left = piece_.numel - block_ * tiling.block_size;
+    block_ = (std::int64_t{tile} * kWarpSize + thread) >> (__ffs(group_size) - 1);
+    std::int64_t left = piece.numel - block_ * tiling.block_size;
 
     if (tiling.short_group_size > 0) {
-      if (tile == tiling.end_tile - 1) {
-        block_ = piece_.numel / tiling.block_size;
-        left = piece_.numel - block_ * tiling.block_size;
+      if (is_last) {
+        block_ = piece.numel / tiling.block_size;
+        left = piece.numel - block_ * tiling.block_size;
         group_size = tiling.short_group_size;
         if (thread >= group_size) left = 0;
       } else if (left < tiling.block_size) {
@@ -30,12 +31,13 @@ class TileCombiner {
     if (left <= 0) block_ = 0;
     count_ = left <= 0 ? 0 : left < tiling.block_size ? static_cast<int>(left) : tiling.block_size;
     first_value_ = block_ * tiling.block_size;
-    block_stride_ = tiling.block_stride;
-    part_ = {{group_size, thread & (group_size - 1)}, piece_.settings.bits, job.dtype, 0, 0};
+    block_stride_ =
+        static_cast<int>(tiling.header_bytes + code_bytes(tiling.block_size, piece.settings.bits));
+    part_ = {{group_size, thread & (group_size - 1)}, piece.settings.bits, job.dtype, 0, 0};
   }
 
   CGX_DEVICE void run() {
-    const bool encodes = holds_codes(job_.destination, piece_);
+    const bool encodes = holds_codes(job_.destination, piece());
     const int passes = encodes && count_ > kTileValues ? 2 : 1;
     Pass pass{};
     CGX_KEEP_LOOP
@@ -48,7 +50,7 @@ class TileCombiner {
         evaluate(values);
         part_.group = part_.group.opaque();
         if (encodes) {
-          with_codec(piece_.settings.codec, [&](auto codec) {
+          with_codec(piece().settings.codec, [&](auto codec) {
             encode(codec, values, seed_of(job_.destination), part_, pass, block_in(job_.destination));
           });
         } else {
@@ -59,25 +61,29 @@ class TileCombiner {
   }
 
  private:
+  // Unpacked at each use, as there are no registers to keep it in.
+  CGX_DEVICE Piece piece() const { return tiling_.piece(); }
+
   // Plain values that are merely moved keep their bits, and `values` carries them unconverted.
   CGX_DEVICE bool copies() const {
-    return job_.unchanged && !holds_codes(job_.sources[0], piece_) && !holds_codes(job_.destination, piece_);
+    return job_.unchanged && !holds_codes(job_.addends[0].source(), piece()) &&
+           !holds_codes(job_.destination, piece());
   }
 
   CGX_DEVICE void evaluate(Values& sums) {
     CGX_UNROLL
     for (int i = 0; i < kThreadValues; ++i) sums[i] = -0.0F;  // adding to -0 changes nothing, not even a zero
     CGX_KEEP_LOOP
-    for (int index = 0; index < job_.sources.size; ++index) {
-      const Source& source = job_.sources[index];
+    for (int index = 0; index < job_.source_count; ++index) {
+      const Source source = job_.addends[index].source();
       part_.group = part_.group.opaque();
       Values values;
-      if (!holds_codes(source, piece_)) {
+      if (!holds_codes(source, piece())) {
         Elements elements;
         load_elements(values_in(source), job_.dtype, part_.count, part_.group, elements);
         widen(elements, copies() ? Dtype::kFloat32 : job_.dtype, values);
       } else {
-        with_codec(piece_.settings.codec,
+        with_codec(piece().settings.codec,
                    [&](auto codec) { decode(codec, block_in(source), seed_of(source), part_, values); });
       }
       if (job_.unchanged) {
@@ -113,21 +119,21 @@ class TileCombiner {
 
   template <typename Byte>
   CGX_DEVICE Byte* values_in(const Operand<Byte>& operand) const {
-    return locate(operand, piece_) + (first_value_ + part_.start) * size_of(job_.dtype);
+    return locate(operand, piece()) + (first_value_ + part_.start) * size_of(job_.dtype);
   }
 
   template <typename Byte>
   CGX_DEVICE Byte* block_in(const Operand<Byte>& operand) const {
-    return locate(operand, piece_) + block_ * block_stride_;
+    return locate(operand, piece()) + block_ * block_stride_;
   }
 
   template <typename Byte>
   CGX_DEVICE std::uint64_t seed_of(const Operand<Byte>& operand) const {
-    return hadamard::block_seed(mix(operand.seed, piece_.key), piece_.first_block + block_);
+    return hadamard::block_seed(mix(operand.seed, piece().key), piece().first_block + block_);
   }
 
   const Job& job_;
-  const Piece& piece_;
+  const TiledPiece& tiling_;
   std::int64_t block_;  // this group's, counted from the piece's start
   std::int64_t first_value_;
   int block_stride_;
@@ -135,17 +141,19 @@ class TileCombiner {
   BlockPart part_;
 };
 
-CGX_DEVICE void combine_tile(const Job& job, std::int64_t tile) {
-  int low = 0;
-  for (int high = job.tasks.size - 1; low < high;) {
+CGX_DEVICE void combine_tile(const Job& job, int tile) {
+  int low = job.first_piece;
+  int first_tile = 0;
+  for (int high = job.end_piece - 1; low < high;) {
     const int middle = (low + high) / 2;
-    if (job.tasks[middle].tiling.end_tile <= tile) {
+    if (job.pieces[middle].end_tile <= tile) {
       low = middle + 1;
+      first_tile = job.pieces[middle].end_tile;
     } else {
       high = middle;
     }
   }
-  TileCombiner(job, job.tasks[low], tile).run();
+  TileCombiner(job, job.pieces[low], tile - first_tile, tile == job.pieces[low].end_tile - 1).run();
 }
 
 }  // namespace cgx::codec::cuda

@@ -40,7 +40,6 @@ extern dim3 blockIdx;
 struct CUstream_st {
   std::vector<std::function<void()>> pending;
   int launches = 0;
-  int allocations = 0;
 };
 using cudaStream_t = CUstream_st*;
 
@@ -51,8 +50,6 @@ enum cudaError_t : std::uint8_t {
   cudaErrorNotSupported,
   cudaErrorUnsupportedPtxVersion,
 };
-enum cudaMemcpyKind : std::uint8_t { cudaMemcpyHostToDevice };
-
 enum cudaStreamCaptureStatus : std::uint8_t { cudaStreamCaptureStatusNone };
 enum cudaStreamCaptureMode : std::uint8_t { cudaStreamCaptureModeRelaxed };
 
@@ -78,10 +75,6 @@ const unsigned* meet(unsigned mask, unsigned word, int line);
 }  // namespace emulation
 
 const char* cudaGetErrorString(cudaError_t error);
-cudaError_t cudaMallocAsync(void** memory, std::size_t size, cudaStream_t stream);
-cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream);
-cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size, cudaMemcpyKind kind,
-                            cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 
 // The kernels need none of these, which only a GPU can test.

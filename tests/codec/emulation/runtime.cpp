@@ -1,7 +1,6 @@
 #include <cuda_runtime.h>
 #include <ucontext.h>
 
-#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -102,26 +101,6 @@ const unsigned* meet(unsigned mask, unsigned word, int line) {
 
 const char* cudaGetErrorString(cudaError_t /*error*/) {
   return "an emulated error";
-}
-
-cudaError_t cudaMallocAsync(void** memory, std::size_t size, cudaStream_t stream) {
-  ++stream->allocations;
-  *memory = std::malloc(size);
-  return cudaSuccess;
-}
-
-cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {
-  stream->pending.emplace_back([memory] { std::free(memory); });
-  return cudaSuccess;
-}
-
-cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size, cudaMemcpyKind /*kind*/,
-                            cudaStream_t stream) {
-  if (size > 64 << 10) cudaStreamSynchronize(stream);  // as CUDA may, for pageable memory
-  const std::vector<char> staged(static_cast<const char*>(from), static_cast<const char*>(from) + size);
-  stream->pending.emplace_back(
-      [staged, to] { std::copy(staged.begin(), staged.end(), static_cast<char*>(to)); });
-  return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {

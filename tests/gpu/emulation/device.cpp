@@ -14,6 +14,7 @@
 #include <map>
 #include <mutex>
 
+#include "ops/codec/cuda/job.h"
 #include "ops/group/gpu/kernel.h"
 #include "strategy/host_loops.h"
 
@@ -183,7 +184,9 @@ void combine(std::span<const cgx::codec::Piece> pieces, cgx::codec::Dtype dtype,
   };
   for (const cgx::codec::Source& source : sources) check(source);
   check(destination);
-  if (std::ranges::any_of(pieces, &cgx::codec::Piece::numel)) note("launch");
+  const int most = cgx::codec::cuda::pieces_per_launch(sources.size());
+  for (auto left = std::ranges::count_if(pieces, &cgx::codec::Piece::numel); left > 0; left -= most)
+    note("launch");
   queue(thread_stream, "kernel",
         [=, pieces = std::vector(pieces.begin(), pieces.end()),
          sources = std::vector(sources.begin(), sources.end())] {
