@@ -79,6 +79,18 @@ TEST(CudaEmulation, RefusesAnOffsetThatItCannotHold) {
   EXPECT_THROW(driver.combine({&piece, 1}, Dtype::kFloat32, {&source, 1}, 1, {}), std::runtime_error);
 }
 
+// Enough for whole warps to move 16 bytes at a time wherever the gaps between pieces allow it.
+TEST(CudaEmulation, AgreesOn16BitValuesAtEveryAlignmentAndGroupSize) {
+  std::vector<Case> cases;
+  for (int size = hadamard::kMinSize; size <= hadamard::kMaxSize; size *= 2) {
+    const Dtype dtype = cases.size() % 2 == 0 ? Dtype::kBFloat16 : Dtype::kFloat16;
+    // In raw form the pieces lie end to end, so each starts 2 bytes later, modulo 16, than the one before.
+    const std::vector<Piece> pieces(8, {{Codec::kMinMax, 4, size}, 1025});
+    cases.push_back({dtype, pieces, {Form::kRaw, Form::kPacked}, Form::kRaw});
+  }
+  expect_agreement(cases);
+}
+
 TEST(CudaEmulation, CopiesKeepEveryBit) {
   std::vector<std::uint16_t> from(1 << 16);
   std::iota(from.begin(), from.end(), 0);

@@ -10,15 +10,39 @@
 
 namespace cgx::codec::cuda {
 
-// A thread's plain values as they are stored, one in each word.
+// A thread's plain values as they are stored, one in each word. There may be anything above a 16-bit one.
 using Elements = unsigned[kThreadValues];
 
 // A thread's codes. Each word has those of a quad, side by side in its low bits as they are in the stream.
 using QuadCodes = unsigned[kQuads];
 
-CGX_DEVICE bool moves_in_quads(const void* address, Dtype dtype, int count, const ThreadGroup& group) {
-  const auto misalignment = reinterpret_cast<std::uintptr_t>(address) & (4 * size_of(dtype) - 1);
-  return misalignment == 0 && count == group.size * kThreadValues;
+// A thread's 16-bit values, a quad in each pair of words.
+using HalfQuads = uint2[kQuads];
+
+// Whether the group is full, and its values start on a multiple of `bytes`.
+CGX_DEVICE bool moves_by(std::size_t bytes, const void* address, int count, const ThreadGroup& group) {
+  return (reinterpret_cast<std::uintptr_t>(address) & (bytes - 1)) == 0 &&
+         count == group.size * kThreadValues;
+}
+
+// Sixteen bytes hold two quads of 16-bit values, which belong to neighbouring threads. So the even thread
+// moves both threads' even quads, and the odd one their odd quads. This is where they lie, in 16 bytes.
+CGX_DEVICE int octet_of(int even_quad, const ThreadGroup& group) {
+  return group.quad(even_quad + (group.lane & 1)) >> 1;
+}
+
+// Turns the quads that a thread moves into its own, or back. A thread that is alone trades with itself.
+CGX_DEVICE void trade(HalfQuads& quads, const ThreadGroup& group) {
+  const bool odd = (group.lane & 1) != 0;
+  const int stride = group.size > 1 ? 1 : 0;
+  CGX_UNROLL
+  for (int own = 0; own < kQuads; own += 2) {
+    uint2 traded = odd ? uint2(quads[own]) : uint2(quads[own + 1]);
+    traded.x = __shfl_xor_sync(kWholeWarp, traded.x, stride);
+    traded.y = __shfl_xor_sync(kWholeWarp, traded.y, stride);
+    if (odd) quads[own] = traded;
+    if (!odd) quads[own + 1] = traded;
+  }
 }
 
 template <typename Element>
@@ -39,45 +63,63 @@ CGX_DEVICE void store_singly(const Elements& elements, int count, const ThreadGr
   }
 }
 
-CGX_DEVICE void load_elements(const std::byte* from, Dtype dtype, int count, const ThreadGroup& group,
-                              Elements& elements) {
-  if (!moves_in_quads(from, dtype, count, group)) {
-    if (dtype == Dtype::kFloat32) return load_singly<std::uint32_t>(from, count, group, elements);
-    return load_singly<std::uint16_t>(from, count, group, elements);
-  }
-  const auto unpack = [&](int own, uint4 quad) {
-    elements[4 * own] = quad.x;
-    elements[4 * own + 1] = quad.y;
-    elements[4 * own + 2] = quad.z;
-    elements[4 * own + 3] = quad.w;
-  };
-  if (dtype == Dtype::kFloat32) {
-    CGX_UNROLL
-    for (int own = 0; own < kQuads; ++own) unpack(own, reinterpret_cast<const uint4*>(from)[group.quad(own)]);
-  } else {
-    CGX_UNROLL
-    for (int own = 0; own < kQuads; ++own) {
-      const uint2 pairs = reinterpret_cast<const uint2*>(from)[group.quad(own)];
-      unpack(own, {pairs.x & 0xffff, pairs.x >> 16, pairs.y & 0xffff, pairs.y >> 16});
-    }
-  }
+CGX_DEVICE void unpack(int own, uint4 quad, Elements& elements) {
+  elements[4 * own] = quad.x;
+  elements[4 * own + 1] = quad.y;
+  elements[4 * own + 2] = quad.z;
+  elements[4 * own + 3] = quad.w;
 }
 
-CGX_DEVICE void store_elements(const Elements& elements, Dtype dtype, int count, const ThreadGroup& group,
-                               std::byte* to) {
-  if (!moves_in_quads(to, dtype, count, group)) {
-    if (dtype == Dtype::kFloat32) return store_singly<std::uint32_t>(elements, count, group, to);
-    return store_singly<std::uint16_t>(elements, count, group, to);
+CGX_DEVICE void load_floats(const std::byte* from, int count, const ThreadGroup& group, Elements& elements) {
+  if (!moves_by(16, from, count, group)) return load_singly<std::uint32_t>(from, count, group, elements);
+  CGX_UNROLL
+  for (int own = 0; own < kQuads; ++own)
+    unpack(own, reinterpret_cast<const uint4*>(from)[group.quad(own)], elements);
+}
+
+CGX_DEVICE void load_halves(const std::byte* from, int count, const ThreadGroup& group, Elements& elements) {
+  HalfQuads quads;
+  if (!any_in_warp(!moves_by(16, from, count, group))) {
+    CGX_UNROLL
+    for (int own = 0; own < kQuads; own += 2) {
+      const uint4 octet = reinterpret_cast<const uint4*>(from)[octet_of(own, group)];
+      quads[own] = {octet.x, octet.y};
+      quads[own + 1] = {octet.z, octet.w};
+    }
+    trade(quads, group);
+  } else {
+    if (!moves_by(8, from, count, group)) return load_singly<std::uint16_t>(from, count, group, elements);
+    CGX_UNROLL
+    for (int own = 0; own < kQuads; ++own) quads[own] = reinterpret_cast<const uint2*>(from)[group.quad(own)];
   }
   CGX_UNROLL
-  for (int own = 0; own < kQuads; ++own) {
-    const uint4 quad = {elements[4 * own], elements[4 * own + 1], elements[4 * own + 2],
-                        elements[4 * own + 3]};
-    if (dtype == Dtype::kFloat32) {
-      reinterpret_cast<uint4*>(to)[group.quad(own)] = quad;
-    } else {
-      reinterpret_cast<uint2*>(to)[group.quad(own)] = uint2{quad.x | quad.y << 16, quad.z | quad.w << 16};
-    }
+  for (int own = 0; own < kQuads; ++own)
+    unpack(own, {quads[own].x, quads[own].x >> 16, quads[own].y, quads[own].y >> 16}, elements);
+}
+
+CGX_DEVICE void store_floats(const Elements& elements, int count, const ThreadGroup& group, std::byte* to) {
+  if (!moves_by(16, to, count, group)) return store_singly<std::uint32_t>(elements, count, group, to);
+  CGX_UNROLL
+  for (int i = 0; i < kThreadValues; i += 4)
+    reinterpret_cast<uint4*>(to)[group.quad(i / 4)] = {elements[i], elements[i + 1], elements[i + 2],
+                                                       elements[i + 3]};
+}
+
+CGX_DEVICE void store_halves(const Elements& elements, int count, const ThreadGroup& group, std::byte* to) {
+  const auto pair = [&](int i) { return (elements[i] & 0xffff) | elements[i + 1] << 16; };
+  HalfQuads quads;
+  CGX_UNROLL
+  for (int own = 0; own < kQuads; ++own) quads[own] = {pair(4 * own), pair(4 * own + 2)};
+  if (!any_in_warp(!moves_by(16, to, count, group))) {
+    trade(quads, group);
+    CGX_UNROLL
+    for (int own = 0; own < kQuads; own += 2)
+      reinterpret_cast<uint4*>(to)[octet_of(own, group)] = {quads[own].x, quads[own].y, quads[own + 1].x,
+                                                            quads[own + 1].y};
+  } else {
+    if (!moves_by(8, to, count, group)) return store_singly<std::uint16_t>(elements, count, group, to);
+    CGX_UNROLL
+    for (int own = 0; own < kQuads; ++own) reinterpret_cast<uint2*>(to)[group.quad(own)] = quads[own];
   }
 }
 

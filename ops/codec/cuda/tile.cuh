@@ -78,13 +78,16 @@ class TileCombiner {
       const Source source = job_.addends[index].source();
       part_.group = part_.group.opaque();
       Values values;
-      if (!holds_codes(source, piece())) {
-        Elements elements;
-        load_elements(values_in(source), job_.dtype, part_.count, part_.group, elements);
-        widen(elements, copies() ? Dtype::kFloat32 : job_.dtype, values);
-      } else {
+      Elements elements;
+      if (holds_codes(source, piece())) {
         with_codec(piece().settings.codec,
                    [&](auto codec) { decode(codec, block_in(source), seed_of(source), part_, values); });
+      } else if (job_.dtype == Dtype::kFloat32) {
+        load_floats(values_in(source), part_.count, part_.group, elements);
+        widen(elements, Dtype::kFloat32, values);
+      } else {
+        load_halves(values_in(source), part_.count, part_.group, elements);
+        widen(elements, copies() ? Dtype::kFloat32 : job_.dtype, values);
       }
       if (job_.unchanged) {
         CGX_UNROLL
@@ -109,10 +112,10 @@ class TileCombiner {
     Elements elements;
     narrow(values, copies() ? Dtype::kFloat32 : job_.dtype, elements);
     std::byte* to = values_in(job_.destination);
-    store_elements(elements, job_.dtype, part_.count, part_.group, to);
+    if (job_.dtype == Dtype::kFloat32) return store_floats(elements, part_.count, part_.group, to);
+    store_halves(elements, part_.count, part_.group, to);
     // In a message, an odd number of 16-bit values is padded to a whole word.
-    if (job_.destination.form == Form::kPacked && job_.dtype != Dtype::kFloat32 && part_.count % 2 != 0 &&
-        part_.group.lane == 0) {
+    if (job_.destination.form == Form::kPacked && part_.count % 2 != 0 && part_.group.lane == 0) {
       reinterpret_cast<std::uint16_t*>(to)[part_.count] = 0;
     }
   }

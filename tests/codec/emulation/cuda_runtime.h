@@ -127,7 +127,8 @@ inline unsigned __shfl_sync(unsigned mask, unsigned word, int source, int width,
   return emulation::meet(mask, word, line)[first + source % width];
 }
 
-inline float __shfl_xor_sync(unsigned mask, float value, int stride, int line = __builtin_LINE()) {
+template <typename Word>
+Word __shfl_xor_sync(unsigned mask, Word word, int stride, int line = __builtin_LINE()) {
   const unsigned source = (threadIdx.x % 32) ^ stride;
-  return __uint_as_float(emulation::meet(mask, __float_as_uint(value), line)[source]);
+  return std::bit_cast<Word>(emulation::meet(mask, std::bit_cast<unsigned>(word), line)[source]);
 }
