@@ -59,13 +59,12 @@ void scale_by_moments(const codec::Scaling& job) {
   }
 }
 
-void flag_used_rows(const float* values, std::int64_t width, std::span<std::uint8_t> used) {
-  for (std::int64_t row = 0; row < std::ssize(used); ++row)
-    used[row] = is_used(values + row * width, width) ? 1 : 0;
+void flag_used_rows(const float* values, std::int64_t rows, std::int64_t width, std::uint8_t* used) {
+  for (std::int64_t row = 0; row < rows; ++row) used[row] = is_used(values + row * width, width) ? 1 : 0;
 }
 
-void clear_unused_rows(float* values, std::int64_t width, std::span<const std::uint8_t> used) {
-  for (std::int64_t row = 0; row < std::ssize(used); ++row) {
+void clear_unused_rows(float* values, std::int64_t rows, std::int64_t width, const std::uint8_t* used) {
+  for (std::int64_t row = 0; row < rows; ++row) {
     if (used[row] == 0) std::fill_n(values + row * width, width, 0.0F);
   }
 }

@@ -11,23 +11,20 @@ struct Table {
   at::Tensor rows;
   at::Tensor used{};
 
-  std::span<std::uint8_t> host_flags() const {
-    return {used.data_ptr<std::uint8_t>(), static_cast<std::size_t>(used.numel())};
-  }
-
+  // Neither of torch's operators copies the rows on a GPU.
   void flag() const {
-    if (has_host_loops(rows) && rows.is_contiguous()) {
-      flag_used_rows(rows.data_ptr<float>(), rows.size(1), host_flags());
-    } else {
+    if (!has_host_loops(rows) || !rows.is_contiguous()) {
       used.copy_(rows.any(1));
+    } else {
+      flag_used_rows(rows.data_ptr<float>(), rows.size(0), rows.size(1), used.data_ptr<std::uint8_t>());
     }
   }
 
   void clear() const {
-    if (has_host_loops(rows) && rows.is_contiguous()) {
-      clear_unused_rows(rows.data_ptr<float>(), rows.size(1), host_flags());
-    } else {
+    if (!has_host_loops(rows) || !rows.is_contiguous()) {
       rows.masked_fill_(used.logical_not().unsqueeze(1), 0);
+    } else {
+      clear_unused_rows(rows.data_ptr<float>(), rows.size(0), rows.size(1), used.data_ptr<std::uint8_t>());
     }
   }
 };

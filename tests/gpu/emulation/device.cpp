@@ -13,6 +13,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "ops/codec/cuda/job.h"
 #include "ops/group/gpu/kernel.h"
@@ -253,7 +254,21 @@ at::Tensor copy_from_and_resize(const at::Tensor& from, const at::Tensor& to) {
   return copy_from(from, to.resize_(from.sizes()), false);
 }
 
+std::mutex operators_mutex;
+std::set<std::string> operators;
+
+// The names of the operators that have fallen back on the CPU since the last call.
+std::vector<std::string> take_operators() {
+  const std::scoped_lock lock(operators_mutex);
+  const std::set<std::string> names = std::exchange(operators, {});
+  return {names.begin(), names.end()};
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  {
+    const std::scoped_lock lock(operators_mutex);
+    operators.insert(op.operator_name().name);
+  }
   at::native::cpu_fallback(op, stack, true);
 }
 
@@ -305,6 +320,7 @@ TORCH_LIBRARY_FRAGMENT(emulated, library) {
   library.def("set_bus_id", [](std::string id) { bus_id = std::move(id); });
   library.def("set_capturing", [](bool on) { capturing = on; });
   library.def("take_memory_usage", Memory::take_usage);
+  library.def("take_operators", take_operators);
   library.def("hold", hold);
   library.def("omit", omit);
   library.def("take_notes", take_notes);
