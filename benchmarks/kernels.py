@@ -3,7 +3,7 @@
     python benchmarks/kernels.py [--device cuda] [--codecs hadamard] [--bits 4] [--dtypes float32]
 
 Each run of a kernel follows a run of the copy, and a figure is the median of their ratios, so that a busy
-host slows both alike.
+host slows both alike. On a GPU, the last lines hold encode and decode against their target.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import lightning_cgx  # noqa: F401 (loads the ops)
 
 BLOCK_SIZES = {"hadamard": 256, "minmax": 512}
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+GPU_TARGET = 0.7  # of a device copy's bandwidth, for float32
 
 Work = Callable[[], object]
 
@@ -61,20 +62,20 @@ class Benchmark:
         rate = self.values.numel() / statistics.median(ours for _, ours in pairs)
         return rate, statistics.median(theirs / ours for theirs, ours in pairs)
 
-    def kernels(self, codec: str, bits: int, dtype: torch.dtype) -> list[str]:
+    def kernels(self, codec: str, bits: int, dtype: torch.dtype) -> list[tuple[float, float]]:
         """Encode, decode and decode-sum-encode between existing buffers, as the collective runs them."""
         plain = self.values.to(dtype, copy=True)
         packed = torch.ops.cgx.quantize(plain, bits, BLOCK_SIZES[codec], codec, 0)
         decoded, repacked = torch.empty_like(plain), torch.empty_like(packed)
 
-        def cell(sources: list[torch.Tensor], destination: torch.Tensor) -> str:
+        def measure(sources: list[torch.Tensor], destination: torch.Tensor) -> tuple[float, float]:
             arguments = (sources, destination, [plain.numel()], [bits], BLOCK_SIZES[codec], codec, dtype)
             rate, ratio = self.compare(lambda: torch.ops.cgx._combine(*arguments, path=self.path), self.copy)
             if self.on_gpu:
                 ratio *= sum(tensor.nbytes for tensor in [*sources, destination]) / (2 * self.values.nbytes)
-            return f"{ratio:.2f}x ({rate / 1e9:.2f})"
+            return rate, ratio
 
-        return [cell([plain], packed), cell([packed], decoded), cell([packed, plain], repacked)]
+        return [measure([plain], packed), measure([packed], decoded), measure([packed, plain], repacked)]
 
     def ops(self, codec: str) -> list[str]:
         """The public ops at 4 bits, which allocate their result."""
@@ -100,20 +101,33 @@ def print_head(caption: str, *cells: str) -> None:
     print("|" + "---|" * len(cells))
 
 
+def verdict(dtype: str, encode: float, decode: float) -> str:
+    text = f"hadamard, 4 bits, {dtype}: encode at {encode:.1%} of a device copy, decode at {decode:.1%}."
+    if dtype != "float32":
+        return text
+    outcome = "met" if min(encode, decode) >= GPU_TARGET else "missed"
+    return f"{text} The target of {GPU_TARGET:.0%} is {outcome}."
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--path", choices=torch.ops.cgx._vector_paths(), help="default: the fastest")
     parser.add_argument("--codecs", nargs="+", choices=BLOCK_SIZES, default=list(BLOCK_SIZES))
-    parser.add_argument("--bits", nargs="+", type=int, choices=range(1, 9), default=range(1, 9))
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument(
+        "--bits", nargs="+", type=int, choices=range(1, 9), help="default: all, or 4 on a GPU"
+    )
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, help="default: all, or not float16 on a GPU")
     parser.add_argument("--mebibytes", type=int, help="of float32; default: 64, or 512 on a GPU")
     parser.add_argument("--runs", type=int, default=9)
     arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
+    on_gpu = arguments.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     if arguments.mebibytes is None:
-        arguments.mebibytes = 512 if arguments.device == "cuda" else 64
+        arguments.mebibytes = 512 if on_gpu else 64
+    arguments.bits = arguments.bits or ([4] if on_gpu else range(1, 9))
+    arguments.dtypes = arguments.dtypes or (["float32", "bfloat16"] if on_gpu else list(DTYPES))
     if min(arguments.mebibytes, arguments.runs) < 1:
         parser.error("--mebibytes and --runs must be at least 1")
     return arguments
@@ -133,13 +147,19 @@ def main() -> None:
 
     caption = f"{measure} per second over the copy's, and in brackets billions of values per second:"
     print_head(caption, "Codec", "Bits", "Dtype", "Encode", "Decode", "Decode, sum, encode")
+    verdicts = []
     for codec, bits, dtype in itertools.product(arguments.codecs, arguments.bits, arguments.dtypes):
-        print_row(codec, bits, dtype, *benchmark.kernels(codec, bits, DTYPES[dtype]))
+        results = benchmark.kernels(codec, bits, DTYPES[dtype])
+        print_row(codec, bits, dtype, *(f"{ratio:.2f}x ({rate / 1e9:.2f})" for rate, ratio in results))
+        if benchmark.on_gpu and (codec, bits) == ("hadamard", 4):  # the strategy's default
+            verdicts.append(verdict(dtype, encode=results[0][1], decode=results[1][1]))
 
     columns = [f"`{op}` over {peer}" for peer in ("the copy", "`clone`") for op in ("quantize", "dequantize")]
     print_head("The ops' speed at 4 bits on float32, with the allocation of the result:", "Codec", *columns)
     for codec in arguments.codecs:
         print_row(codec, *benchmark.ops(codec))
+    if verdicts:
+        print("", *verdicts, sep="\n")
 
 
 if __name__ == "__main__":
