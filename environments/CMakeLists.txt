@@ -16,6 +16,7 @@ add_library(cgx_environments STATIC
   launchers/slurm.cpp
   launchers/torchrun.cpp
   layout.cpp
+  libraries.cpp
   rendezvous.cpp
   report.cpp
   roll_call.cpp)

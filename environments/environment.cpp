@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/thread.h"
+#include "environments/libraries.h"
 #include "environments/rendezvous.h"
 #include "environments/report.h"
 #include "ops/c10d/torch_store.h"
@@ -114,18 +115,20 @@ class Environment : public torch::CustomClassHolder {
     place.insert("local_devices", local_devices);
     place.insert("store_address", result_.store_address);
     place.insert("store_prefix", result_.prefix);
-    place.insert("summary", has_result() && launch.rank == 0 ? describe(launch, request_, layout) : "");
+    place.insert("summary", has_result() && launch.rank == 0
+                                ? describe(launch, request_, layout) + settings_.remarks
+                                : "");
     return place;
   }
 
   bool can_requeue() const { return problem_.empty() && environments::can_requeue(launch_, variables_); }
 
   Texts for_self_launch() const { return to_dict(self_launch_variables(checked_launch())); }
-  Texts for_interface() const { return to_dict(interface_variables(variables_, result_.interface)); }
+  Texts for_libraries() const { return to_dict(settings_.variables); }
 
   // `group` is the default process group, if there is one already.
   void start_roll_call(std::vector<std::string> uuids, const std::vector<std::int64_t>& chosen,
-                       double timeout, double settle,
+                       std::vector<std::int64_t> nccl_version, double timeout, double settle,
                        const std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>& group) {
     if (!is_refused() && group && (*group)->getSize() != launch_.world_size) {
       throw Refusal("The job has ", launch_.world_size, " processes, but a process group of ",
@@ -137,8 +140,8 @@ class Environment : public torch::CustomClassHolder {
     // A process that is refused still attends, to tell the others why.
     const auto launch = is_refused() ? salvage(variables_, request_) : launch_;
     if (!launch) throw Refusal(problem_);
-    Report self =
-        make_report(*launch, request_, variables_, {std::move(uuids), {chosen.begin(), chosen.end()}});
+    Report self = make_report(*launch, request_, variables_,
+                              {std::move(uuids), {chosen.begin(), chosen.end()}, std::move(nccl_version)});
     if (!is_refused()) problem_ = self.problem;
     self.problem = problem_;
     const bool nobody_to_tell = launch->starts_others && launch->local_size == launch->world_size;
@@ -161,8 +164,10 @@ class Environment : public torch::CustomClassHolder {
   // Returns whether the roll call is over, soon enough for Python to see Ctrl-C, and what it has to report.
   std::tuple<bool, std::vector<std::string>> poll_roll_call() {
     try {
-      if (thread_.value().wait(Duration(100))) result_ = shared_->result;
-      return {has_result(), has_result() ? std::vector<std::string>() : shared_->progress.check()};
+      if (!thread_.value().wait(Duration(100))) return {false, shared_->progress.check()};
+      result_ = shared_->result;
+      settings_ = library_settings(variables_, result_.layout, result_.interface);
+      return {true, {}};
     } catch (const std::exception&) {
       if (is_refused()) throw Refusal(problem_);  // not what came of telling the others
       throw;
@@ -192,6 +197,7 @@ class Environment : public torch::CustomClassHolder {
   Launch launch_;
   std::string problem_;
   RendezvousResult result_;
+  LibrarySettings settings_;
   const std::shared_ptr<Shared> shared_ =
       std::make_shared<Shared>();  // with the thread, which may outlive us
   std::optional<AbandonableThread> thread_;
@@ -207,7 +213,7 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def("place", &Environment::place)
       .def("can_requeue", &Environment::can_requeue)
       .def("for_self_launch", &Environment::for_self_launch)
-      .def("for_interface", &Environment::for_interface)
+      .def("for_libraries", &Environment::for_libraries)
       .def("start_roll_call", &Environment::start_roll_call)
       .def("poll_roll_call", &Environment::poll_roll_call)
       .def("end_roll_call", &Environment::end_roll_call);

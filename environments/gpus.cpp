@@ -1,6 +1,11 @@
 #include "environments/gpus.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <filesystem>
+
+#include "base/hash.h"
 
 namespace cgx::environments {
 namespace {
@@ -19,14 +24,12 @@ bool is_renumbered(const Variables& variables, const Names& listed, std::size_t 
   if (variables.has("TORCHELASTIC_RUN_ID") || variables.has("CGX_SELF_LAUNCH")) return false;  // one task
   if (variables.has("JSM_NAMESPACE_RANK")) return listed.size() == 1;
   const auto on_node = variables.hint("SLURM_GPUS_ON_NODE").value_or(0);
+  if (const auto per_task = variables.hint("SLURM_GPUS_PER_TASK")) return std::ssize(listed) <= *per_task;
   return variables.has("SLURM_GPUS_PER_TASK") || (listed.size() == 1 && (on_node > 1 || step_gpus > 1));
 }
 
-Names name_by_variables(const Variables& variables, std::size_t count, int rank) {
-  Names names = variables.list("CUDA_VISIBLE_DEVICES");
-  if (names.size() < count) names.clear();
-  names.resize(std::min(names.size(), count));
-  while (names.size() < count) names.push_back(std::to_string(names.size()));
+Names name_by_variables(const Variables& variables, Names names, int rank) {
+  const std::size_t count = names.size();
   if (std::ranges::any_of(names, is_uuid)) return names;
 
   // Slurm's own numbers are the host's, whatever the control group makes of them.
@@ -40,22 +43,53 @@ Names name_by_variables(const Variables& variables, std::size_t count, int rank)
 
 }  // namespace
 
-Names name_gpus(const Variables& variables, const Names& uuids, int rank) {
-  Names names = name_by_variables(variables, uuids.size(), rank);
-  for (std::size_t index = 0; index < names.size(); ++index) {
-    // The instances of a partitioned GPU may all report its UUID.
-    if (!uuids[index].empty() && !names[index].starts_with("MIG-")) names[index] = uuids[index];
-    // Processes that may share a GPU each count it as their own.
-    if (variables.text("CGX_SHARE_GPU") == "1") names[index] = concat("rank ", rank, "'s ", names[index]);
-    names[index] = printable(names[index]);
+std::vector<Gpu> identify_gpus(const Variables& variables, const Names& uuids, int rank) {
+  Names numbers = variables.list("CUDA_VISIBLE_DEVICES");
+  if (numbers.size() < uuids.size()) numbers.clear();
+  numbers.resize(std::min(numbers.size(), uuids.size()));
+  while (numbers.size() < uuids.size()) numbers.push_back(std::to_string(numbers.size()));
+
+  std::vector<Gpu> gpus;
+  for (const std::string& name : name_by_variables(variables, numbers, rank)) {
+    const int index = std::ssize(gpus);
+    const std::string& uuid = uuids[index];
+    Gpu& gpu = gpus.emplace_back(Gpu{index, printable(name), printable(numbers[index])});
+    // The driver gives a MIG instance either its own UUID or its GPU's.
+    if (!name.starts_with("MIG-")) {
+      if (!uuid.empty()) gpu.name = uuid;
+    } else if (is_uuid(uuid) && !uuid.substr(4).starts_with(name.substr(4))) {
+      gpu.parent = uuid.substr(4);
+    }
   }
-  return names;
+  return gpus;
 }
 
-bool same_gpu(const std::string& one, const std::string& other) {
-  if (one.starts_with("GPU-") && other.starts_with("GPU-"))
-    return one.starts_with(other) || other.starts_with(one);
-  return one == other;
+std::uint64_t hash_of_usable_devices(const std::string& directory) {
+  std::uint64_t hash = 0;
+  for (const std::string& place : {directory, directory + "/nvidia-caps"}) {  // the second is for MIG
+    std::error_code no_such_directory;
+    for (const auto& file : std::filesystem::directory_iterator(place, no_such_directory)) {
+      const std::string name = file.path().filename();
+      const bool is_gpu = name.starts_with("nvidia") && name.back() >= '0' && name.back() <= '9';
+      if (is_gpu && access(file.path().c_str(), R_OK) == 0) hash += hash_of(name);
+    }
+  }
+  return hash;
+}
+
+// CUDA_VISIBLE_DEVICES may abbreviate a UUID.
+bool is_same_gpu(const Gpu& one, const Gpu& other) {
+  if (!one.name.starts_with("GPU-") || !other.name.starts_with("GPU-")) return one.name == other.name;
+  return one.name.starts_with(other.name) || other.name.starts_with(one.name);
+}
+
+bool may_be_parts_of_one_gpu(const Gpu& one, const Gpu& other) {
+  return one.name.starts_with("MIG-") && other.name.starts_with("MIG-") &&
+         (one.parent.empty() || other.parent.empty() || one.parent == other.parent);
+}
+
+bool are_numbered_apart(const Gpu& one, const Gpu& other) {
+  return one.number == other.number && !is_same_gpu(one, other);
 }
 
 }  // namespace cgx::environments

@@ -6,13 +6,13 @@
 #include <numeric>
 #include <set>
 
-#include "environments/gpus.h"
 #include "environments/host_list.h"
 
 namespace cgx::environments {
 namespace {
 
 constexpr std::size_t kMaxListed = 8;
+constexpr const char* kSlurmRecipe = "Under Slurm, use `srun --gpus-per-task=1 --gpu-bind=none`.";
 
 using Reports = std::vector<const Report*>;
 
@@ -55,36 +55,61 @@ void number_locally(Reports& group, Layout& layout) {
 [[noreturn]] void refuse_crowd(const Report& unplaced, const Reports& group) {
   const auto competes = [&](const Report* other) {
     return std::ranges::any_of(other->gpus, [&](const Gpu& theirs) {
-      return std::ranges::any_of(unplaced.gpus,
-                                 [&](const Gpu& ours) { return same_gpu(ours.name, theirs.name); });
+      return std::ranges::any_of(unplaced.gpus, [&](const Gpu& ours) { return is_same_gpu(ours, theirs); });
     });
   };
   Reports crowd;
   std::ranges::copy_if(group, std::back_inserter(crowd), competes);
   if (unplaced.gpus.size() == 1) {
-    throw Refusal(
-        "There are more processes than GPUs: ", describe_processes(crowd), " would use the same GPU (",
-        unplaced.gpus[0].name,
-        "). Give each process its own, with CUDA_VISIBLE_DEVICES or `srun --gpus-per-task=1`, or start "
-        "fewer on this host.");
+    throw Refusal("There are more processes than GPUs: ", describe_processes(crowd),
+                  " would use the same GPU (", unplaced.gpus[0].name,
+                  "). Give each process its own in CUDA_VISIBLE_DEVICES (a MIG instance by its UUID), or "
+                  "start fewer on this host. ",
+                  kSlurmRecipe);
   }
   throw Refusal("There are more processes than GPUs: ", describe_processes(crowd), " are ", crowd.size(),
-                " processes for ", unplaced.gpus.size(),
-                " GPUs. Start one process per GPU; under Slurm, `--gpus-per-task=1` keeps the two in step.");
+                " processes for ", unplaced.gpus.size(), " GPUs. Start one process per GPU. ", kSlurmRecipe);
 }
 
 // Each process takes its first GPU that is still free. Those with the least choice go first.
 void hand_out_gpus(Reports group, Layout& layout) {
   std::ranges::stable_sort(group, {}, [](const Report* report) { return report->gpus.size(); });
-  std::vector<std::string> taken;
+  std::vector<Gpu> taken;
   for (const Report* report : group) {
     if (report->gpus.empty()) continue;
     const auto free = std::ranges::find_if(report->gpus, [&](const Gpu& gpu) {
-      return std::ranges::none_of(taken, [&](const auto& name) { return same_gpu(name, gpu.name); });
+      return std::ranges::none_of(taken, [&](const Gpu& other) { return is_same_gpu(other, gpu); });
     });
     if (free == report->gpus.end()) refuse_crowd(*report, group);
-    taken.push_back(free->name);
+    taken.push_back(*free);
     layout.placements[report->rank].device = free->index;
+  }
+}
+
+void check_pair_for_nccl(const Report& one, const Report& other, Layout& layout) {
+  const auto gpu_of = [&](const Report& report) {
+    return *std::ranges::find(report.gpus, layout.placements[report.rank].device, &Gpu::index);
+  };
+  const auto pair = [&] { return describe_processes({&one, &other}); };
+  const bool is_locked_out =
+      one.usable_devices != other.usable_devices || are_numbered_apart(gpu_of(one), gpu_of(other));
+  if (is_locked_out && layout.locked_out.empty()) layout.locked_out = pair();
+  if (!may_be_parts_of_one_gpu(gpu_of(one), gpu_of(other))) return;
+  if (!one.nccl_takes_mig || !other.nccl_takes_mig) {
+    throw Refusal(
+        "The processes of ", pair(),
+        " use MIG instances, and NCCL refuses two of one GPU unless it is NCCL 2.31 or newer and "
+        "NCCL_MULTI_RANK_GPU_ENABLE is not 0. Use whole GPUs, or one instance a host, or a torch with a "
+        "newer NCCL, or set CGX_SHARE_GPU=1 to do without NCCL.");
+  }
+  if (layout.sharing_by_mig.empty()) layout.sharing_by_mig = pair();
+}
+
+void check_pairs_for_nccl(Reports group, Layout& layout) {
+  std::erase_if(group, [](const Report* report) { return !report->uses_nccl || report->gpus.empty(); });
+  for (std::size_t second = 1; second < group.size(); ++second) {
+    for (std::size_t first = 0; first < second; ++first)
+      check_pair_for_nccl(*group[first], *group[second], layout);
   }
 }
 
@@ -186,6 +211,7 @@ Layout arrange(std::vector<Report> reports) {
   for (Reports& group : groups) {
     number_locally(group, layout);
     hand_out_gpus(group, layout);
+    check_pairs_for_nccl(group, layout);
   }
   return layout;
 }

@@ -4,18 +4,11 @@
 #include <tuple>
 #include <vector>
 
+#include "environments/gpus.h"
+
 namespace cgx::environments {
 
 inline constexpr int kNone = -1;
-inline constexpr int kMaxGpus = 1024;
-
-struct Gpu {
-  int index = 0;     // among those that the process sees
-  std::string name;  // see gpus.h
-
-  auto fields() { return std::tie(index, name); }
-  bool is_valid() const { return index >= 0 && index < kMaxGpus; }
-};
 
 // What a process reports at the roll call.
 struct Report {
@@ -32,9 +25,14 @@ struct Report {
   std::vector<Gpu> gpus;  // those that it may take, best first; none on the CPU
   std::string problem;    // why it cannot take part
 
+  // What NCCL will meet with.
+  bool uses_nccl = false;
+  bool nccl_takes_mig = false;
+  std::uint64_t usable_devices = 0;  // see hash_of_usable_devices
+
   auto fields() {
     return std::tie(format_version, rank, world_size, local_rank, local_rank_is_fixed, pid, token, host,
-                    machine, address, gpus, problem);
+                    machine, address, gpus, problem, uses_nccl, nccl_takes_mig, usable_devices);
   }
   bool is_valid() const;
 };
@@ -55,8 +53,12 @@ struct Layout {
   std::vector<Placement> placements;  // by rank
   std::string outside_address;        // of some process that does not reach the store by the loopback
 
+  // Two ranks of a host for which NCCL needs a setting, as in "ranks 0-1 on node1". Empty if there are none.
+  std::string locked_out;      // of each other's GPUs
+  std::string sharing_by_mig;  // one GPU, perhaps
+
   bool operator==(const Layout&) const = default;
-  auto fields() { return std::tie(hosts, placements, outside_address); }
+  auto fields() { return std::tie(hosts, placements, outside_address, locked_out, sharing_by_mig); }
   bool is_valid() const;
 
   // In order of local rank.

@@ -303,19 +303,4 @@ int free_port() {
   return Socket::listen_on_all_addresses(0).own_end().port;
 }
 
-Variables::Map interface_variables(const Variables& variables, const std::string& interface) {
-  Variables::Map chosen;
-  if (interface.empty() || variables.has("GLOO_SOCKET_IFNAME")) return chosen;
-  chosen["GLOO_SOCKET_IFNAME"] = interface;
-  // NCCL rightly prefers InfiniBand. Without that it takes any interface, be it a bridge to nowhere.
-  const auto settings = read_file("/etc/nccl.conf") + variables.file("NCCL_CONF_FILE") +
-                        read_file(variables.text("HOME").value_or("") + "/.nccl.conf");
-  const bool is_set =
-      variables.has("NCCL_SOCKET_IFNAME") || settings.find("NCCL_SOCKET_IFNAME") != std::string::npos;
-  const bool has_infiniband = std::ranges::any_of(
-      interfaces(), [](const Interface& each) { return each.is_up && each.name.starts_with("ib"); });
-  if (!is_set && interface != "lo" && !has_infiniband) chosen["NCCL_SOCKET_IFNAME"] = "=" + interface;
-  return chosen;
-}
-
 }  // namespace cgx::environments

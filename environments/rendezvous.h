@@ -35,7 +35,4 @@ void ask_mpi_for_store(Launch& launch, Duration timeout);
 
 int free_port();
 
-// The variables that point Gloo and NCCL to an interface, less those that the user or the site has set.
-Variables::Map interface_variables(const Variables& variables, const std::string& interface);
-
 }  // namespace cgx::environments

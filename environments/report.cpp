@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "base/socket.h"
-#include "environments/gpus.h"
+#include "environments/libraries.h"
 #include "ops/codec/settings.h"
 
 namespace cgx::environments {
@@ -51,10 +51,16 @@ Report make_report(const Launch& launch, const Request& request, const Variables
   self.token = random_token();
   self.host = host_name();
   self.machine = machine_id();
+  self.uses_nccl = variables.text("CGX_SHARE_GPU") != "1";
+  self.nccl_takes_mig = nccl_takes_mig(variables, devices.nccl_version);
+  self.usable_devices = hash_of_usable_devices();
   try {
-    const auto names = name_gpus(variables, devices.uuids, launch.rank);
-    for (const int index : usable_gpus(launch, request, devices))
-      self.gpus.push_back({index, names.at(index)});
+    const std::vector<Gpu> visible = identify_gpus(variables, devices.uuids, launch.rank);
+    for (const int index : usable_gpus(launch, request, devices)) {
+      Gpu& gpu = self.gpus.emplace_back(visible.at(index));
+      // Processes that may share a GPU each count it as their own.
+      if (!self.uses_nccl) gpu.name = concat("rank ", launch.rank, "'s ", gpu.name);
+    }
   } catch (const Refusal& refusal) {
     self.problem = refusal.what();
   }

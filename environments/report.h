@@ -8,10 +8,11 @@
 
 namespace cgx::environments {
 
-// The GPUs as the Trainer sees them. Both lists are empty on the CPU.
+// The GPUs as the Trainer sees them. The lists are empty on the CPU.
 struct Devices {
-  std::vector<std::string> uuids;  // an entry per visible GPU; empty where the driver was not asked
-  std::vector<int> chosen;         // the indices that `devices` stands for
+  std::vector<std::string> uuids;            // an entry per visible GPU; empty where the driver was not asked
+  std::vector<int> chosen;                   // the indices that `devices` stands for
+  std::vector<std::int64_t> nccl_version{};  // as in {2, 28, 9}; empty without NCCL
 };
 
 // What this process has to report at the roll call, be it a problem.

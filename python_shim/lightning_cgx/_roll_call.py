@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
@@ -50,8 +51,15 @@ class Gpus:
 def cuda_uuids(count: int) -> list[str]:
     # Without the driver's word, as under a stand-in for CUDA, the variables tell the GPUs apart.
     with contextlib.suppress(AssertionError, AttributeError, RuntimeError):
-        return [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(count)]
+        gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
+        return [f"{'MIG' if ' MIG ' in str(gpu.name) else 'GPU'}-{gpu.uuid}" for gpu in gpus]
     return [""] * count
+
+
+def _nccl_version() -> list[int]:
+    with contextlib.suppress(AttributeError):  # a torch without NCCL
+        return list(torch.cuda.nccl.version()[:3])
+    return []
 
 
 def read_launch(arguments: Mapping[str, object]) -> Any:
@@ -74,7 +82,8 @@ def call_roll(launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.
     Where ranks are set by hand, a full roll stays open `settle` seconds for a surplus process to spoil it.
     """
     group = dist.group.WORLD.boxed() if dist.group.WORLD else None
-    launch.start_roll_call(list(gpus.uuids), list(gpus.chosen), timeout.total_seconds(), settle, group)
+    nccl = _nccl_version() if gpus.uuids else []
+    launch.start_roll_call(list(gpus.uuids), list(gpus.chosen), nccl, timeout.total_seconds(), settle, group)
     try:
         done = False
         while not done:
@@ -83,7 +92,7 @@ def call_roll(launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.
                 _log.warning(line)
     finally:
         launch.end_roll_call()
-    os.environ.update(launch.for_interface())
+    os.environ.update(launch.for_libraries())
     return place_in(launch)
 
 

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "environments/launch.h"
-#include "environments/rendezvous.h"
+#include "environments/libraries.h"
 #include "tests/launch/refusal.h"
 
 namespace cgx::environments {
@@ -159,10 +159,23 @@ TEST(StoreEndpoint, MpiIsAskedOnlyWhenNothingElseTells) {
   EXPECT_FALSE(launch_of(kOpenMpi + "OMPI_COMM_WORLD_LOCAL_SIZE=6").can_ask_mpi);
 }
 
-TEST(StoreEndpoint, TheUsersInterfaceIsKept) {
-  EXPECT_THAT(interface_variables(variables_of("GLOO_SOCKET_IFNAME=ib0"), "eth0"), IsEmpty());
-  EXPECT_THAT(interface_variables(variables_of("NCCL_SOCKET_IFNAME=ib0"), "eth0"),
+TEST(Libraries, TheUsersInterfaceIsKept) {
+  EXPECT_THAT(library_settings(variables_of("GLOO_SOCKET_IFNAME=ib0"), {}, "eth0").variables, IsEmpty());
+  EXPECT_THAT(library_settings(variables_of("NCCL_SOCKET_IFNAME=ib0"), {}, "eth0").variables,
               ElementsAre(Pair("GLOO_SOCKET_IFNAME", "eth0")));
+}
+
+TEST(Libraries, ASettingInNcclsFileIsKeptButACommentIsNone) {
+  Layout layout;
+  layout.locked_out = "ranks 0-1 on a";
+  const auto path = testing::TempDir() + "cgx-nccl-" + random_token();
+  const auto settings_with = [&](const char* text) {
+    std::ofstream(path) << text;
+    return library_settings(variables_of("NCCL_CONF_FILE=" + path), layout, "").variables;
+  };
+  EXPECT_THAT(settings_with("NCCL_DEBUG=WARN\r\nNCCL_P2P_DISABLE=0\r\n"), IsEmpty());
+  EXPECT_THAT(settings_with("# NCCL_P2P_DISABLE=0\n"), ElementsAre(Pair("NCCL_P2P_DISABLE", "1")));
+  std::remove(path.c_str());
 }
 
 TEST(Pals, WithoutASizeTakesItFromTheNodeFileOrTheTrainer) {

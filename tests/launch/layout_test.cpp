@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <filesystem>
+#include <fstream>
 #include <random>
 #include <set>
 
@@ -71,6 +73,34 @@ TEST(Gpus, TheDriversWordOutranksTheVariables) {
   EXPECT_EQ(devices_of({with_uuid("0", "GPU-a"), with_uuid("0", "GPU-b")}), "00");
   EXPECT_EQ(devices_of({with_uuid("MIG-1", "GPU-a"), with_uuid("MIG-2", "GPU-a")}), "00");
   EXPECT_THAT(devices_of({with_uuid("0", "GPU-a"), with_uuid("1", "GPU-a")}), HasSubstr("same GPU (GPU-a)"));
+}
+
+TEST(Gpus, TasksThatSlurmLeavesUnboundShareTheirGpus) {
+  const Process task = seeing("0,1", {{"SLURM_GPUS_PER_TASK", "1"}});
+  EXPECT_EQ(devices_of({task, task}), "01");
+}
+
+TEST(Gpus, ProcessesWithOtherDeviceFilesAreLockedOutOfEachOthers) {
+  const auto locked_out = [](const std::vector<std::string>& files_by_rank) {
+    std::vector<Report> reports;
+    Launch launch;
+    launch.world_size = std::ssize(files_by_rank);
+    for (const std::string& files : files_by_rank) {
+      const std::filesystem::path directory = testing::TempDir() + "cgx-dev-" + random_token();
+      std::filesystem::create_directories(directory / "nvidia-caps");
+      for (const std::string& file : split(files, " ")) std::ofstream(directory / file).put(0);
+      const Process process = seeing(concat("GPU-", launch.rank));
+      reports.push_back(make_report(launch, {}, Variables(process.variables), process.devices));
+      reports.back().usable_devices = hash_of_usable_devices(directory);
+      std::filesystem::remove_all(directory);
+      ++launch.rank;
+    }
+    return !arrange(reports).locked_out.empty();
+  };
+  EXPECT_FALSE(locked_out({"nvidia0 nvidia1 nvidiactl", "nvidia1 nvidia0 nvidia-modeset tty0"}));
+  EXPECT_TRUE(locked_out({"nvidia0 nvidiactl", "nvidia1 nvidiactl"}));
+  EXPECT_TRUE(locked_out({"nvidia0 nvidia1", "nvidia0 nvidia1", "nvidia2 nvidia3"}));
+  EXPECT_TRUE(locked_out({"nvidia0 nvidia-caps/nvidia-cap12", "nvidia0 nvidia-caps/nvidia-cap21"}));
 }
 
 TEST(Gpus, AListOfDevicesIsKept) {

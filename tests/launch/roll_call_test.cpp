@@ -88,7 +88,8 @@ TEST(RollCall, TrafficPerRankIsConstantBeyondTheVerdict) {
     int above_the_bound = 0;
     for (const Process& process : processes) {
       ASSERT_EQ(process.roll.layout, processes[0].roll.layout);
-      above_the_bound += process.requests > 10 || process.bytes > verdict + 700 ? 1 : 0;
+      above_the_bound +=
+          process.requests > 10 || process.bytes > verdict + 6 * to_record(process.report).size() ? 1 : 0;
     }
     EXPECT_LE(above_the_bound, 2);  // the first, which polls, and the last, which reads the list
     EXPECT_EQ(processes[0].roll.layout.hosts.size(), world_size / 8);

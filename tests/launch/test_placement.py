@@ -233,7 +233,7 @@ def call_roll_of_many(_rank, world_size):
     ranks = []
     for rank in range(world_size):
         ranks.append(torch.classes.cgx.Environment({"global_rank": str(rank), "world_size": str(world_size)}))
-        ranks[-1].start_roll_call([], [], 100.0, 0.0, None)
+        ranks[-1].start_roll_call([], [], [], 100.0, 0.0, None)
     while not all(rank.poll_roll_call()[0] for rank in ranks):
         pass
     return [rank.place()["local_rank"] for rank in ranks]

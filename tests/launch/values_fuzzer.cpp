@@ -48,7 +48,7 @@ void fuzz(FuzzedDataProvider input) {
     check_refusal(refusal_of([&] { check(!parse_address(name, text).host.empty()); }));
   }
   const Variables variables(values);
-  check(name_gpus(variables, {"", ""}, 0).size() == 2);
+  check(identify_gpus(variables, {"", ""}, 0).size() == 2);
   salvage(variables, request);
   check_refusal(refusal_of([&] {
     const Launch launch = detect(variables, request);
