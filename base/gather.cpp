@@ -31,14 +31,16 @@ std::string Round::poll() {
 }
 
 std::vector<std::string> Gather::poll() {
-  // The round is read first: one that was complete when rank 0 opened the next must not be left for that.
-  const std::string latest = round_.poll();
+  // Some ranks may already be making their next attempt. So rank 0 admits nobody to a round that is complete,
+  // and the others do not leave one that was complete when the next was opened.
+  std::string latest = rank_ == 0 ? "" : round_.poll();
   if (!prefix_.empty()) {
     std::vector<std::string> keys(size_);
     for (int rank = 0; rank < size_; ++rank) keys[rank] = key_of(rank);
     std::vector<std::string> entries = store_.get_all(keys, {});
     if (!entries.empty() && std::ranges::count(entries, kWithdrawn) == 0) return entries;
   }
+  if (rank_ == 0) latest = round_.poll();
   if (latest != prefix_ && !latest.empty()) {
     prefix_ = latest;
     store_.set(key_of(rank_), entry_);

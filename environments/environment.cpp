@@ -86,7 +86,7 @@ class Environment : public torch::CustomClassHolder {
   // The fields of the shim's Place. Until the roll has been called, what the launcher leaves open is a guess.
   c10::IValue place() const {
     const Launch& launch = checked_launch();
-    const Layout& layout = result_.layout;
+    const JobLayout& layout = result_.layout;
     int local_size = launch.local_size.value_or(std::min(request_.devices, launch.world_size));
     int num_nodes = launch.num_nodes.value_or((launch.world_size + local_size - 1) / local_size);
     Placement own{launch.node_rank.value_or(launch.rank / local_size),

@@ -189,6 +189,16 @@ StoreEndpoint choose_store(const Launch& launch, const LauncherInfo& info, const
 
 }  // namespace
 
+LauncherInfo read_ranks(const Variables& variables, std::string_view rank, std::string_view world_size,
+                        std::string_view local_rank, std::string_view local_size) {
+  LauncherInfo info;
+  info.rank = variables.index(rank);
+  info.world_size = variables.count(world_size);
+  info.local_rank = variables.index(local_rank);
+  info.local_size = variables.count(local_size);
+  return info;
+}
+
 int product(int per_node, int nodes) {
   if (std::int64_t{per_node} * nodes > kMaxWorldSize) {
     throw Refusal(count_of(nodes, "node"), " of ", count_of(per_node, "process"), " make a world size above ",

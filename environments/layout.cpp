@@ -38,7 +38,7 @@ std::string describe_disagreement(const std::vector<Report>& reports, int Report
 }
 
 // Keeps the launcher's local ranks if they number the host's processes, and otherwise counts by rank.
-void number_locally(Reports& group, Layout& layout) {
+void number_locally(Reports& group, JobLayout& layout) {
   Reports by_claim = group;
   std::ranges::stable_sort(by_claim, {}, &Report::local_rank);
   int expected = 0;
@@ -72,7 +72,7 @@ void number_locally(Reports& group, Layout& layout) {
 }
 
 // Each process takes its first GPU that is still free. Those with the least choice go first.
-void hand_out_gpus(Reports group, Layout& layout) {
+void hand_out_gpus(Reports group, JobLayout& layout) {
   std::ranges::stable_sort(group, {}, [](const Report* report) { return report->gpus.size(); });
   std::vector<Gpu> taken;
   for (const Report* report : group) {
@@ -86,7 +86,7 @@ void hand_out_gpus(Reports group, Layout& layout) {
   }
 }
 
-void check_pair_for_nccl(const Report& one, const Report& other, Layout& layout) {
+void check_pair_for_nccl(const Report& one, const Report& other, JobLayout& layout) {
   const auto gpu_of = [&](const Report& report) {
     return *std::ranges::find(report.gpus, layout.placements[report.rank].device, &Gpu::index);
   };
@@ -105,7 +105,7 @@ void check_pair_for_nccl(const Report& one, const Report& other, Layout& layout)
   if (layout.sharing_by_mig.empty()) layout.sharing_by_mig = pair();
 }
 
-void check_pairs_for_nccl(Reports group, Layout& layout) {
+void check_pairs_for_nccl(Reports group, JobLayout& layout) {
   std::erase_if(group, [](const Report* report) { return !report->uses_nccl || report->gpus.empty(); });
   for (std::size_t second = 1; second < group.size(); ++second) {
     for (std::size_t first = 0; first < second; ++first)
@@ -121,7 +121,7 @@ void check_one_kind_of_device(const std::vector<Report>& reports) {
                 " would use one. Give every process a GPU, or pass accelerator=\"cpu\".");
 }
 
-std::string describe_devices(const Layout& layout, const std::vector<int>& ranks) {
+std::string describe_devices(const JobLayout& layout, const std::vector<int>& ranks) {
   std::vector<int> devices;
   devices.reserve(ranks.size());
   for (const int rank : ranks) devices.push_back(layout.placements[rank].device);
@@ -139,7 +139,7 @@ bool Report::is_valid() const {
          local_rank >= (local_rank_is_fixed ? 0 : kNone);
 }
 
-bool Layout::is_valid() const {
+bool JobLayout::is_valid() const {
   int nodes = 0;
   for (const auto& [node, local_rank, device] : placements) {
     if (node < 0 || node > nodes || local_rank < 0 || device < kNone || device >= kMaxGpus) return false;
@@ -148,7 +148,7 @@ bool Layout::is_valid() const {
   return nodes > 0 && nodes == std::ssize(hosts);
 }
 
-std::vector<int> Layout::ranks_on(int node) const {
+std::vector<int> JobLayout::ranks_on(int node) const {
   std::vector<int> ranks;
   for (int rank = 0; rank < std::ssize(placements); ++rank) {
     if (placements[rank].node == node) ranks.push_back(rank);
@@ -185,7 +185,7 @@ void check_agreement(const std::vector<Report>& reports) {
   }
 }
 
-Layout arrange(std::vector<Report> reports) {
+JobLayout arrange(std::vector<Report> reports) {
   check_agreement(reports);
   if (reports.empty() || std::ssize(reports) != reports[0].world_size) {
     throw Refusal("The roll call was counted as complete with ", count_of(reports.size(), "process"),
@@ -194,7 +194,7 @@ Layout arrange(std::vector<Report> reports) {
   std::ranges::sort(reports, {}, &Report::rank);
   check_one_kind_of_device(reports);
 
-  Layout layout;
+  JobLayout layout;
   layout.placements.resize(reports.size());
   std::map<std::pair<std::string, std::string>, int> nodes;
   std::vector<Reports> groups;
@@ -239,7 +239,7 @@ std::string describe_absent(const std::vector<Report>& reports, int world_size,
   return text + ")";
 }
 
-std::string describe(const Layout& layout) {
+std::string describe(const JobLayout& layout) {
   constexpr int kMaxRows = 16;
   const int shown = std::min<int>(layout.hosts.size(), kMaxRows);
   std::vector<std::vector<std::string>> rows = {{"node", "host", "ranks", "devices"}};

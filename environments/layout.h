@@ -48,7 +48,7 @@ struct Placement {
 };
 
 // The outcome of a roll call.
-struct Layout {
+struct JobLayout {
   std::vector<std::string> hosts;     // by node; nodes are numbered by their lowest rank
   std::vector<Placement> placements;  // by rank
   std::string outside_address;        // of some process that does not reach the store by the loopback
@@ -57,7 +57,7 @@ struct Layout {
   std::string locked_out;      // of each other's GPUs
   std::string sharing_by_mig;  // one GPU, perhaps
 
-  bool operator==(const Layout&) const = default;
+  bool operator==(const JobLayout&) const = default;
   auto fields() { return std::tie(hosts, placements, outside_address, locked_out, sharing_by_mig); }
   bool is_valid() const;
 
@@ -69,13 +69,13 @@ struct Layout {
 void check_agreement(const std::vector<Report>& reports);
 
 // Places a whole job's ranks. Throws a Refusal.
-Layout arrange(std::vector<Report> reports);
+JobLayout arrange(std::vector<Report> reports);
 
 // Says who is absent. `hosts` are those that the launcher named.
 std::string describe_absent(const std::vector<Report>& reports, int world_size,
                             const std::vector<std::string>& hosts);
 
 // A table with a row per node.
-std::string describe(const Layout& layout);
+std::string describe(const JobLayout& layout);
 
 }  // namespace cgx::environments

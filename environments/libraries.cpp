@@ -19,7 +19,7 @@ bool is_set_for_nccl(const Variables& variables, const std::string& name) {
 
 }  // namespace
 
-LibrarySettings library_settings(const Variables& variables, const Layout& layout,
+LibrarySettings library_settings(const Variables& variables, const JobLayout& layout,
                                  const std::string& interface) {
   LibrarySettings settings;
   const auto set_for_nccl = [&](const std::string& name, const std::string& value) {

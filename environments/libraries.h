@@ -14,7 +14,7 @@ struct LibrarySettings {
 };
 
 // `interface` leads to the other processes, and is empty if that is not known.
-LibrarySettings library_settings(const Variables& variables, const Layout& layout,
+LibrarySettings library_settings(const Variables& variables, const JobLayout& layout,
                                  const std::string& interface);
 
 // Whether NCCL takes several MIG instances of one GPU in a job. `version` is as in {2, 28, 9}, and empty

@@ -26,8 +26,7 @@ constexpr Duration kGuestTimeout = 30s;
 class History {
  public:
   static History& instance() {
-    static auto* const history =
-        new History;  // never destroyed: a process group may use the store until exit
+    static auto* const history = new History;  // never destroyed: groups use its stores until the exit
     return *history;
   }
 
@@ -100,8 +99,7 @@ class Rendezvous {
   RendezvousResult run() {
     if (options_.group_store) return {call(*options_.group_store, true)};
     if (endpoint_.addresses.empty()) {
-      throw Refusal("Rank ", launch_.rank, " on ", self_.host,
-                    " cannot tell where the job meets: the launcher (", launch_.launcher,
+      throw Refusal(who_, " cannot tell where the job meets: the launcher (", launch_.launcher,
                     ") names no main host. Export MASTER_ADDR, the name of rank 0's host, to every "
                     "process, or pass CgxEnvironment(main_address=...).");
     }
@@ -142,11 +140,13 @@ class Rendezvous {
 
       std::string obstacle = "the name does not resolve";
       for (const auto& address : addresses) {
-        const std::error_code error = knock(found = address, endpoint_.port);
+        found = address;
+        const std::error_code error = knock(found, endpoint_.port);
         if (!error) return true;
         obstacle = concat(address, ": ", error.message());
       }
-      if (addresses.empty() && !knock(found = endpoint_.stand_in, endpoint_.port)) return true;
+      found = endpoint_.stand_in;
+      if (addresses.empty() && !knock(found, endpoint_.port)) return true;
       if (deadline_.has_passed()) throw nobody_answers(obstacle, is_here);
       if (reminder.is_due() && launch_.local_rank <= 0) {
         progress_.log(concat("Rank ", launch_.rank, " is waiting for the main host at ", place(), " (",
@@ -164,10 +164,10 @@ class Rendezvous {
             ? "No process of the job runs on that host, or it cannot be reached."
             : "Either rank 0 never started, or it has left (see its output), or it cannot be "
               "reached at that address.";
-    return Refusal("Rank ", launch_.rank, " on ", self_.host, " found no roll call at ", place(), " in ",
-                   describe_duration(options_.timeout), " (", obstacle, "). ", cause,
-                   " Check MASTER_ADDR, MASTER_PORT and the firewall. ", launch_.advice,
-                   launch_.advice.empty() ? "" : " ", "To wait longer, pass CgxEnvironment(timeout=...).");
+    return Refusal(who_, " found no roll call at ", place(), " in ", describe_duration(options_.timeout),
+                   " (", obstacle, "). ", cause, " Check MASTER_ADDR, MASTER_PORT and the firewall. ",
+                   launch_.advice, launch_.advice.empty() ? "" : " ",
+                   "To wait longer, pass CgxEnvironment(timeout=...).");
   }
 
   void serve(bool is_here, const std::vector<std::string>& addresses) {
@@ -206,10 +206,9 @@ class Rendezvous {
       progress_.poll(Deadline(Duration::max()),
                      [&] { return !(job = store->get(kJobKey).value_or("")).empty(); });
       if (job == launch_.job + "\n") return store;
-      throw Refusal("Rank ", launch_.rank, " on ", self_.host, " was turned away: port ", endpoint_.port,
-                    " of ", endpoint_.addresses[0], " is in use by another job (",
-                    describe_job(std::string(trim(job))), "; this is ", describe_job(launch_.job),
-                    "). Give each job its own MASTER_PORT, or leave it unset.");
+      throw Refusal(who_, " was turned away: port ", endpoint_.port, " of ", endpoint_.addresses[0],
+                    " is in use by another job (", describe_job(std::string(trim(job))), "; this is ",
+                    describe_job(launch_.job), "). Give each job its own MASTER_PORT, or leave it unset.");
     } catch (const StoreLost&) {
       throw Refusal(held);
     }
@@ -220,8 +219,7 @@ class Rendezvous {
     const auto whose =
         endpoint_.served_by_launcher ? "The launcher" : "The first process there, as a rule rank 0,";
     const auto lost = [&, where](std::string_view how) {
-      return concat("Rank ", launch_.rank, " on ", self_.host, " lost the roll call's store ", where, ". ",
-                    whose, how, "; see its output.");
+      return concat(who_, " lost the roll call's store ", where, ". ", whose, how, "; see its output.");
     };
     progress_.expect(deadline_.left() + kFrozenStoreMargin, lost(" is frozen or cut off"));
     const bool serves_store = server_ || (store_is_reused && History::instance().serves_any());
@@ -236,7 +234,7 @@ class Rendezvous {
   }
 
   // Gloo's own choice is whatever the host's name resolves to, which on Debian is the useless 127.0.1.1.
-  std::string choose_interface(const Layout& layout) const {
+  std::string choose_interface(const JobLayout& layout) const {
     std::optional<std::string> address = self_.address;
     if (address->empty())
       address = layout.outside_address.empty() ? "127.0.0.1" : route_to(layout.outside_address);
@@ -248,6 +246,7 @@ class Rendezvous {
   const Launch& launch_ = options_.launch;
   const StoreEndpoint& endpoint_ = launch_.store;
   Report& self_ = options_.self;
+  const std::string who_ = concat("Rank ", launch_.rank, " on ", self_.host);
   const Deadline deadline_{options_.timeout};
   std::shared_ptr<Store> server_;
   bool may_serve_ = false;

@@ -67,7 +67,7 @@ Report make_report(const Launch& launch, const Request& request, const Variables
   return self;
 }
 
-std::string describe(const Launch& launch, const Request& request, const Layout& layout) {
+std::string describe(const Launch& launch, const Request& request, const JobLayout& layout) {
   const auto size =
       concat(count_of(layout.placements.size(), "process"), " on ", count_of(layout.hosts.size(), "node"));
   auto text = concat(size, " (launcher: ", launch.launcher, ")\n", describe(layout));

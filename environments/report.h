@@ -20,6 +20,6 @@ Report make_report(const Launch& launch, const Request& request, const Variables
                    const Devices& devices);
 
 // What rank 0 prints once the roll has been called.
-std::string describe(const Launch& launch, const Request& request, const Layout& layout);
+std::string describe(const Launch& launch, const Request& request, const JobLayout& layout);
 
 }  // namespace cgx::environments

@@ -31,7 +31,7 @@ class RollCall {
   RollCallResult run() {
     if (options_.store_is_reused) enter_round();
     try {
-      Layout layout = read_verdict(send_report());
+      JobLayout layout = read_verdict(send_report());
       check_own_placement(layout);
       confirm(layout);
       leave(nullptr);
@@ -123,7 +123,7 @@ class RollCall {
         "To wait longer, pass CgxEnvironment(timeout=...).");
   }
 
-  void check_own_placement(const Layout& layout) const {
+  void check_own_placement(const JobLayout& layout) const {
     if (std::ssize(layout.placements) == self_.world_size) {
       const Placement& placement = layout.placements[self_.rank];
       const bool has_device = self_.gpus.empty()
@@ -135,7 +135,7 @@ class RollCall {
                   ". Something else writes to its store; give this job its own MASTER_PORT.");
   }
 
-  void confirm(const Layout& layout) {
+  void confirm(const JobLayout& layout) {
     const auto timeout = std::clamp<Duration>(options_.deadline.timeout(), 2s, kConfirmation);
     progress_.expect(timeout + kFrozenStoreMargin);
     store_.append(key("confirmed"), concat(self_.rank, " "));
@@ -148,7 +148,7 @@ class RollCall {
     throw Refusal("Something else writes to the roll call's store; give this job its own MASTER_PORT.");
   }
 
-  std::string judge_confirmations(const Layout& layout) {
+  std::string judge_confirmations(const JobLayout& layout) {
     const auto words = split(store_.get(key("confirmed")).value_or(""), " ");
     const std::set<std::string> confirmed(words.begin(), words.end());
     std::vector<int> silent(self_.world_size);
@@ -228,11 +228,11 @@ std::vector<Report> read_reports(std::string_view bytes) {
   return reports;
 }
 
-Layout read_verdict(std::string_view bytes) {
+JobLayout read_verdict(std::string_view bytes) {
   try {
     auto verdict = from_record<Verdict>(bytes);
     if (const auto* refusal = std::get_if<std::string>(&verdict)) throw Refusal(*refusal);
-    return std::get<Layout>(std::move(verdict));
+    return std::get<JobLayout>(std::move(verdict));
   } catch (const MalformedRecord&) {
     refuse_foreign_bytes();
   }

@@ -31,7 +31,7 @@ struct RollCallOptions {
 };
 
 struct RollCallResult {
-  Layout layout;
+  JobLayout layout;
   std::string prefix;  // of keys that no other roll call on this store has used
 };
 
@@ -43,10 +43,10 @@ RollCallResult call_roll(Store& store, const Report& self, const RollCallOptions
 inline constexpr Duration kFrozenStoreMargin = std::chrono::seconds(5);
 
 // The job's layout, or the message that refuses it.
-using Verdict = std::variant<Layout, std::string>;
+using Verdict = std::variant<JobLayout, std::string>;
 
 // Anybody who can reach the store can write there, so these throw a Refusal for bytes that they cannot use.
 std::vector<Report> read_reports(std::string_view bytes);
-Layout read_verdict(std::string_view bytes);  // also throws the verdict's own refusal
+JobLayout read_verdict(std::string_view bytes);  // also throws the verdict's own refusal
 
 }  // namespace cgx::environments

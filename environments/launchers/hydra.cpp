@@ -22,11 +22,7 @@ std::string proxy_of(const Variables& variables) {
 std::optional<LauncherInfo> read_hydra(const Variables& variables, const Request& /*request*/) {
   const auto rank = variables.first_of({"PMI_RANK", "PMI_ID"});
   if (!variables.has("MPI_LOCALRANKID") || !variables.has(rank)) return std::nullopt;
-  LauncherInfo info;
-  info.rank = variables.index(rank);
-  info.world_size = variables.count("PMI_SIZE");
-  info.local_rank = variables.index("MPI_LOCALRANKID");
-  info.local_size = variables.count("MPI_LOCALNRANKS");
+  LauncherInfo info = read_ranks(variables, rank, "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS");
   const bool one_host = info.local_size && info.local_size == info.world_size;
   info.job = "Hydra " + (one_host ? proxy_of(variables) : "job");
   return within_allocation(info, variables);
@@ -37,12 +33,8 @@ std::optional<LauncherInfo> read_hydra(const Variables& variables, const Request
 std::optional<LauncherInfo> read_pmi(const Variables& variables, const Request& /*request*/) {
   const auto rank = variables.first_of({"PMI_RANK", "PMIX_RANK"});
   if (!variables.has(rank)) return std::nullopt;
-  LauncherInfo info;
+  LauncherInfo info = read_ranks(variables, rank, "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE");
   info.job = "MPI " + variables.text("PMIX_NAMESPACE").value_or("job");
-  info.rank = variables.index(rank);
-  info.world_size = variables.count("PMI_SIZE");
-  info.local_rank = variables.index("PMI_LOCAL_RANK");
-  info.local_size = variables.count("PMI_LOCAL_SIZE");
   return within_allocation(info, variables);
 }
 

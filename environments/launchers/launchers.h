@@ -35,6 +35,10 @@ using Reader = std::optional<LauncherInfo>(const Variables&, const Request&);
 Reader read_self_launch, read_torchrun, read_jsrun, read_open_mpi, read_mvapich, read_pals, read_hydra,
     read_flux, read_blaunch, read_slurm, read_pmi, read_kubeflow, read_plain_variables, read_cloud;
 
+// Most launchers give these four numbers, under names of their own. An empty name stands for none.
+LauncherInfo read_ranks(const Variables& variables, std::string_view rank, std::string_view world_size,
+                        std::string_view local_rank, std::string_view local_size);
+
 // The processes on `nodes` equal nodes. Throws a Refusal if that is absurd.
 int product(int per_node, int nodes);
 

@@ -31,12 +31,9 @@ std::optional<LauncherInfo> read_jsrun(const Variables& variables, const Request
   Allocation allocation = lsf_allocation(variables);
   // The list opens with the launch node, which runs no task.
   if (allocation.hosts.size() > 1) allocation.hosts.erase(allocation.hosts.begin());
-  LauncherInfo info;
+  LauncherInfo info = read_ranks(variables, "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE",
+                                 "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE");
   info.job = concat("jsrun ", variables.text("PMIX_NAMESPACE").value_or("step"), " in ", allocation.job);
-  info.rank = variables.index("JSM_NAMESPACE_RANK");
-  info.world_size = variables.count("JSM_NAMESPACE_SIZE");
-  info.local_rank = variables.index("JSM_NAMESPACE_LOCAL_RANK");
-  info.local_size = variables.count("JSM_NAMESPACE_LOCAL_SIZE");
   info.hosts = allocation.hosts;
   return info;
 }

@@ -4,12 +4,9 @@ namespace cgx::environments {
 
 std::optional<LauncherInfo> read_open_mpi(const Variables& variables, const Request& /*request*/) {
   if (!variables.has("OMPI_COMM_WORLD_RANK")) return std::nullopt;
-  LauncherInfo info;
+  LauncherInfo info = read_ranks(variables, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                                 "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
   info.job = "Open MPI " + variables.text("PMIX_NAMESPACE").value_or("job");
-  info.rank = variables.index("OMPI_COMM_WORLD_RANK");
-  info.world_size = variables.count("OMPI_COMM_WORLD_SIZE");
-  info.local_rank = variables.index("OMPI_COMM_WORLD_LOCAL_RANK");
-  info.local_size = variables.count("OMPI_COMM_WORLD_LOCAL_SIZE");
   // OMPI_COMM_WORLD_NODE_RANK is not the node's number, and mpirun's own address need not be a rank's.
   info.num_nodes = variables.count("OMPI_MCA_orte_num_nodes");
   if (const auto azure = variables.address("AZ_BATCH_MASTER_NODE")) info.hosts = {azure->host};

@@ -5,11 +5,7 @@ namespace cgx::environments {
 // torch's RANK and WORLD_SIZE, or Lightning's NODE_RANK and LOCAL_RANK. They carry no job id: the processes
 // may come from different jobs of a scheduler.
 std::optional<LauncherInfo> read_plain_variables(const Variables& variables, const Request& request) {
-  LauncherInfo info;
-  info.rank = variables.index("RANK");
-  info.world_size = variables.count("WORLD_SIZE");
-  info.local_rank = variables.index("LOCAL_RANK");
-  info.local_size = variables.count("LOCAL_WORLD_SIZE");
+  LauncherInfo info = read_ranks(variables, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
   info.node_rank = variables.index(variables.first_of({"NODE_RANK", "GROUP_RANK"}));
   if (variables.has("SLURM_JOB_ID")) info.advice = "In a Slurm batch script, was srun left out?";
   if (info.rank) return info;

@@ -93,11 +93,10 @@ std::optional<LauncherInfo> read_slurm(const Variables& variables, const Request
   const auto job = job_id(variables).value_or(0);
   const auto step = step_id(variables).value_or(0);
 
-  LauncherInfo info;
+  LauncherInfo info =
+      read_ranks(variables, "SLURM_PROCID", variables.first_of({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}),
+                 "SLURM_LOCALID", "");
   info.job = concat("Slurm step ", job, ".", step);
-  info.rank = variables.index("SLURM_PROCID");
-  info.world_size = variables.count(variables.first_of({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}));
-  info.local_rank = variables.index("SLURM_LOCALID");
   info.local_size = local_size(variables);
   info.node_rank = variables.index("SLURM_NODEID");
   info.hosts = hosts_of(variables,

@@ -4,13 +4,9 @@ namespace cgx::environments {
 
 std::optional<LauncherInfo> read_torchrun(const Variables& variables, const Request& /*request*/) {
   if (!variables.has("TORCHELASTIC_RUN_ID") || !variables.has("RANK")) return std::nullopt;
-  LauncherInfo info;
+  LauncherInfo info = read_ranks(variables, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
   // The restart count is left out: each agent keeps its own, and they differ once one node has failed.
   info.job = "torchrun " + *variables.text("TORCHELASTIC_RUN_ID");
-  info.rank = variables.index("RANK");
-  info.world_size = variables.count("WORLD_SIZE");
-  info.local_rank = variables.index("LOCAL_RANK");
-  info.local_size = variables.count("LOCAL_WORLD_SIZE");
   info.node_rank = variables.index("GROUP_RANK");
   info.num_nodes = variables.count("GROUP_WORLD_SIZE");
   info.serves_store = variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True";

@@ -23,8 +23,8 @@ Mesh::Mesh(std::vector<Socket> sockets)
   if (poller_ < 0 || alarm_ < 0) throw std::system_error(errno, std::generic_category(), "cannot poll");
   subscribe(EPOLL_CTL_ADD, alarm_, kAlarm, false);
   for (Socket& socket : sockets) {
-    if (socket) subscribe(EPOLL_CTL_ADD, socket.descriptor(), static_cast<int>(links_.size()), false);
-    links_.push_back({std::move(socket)});
+    if (socket) subscribe(EPOLL_CTL_ADD, socket.descriptor(), static_cast<int>(peers_.size()), false);
+    peers_.push_back({std::move(socket)});
   }
 }
 
@@ -63,38 +63,38 @@ void Mesh::wake() const {
 }
 
 void Mesh::send(int peer, const ControlMessage& message) {
-  Link& link = links_[peer];
-  if (!link.socket) return;
-  link.outgoing += to_record(message);
-  if (!link.awaits_room) write(peer);
+  PeerSocket& connection = peers_[peer];
+  if (!connection.socket) return;
+  connection.outgoing += to_record(message);
+  if (!connection.awaits_room) write(peer);
 }
 
 void Mesh::write(int peer) {
-  Link& link = links_[peer];
-  link.outgoing.erase(0, link.socket.write(link.outgoing));
-  if (link.awaits_room == has_backlog(peer)) return;
-  link.awaits_room = has_backlog(peer);
-  subscribe(EPOLL_CTL_MOD, link.socket.descriptor(), peer, link.awaits_room);
+  PeerSocket& connection = peers_[peer];
+  connection.outgoing.erase(0, connection.socket.write(connection.outgoing));
+  if (connection.awaits_room == has_backlog(peer)) return;
+  connection.awaits_room = has_backlog(peer);
+  subscribe(EPOLL_CTL_MOD, connection.socket.descriptor(), peer, connection.awaits_room);
 }
 
 bool Mesh::serve(int peer, std::vector<ControlMessage>& messages) {
-  Link& link = links_[peer];
-  if (!link.socket) return true;
-  if (link.awaits_room) write(peer);
-  const bool open = link.socket.read(link.incoming, std::string::npos);
-  std::string_view unread = link.incoming;
+  PeerSocket& connection = peers_[peer];
+  if (!connection.socket) return true;
+  if (connection.awaits_room) write(peer);
+  const bool open = connection.socket.read(connection.incoming, std::string::npos);
+  std::string_view unread = connection.incoming;
   while (auto message = take_record<ControlMessage>(unread)) messages.push_back(std::move(*message));
-  link.incoming.erase(0, link.incoming.size() - unread.size());
+  connection.incoming.erase(0, connection.incoming.size() - unread.size());
   return open;
 }
 
 void Mesh::close(int peer) {
-  Link& link = links_[peer];
-  if (!link.socket) return;
-  subscribe(EPOLL_CTL_DEL, link.socket.descriptor(), peer, false);
+  PeerSocket& connection = peers_[peer];
+  if (!connection.socket) return;
+  subscribe(EPOLL_CTL_DEL, connection.socket.descriptor(), peer, false);
   // Closing with unread bytes would reset the connection, and could lose our own last message.
-  link.socket.read(link.incoming, std::string::npos);
-  link = {};
+  connection.socket.read(connection.incoming, std::string::npos);
+  connection = {};
 }
 
 }  // namespace cgx::control

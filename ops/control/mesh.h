@@ -28,11 +28,11 @@ class Mesh {
   // Appends the peer's new messages. Returns false when its connection ends. Throws MalformedRecord.
   bool serve(int peer, std::vector<ControlMessage>& messages);
 
-  bool has_backlog(int peer) const { return !links_[peer].outgoing.empty(); }
+  bool has_backlog(int peer) const { return !peers_[peer].outgoing.empty(); }
   void close(int peer);
 
  private:
-  struct Link {
+  struct PeerSocket {
     Socket socket;
     std::string incoming{};
     std::string outgoing{};
@@ -43,7 +43,7 @@ class Mesh {
   void write(int peer);
   void subscribe(int operation, int descriptor, int peer, bool to_room) const;
 
-  std::vector<Link> links_;
+  std::vector<PeerSocket> peers_;
   const int poller_;
   const int alarm_;
 };

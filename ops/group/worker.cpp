@@ -29,7 +29,7 @@ void Worker::await(std::uint64_t call) {
   const auto is_complete = [&] { return queue_.empty() || queue_.front().wait.call > call; };
   if (is_complete()) return;
   const auto entry =
-      std::ranges::lower_bound(queue_, call, {}, [](const Entry& each) { return each.wait.call; });
+      std::ranges::lower_bound(queue_, call, {}, [](const QueuedTask& each) { return each.wait.call; });
   const control::Monitor::Blocking blocking(*monitor_, entry->wait);
   if (!running_ && entry == queue_.begin()) run_first(lock);
   completed_.wait(lock, is_complete);
@@ -65,7 +65,7 @@ void Worker::serve() {
 
 void Worker::run_first(std::unique_lock<std::mutex>& lock) {
   running_ = true;
-  Entry& entry = queue_.front();
+  QueuedTask& entry = queue_.front();
   lock.unlock();
 
   std::exception_ptr error;

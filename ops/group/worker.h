@@ -50,7 +50,7 @@ class Worker {
   void stop();
 
  private:
-  struct Entry {
+  struct QueuedTask {
     control::Wait wait;
     std::unique_ptr<Task> task;
   };
@@ -63,7 +63,7 @@ class Worker {
   mutable std::mutex mutex_;
   std::condition_variable submitted_;
   std::condition_variable completed_;
-  std::deque<Entry> queue_;  // the running task stays at its front
+  std::deque<QueuedTask> queue_;  // the running task stays at its front
   bool running_ = false;
   bool stopping_ = false;
   std::thread thread_;

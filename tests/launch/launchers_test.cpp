@@ -166,7 +166,7 @@ TEST(Libraries, TheUsersInterfaceIsKept) {
 }
 
 TEST(Libraries, ASettingInNcclsFileIsKeptButACommentIsNone) {
-  Layout layout;
+  JobLayout layout;
   layout.locked_out = "ranks 0-1 on a";
   const auto path = testing::TempDir() + "cgx-nccl-" + random_token();
   const auto settings_with = [&](const char* text) {

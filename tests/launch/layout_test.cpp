@@ -109,7 +109,7 @@ TEST(Gpus, AListOfDevicesIsKept) {
   EXPECT_THAT(devices_of({process, process, process}), HasSubstr("3 processes for 2 GPUs"));
 }
 
-TEST(Layout, AnyPlacementGivesDenseNodesAndLocalRanksInAnyOrderOfArrival) {
+TEST(JobLayout, AnyPlacementGivesDenseNodesAndLocalRanksInAnyOrderOfArrival) {
   std::mt19937 random(3);
   for (int trial = 0; trial < 300; ++trial) {
     std::vector<Report> reports(1 + random() % 24);
@@ -122,7 +122,7 @@ TEST(Layout, AnyPlacementGivesDenseNodesAndLocalRanksInAnyOrderOfArrival) {
       for (int index = 0; index < report.world_size; ++index) report.gpus.push_back({index, concat(index)});
       ASSERT_EQ(to_record(read_reports(to_record(report)).at(0)), to_record(report));
     }
-    const Layout layout = arrange(reports);
+    const JobLayout layout = arrange(reports);
     ASSERT_EQ(read_verdict(to_record<Verdict>(layout)), layout);
     std::set<std::string> machines;
     for (int node = 0; node < std::ssize(layout.hosts); ++node) {

@@ -9,7 +9,7 @@
 namespace cgx::environments {
 namespace {
 
-void use(const Layout& layout) {
+void use(const JobLayout& layout) {
   if (read_verdict(to_record<Verdict>(layout)) != layout || describe(layout).empty()) std::abort();
 }
 

@@ -129,7 +129,7 @@ TEST(RollCall, RefusesDisagreementWithoutWaitingForTheRest) {
 }
 
 TEST(RollCall, RefusesForeignBytesWhereverItReads) {
-  Layout foreign;
+  JobLayout foreign;
   foreign.hosts = {"elsewhere"};
   foreign.placements.resize(2);
   for (const char* key : {"reports", "first", "verdict", "outcome"}) {

@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "ops/transport/mpi/group.h"
 #include "ops/transport/mpi/messages.h"
 
 #ifdef OPEN_MPI

@@ -13,6 +13,9 @@ struct Companion {
   decltype(&mpi_version) version;
 };
 
+// See `connect_mpi`. It is in group.cpp.
+std::unique_ptr<Transport> connect(const MpiGroup& group);
+
 extern "C" [[gnu::visibility("default")]] const Companion* cgx_mpi_companion();
 
 }  // namespace cgx::transport::mpi

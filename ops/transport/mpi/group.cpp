@@ -1,7 +1,6 @@
 // All groups share one communicator, since making another blocks, cannot be aborted, and can deadlock when
 // threads make several at once. Tags keep the groups apart instead: each process sets aside a range of tags
 // for what it receives in a group, and greets the other members with the first of them.
-#include "ops/transport/mpi/group.h"
 
 #include <atomic>
 #include <map>
@@ -10,6 +9,7 @@
 #include "base/hash.h"
 #include "base/record.h"
 #include "base/variables.h"
+#include "ops/transport/mpi/companion.h"
 #include "ops/transport/mpi/messages.h"
 
 namespace cgx::transport::mpi {
