@@ -12,7 +12,7 @@ namespace cgx::environments {
 namespace {
 
 constexpr std::size_t kMaxListed = 8;
-constexpr const char* kSlurmRecipe = "Under Slurm, use `srun --gpus-per-task=1 --gpu-bind=none`.";
+constexpr const char* kSlurmRecipe = "Under Slurm, make --ntasks-per-node and --gpus-per-node equal.";
 
 using Reports = std::vector<const Report*>;
 

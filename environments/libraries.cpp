@@ -43,10 +43,9 @@ LibrarySettings library_settings(const Variables& variables, const JobLayout& la
         concat("\nThe processes of ", layout.locked_out,
                " are locked out of each other's GPUs, which crashes NCCL's peer-to-peer path. ",
                set_for_nccl("NCCL_P2P_DISABLE", "1"),
-               "\nWithout that path, a host's GPUs exchange through its memory and not over NVLink. To have "
-               "it, let each "
-               "process see all the job's GPUs on its host: under Slurm, use `srun --gpu-bind=none` or "
-               "--gpus-per-node.");
+               "\nWithout that path, a host's GPUs exchange through its memory and not over NVLink. For full "
+               "speed, let each process see all the job's GPUs on its host: under Slurm, ask for "
+               "--gpus-per-node in place of --gpus-per-task.");
   }
   if (!layout.sharing_by_mig.empty()) {
     settings.remarks +=

@@ -9,15 +9,16 @@ from unittest import mock
 
 from lightning_cgx.__main__ import main
 from support.hosts import run_on_hosts
+from support.ranks import free_port
 
 P2P, MULTI_RANK = "NCCL_P2P_DISABLE", "NCCL_MULTI_RANK_GPU_ENABLE"
 
 
-def launch(visible, uuid=None, nccl=(2, 28, 9), model="A100", **variables):
+def run_doctor(port, visible, uuid=None, nccl=(2, 28, 9), model="A100", **variables):
     """Runs `doctor` with one GPU of a stand-in for CUDA. Returns its output and its settings for NCCL."""
     sys.argv[1:] = ["doctor"] if uuid else ["doctor", "--assume-gpus=1"]
     with (
-        mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=str(visible), **variables),
+        mock.patch.dict(os.environ, MASTER_PORT=str(port), CUDA_VISIBLE_DEVICES=str(visible), **variables),
         mock.patch("lightning_cgx._doctor._SETTLE_SECONDS", 0),
         mock.patch("torch.cuda.device_count", return_value=1),
         mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(uuid=uuid, name=model)),
@@ -30,9 +31,14 @@ def launch(visible, uuid=None, nccl=(2, 28, 9), model="A100", **variables):
     return output.getvalue(), "refused" if status else settings
 
 
+def run_launches(rank, launches, ports):
+    """Each has a port of its own, since the store of one that was refused lingers for a moment."""
+    return launches(rank, lambda *arguments, **options: run_doctor(ports.pop(), *arguments, **options))
+
+
 def outcomes_of(launches):
     """Ranks 0 and 1 share a host. All three ranks must get the same settings."""
-    ranks = run_on_hosts(launches, [2, 1], backend=None)
+    ranks = run_on_hosts(run_launches, [2, 1], launches, list({free_port() for _ in range(12)}), backend=None)
     for name, (_, settings) in ranks[0].items():
         assert [rank[name][1] for rank in ranks] == [settings] * 3, name
     return {name: each[0] for name, each in ranks[0].items()}, {
@@ -40,7 +46,7 @@ def outcomes_of(launches):
     }
 
 
-def with_own_gpus(rank):
+def with_own_gpus(rank, launch):
     return {
         "hidden": launch(rank, f"uuid{rank}"),
         "hidden by Slurm": launch(rank, SLURM_STEP_GPUS=str(rank), SLURM_GPUS_PER_TASK="1"),
@@ -63,13 +69,13 @@ def test_peer_to_peer_is_turned_off_where_ranks_are_locked_out_of_each_others_gp
         "the user's choice": {P2P: "0"},
         "no NCCL": {},
     }
-    for phrase in ("ranks 0-1 on node0 are locked out", f"{P2P}=1 is set", "--gpu-bind=none"):
+    for phrase in ("ranks 0-1 on node0 are locked out", f"{P2P}=1 is set", "--gpus-per-node"):
         assert phrase in printed["locked out"]
     assert f"{P2P} is set already" in printed["the user's choice"]
     assert "NCCL" not in printed["hidden"]
 
 
-def with_instances(rank):
+def with_instances(rank, launch):
     instance = f"MIG-{rank}"
     return {
         "old NCCL": launch(instance, "parent"),

@@ -49,11 +49,9 @@ def test_one_gpu_per_task(login, tmp_path):
 
 
 def test_the_manuals_recipe_shows_each_task_all_the_gpus_of_its_node(login):
-    doctor = f"{DOCTOR} --json --assume-gpus=$(echo $CUDA_VISIBLE_DEVICES | tr , ' ' | wc -w)"
-    step = f"srun --gpu-bind=none sh -c {shlex.quote(doctor)} > log 2>&1"
-    done = login(batch("-w node2 --ntasks=2 --gpus-per-task=1", step) + " && cat log")
-    assert planned_devices(done) == [0, 1]
-    assert "NCCL_P2P_DISABLE" not in done.stdout + done.stderr
+    doctor = f"{DOCTOR} --assume-gpus=$(echo $CUDA_VISIBLE_DEVICES | tr , ' ' | wc -w)"
+    done = login(batch("-w node2 --ntasks-per-node=2 --gpus-per-node=2", f"srun sh -c {shlex.quote(doctor)}"))
+    assert "GPU 0-1" in done.stderr and "NCCL_P2P_DISABLE" not in done.stderr
 
 
 def test_heterogeneous_job_with_rank_zero_on_the_second_host(login, tmp_path):
