@@ -6,7 +6,9 @@
 #include <map>
 #include <sstream>
 
+#include "base/text.h"
 #include "ops/codec/combine.h"
+#include "ops/group/rehearsal.h"
 #include "ops/group/work.h"
 #include "strategy/error_probe.h"
 #include "strategy/zero_rows.h"
@@ -31,10 +33,6 @@ std::uint64_t key_for(const std::string& name) {
 
 std::vector<Layer> enrol(Run& run, group::Group& group, const std::vector<NamedParameter>& parameters) {
   const int model = run.models++;
-  const auto compresses = [&](const at::Tensor& parameter) {
-    return group.membership().size() > 1 && group::Group::can_compress(parameter) &&
-           group.route_for(group::Traffic::Class::kCompressed, parameter.device(), run.over_mpi).compressed;
-  };
   std::vector<Layer> layers;
   for (const auto& [given_names, parameter, kind] : parameters) {
     std::vector<std::string> names;
@@ -46,8 +44,13 @@ std::vector<Layer> enrol(Run& run, group::Group& group, const std::vector<NamedP
     if (kind == Kind::kAbsent) continue;
 
     codec::Settings settings;
-    if (kind != Kind::kSparse && compresses(parameter)) {
+    if (group.membership().size() > 1 && kind != Kind::kSparse && group::Group::can_compress(parameter)) {
       settings = run.rules.settings_for(names, parameter.dim(), parameter.numel());
+    }
+    if (!settings.exact() &&
+        !group.route_for(group::Traffic::Class::kCompressed, parameter.device(), run.asks_for_mpi)
+             .compressed) {
+      settings = {};
     }
     layers.push_back({.name = names.at(0),
                       .parameter = parameter,
@@ -78,12 +81,19 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
       group_(std::move(group)),
       layers_(enrol(*run_, *group_, parameters)),
       second_moments_(layers_) {
+  if (layers_.empty()) return;
   std::int64_t largest = 0;
+  std::vector<group::TestBucket> buckets;
   for (Layer& layer : layers_) {
     by_parameter_[layer.parameter.unsafeGetTensorImpl()] = &layer;
     largest = std::max(largest, layer.packing.numel);
+    const group::TestBucket bucket{layer.parameter.scalar_type(), layer.packing.settings};
+    if (!bucket.settings.exact() && std::ranges::count(buckets, bucket) == 0) buckets.push_back(bucket);
   }
-  if (!layers_.empty()) sketch_signs_ = sketch_signs(largest).to(layers_[0].parameter.device());
+  const at::Device device = layers_[0].parameter.device();
+  sketch_signs_ = sketch_signs(largest).to(device);
+  if (!device.is_cpu()) finishing_stream_ = group::side_stream(device);
+  rehearsal_ = group::rehearse(*group_, device, buckets, run_->asks_for_mpi);
 }
 
 group::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
@@ -104,11 +114,14 @@ group::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at::T
   if (finishes->empty() && !is_last) return work;
 
   finishes_.push_back(finishes);
-  auto finish = [finishes, wait_begin, device = bucket.device(),
+  auto finish = [finishes, wait_begin, device = bucket.device(), stream = finishing_stream_,
                  statistics = run_->statistics](c10::ivalue::Future& reduced) {
     c10::IValue result = reduced.value();
     const PlainArithmetic plain_here;
-    for (auto step = finishes->rbegin(); step != finishes->rend(); ++step) (*step)();
+    const auto steps = [&] {
+      for (auto step = finishes->rbegin(); step != finishes->rend(); ++step) (*step)();
+    };
+    stream && !finishes->empty() ? group::detour(*stream, steps) : steps();
     if (wait_begin) statistics->add_wait(std::move(*wait_begin), Instant(device));
     return result;
   };
@@ -153,7 +166,7 @@ group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vecto
   return group_->all_reduce(bucket, {.parameters = std::move(plan.parameters),
                                      .average = true,
                                      .seed = seed_,
-                                     .asks_for_mpi = run_->over_mpi});
+                                     .asks_for_mpi = run_->asks_for_mpi});
 }
 
 group::WorkPtr Replica::reduce_exactly(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters) {
@@ -199,6 +212,7 @@ std::string Replica::summary() const {
   for (const auto& [settings, count] : counts) {
     text << "\n  " << settings << ": " << count << (count == 1 ? " parameter" : " parameters");
   }
+  for (const std::string& line : split(rehearsal_, "\n")) text << "\n  " << line;
   return text.str();
 }
 

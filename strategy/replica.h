@@ -4,6 +4,7 @@
 
 #include <limits>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 
 #include "ops/group/group.h"
@@ -16,7 +17,7 @@ namespace cgx::strategy {
 // What the models of one run share. Fabric may have several.
 struct Run {
   Rules rules;
-  bool over_mpi = false;
+  bool asks_for_mpi = false;
   std::shared_ptr<Statistics> statistics = std::make_shared<Statistics>();
   std::vector<std::string> names{};  // all that a pattern could match
   int models = 0;
@@ -66,6 +67,9 @@ class Replica final : public torch::CustomClassHolder {
   std::unordered_map<const c10::TensorImpl*, Layer*> by_parameter_;
   SecondMoments second_moments_;
   at::Tensor sketch_signs_;
+  std::string rehearsal_;  // its lines for the summary
+  // torch would give each future's callback the next stream of its pool, and cache memory for every one.
+  std::optional<c10::Stream> finishing_stream_;
 
   std::int64_t round_ = -1;
   std::int64_t last_bucket_ = std::numeric_limits<std::int64_t>::max();

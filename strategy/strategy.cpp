@@ -81,12 +81,12 @@ class Strategy final : public torch::CustomClassHolder {
   const Arguments& arguments() const { return arguments_; }
 
   // Forgets the models, the step and the statistics.
-  void restart() { run_ = std::make_shared<Run>(Run{run_->rules, run_->over_mpi}); }
+  void restart() { run_ = std::make_shared<Run>(Run{run_->rules, run_->asks_for_mpi}); }
 
   c10::intrusive_ptr<Replica> bind(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
                                    const std::vector<Use>& uses) {
     std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
-    if (run_->over_mpi) group->start_mpi();
+    if (run_->asks_for_mpi) group->start_mpi();
     return c10::make_intrusive<Replica>(run_, std::move(group), merge_tied(uses));
   }
 

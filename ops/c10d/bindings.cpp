@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "ops/group/registry.h"
+#include "ops/group/rehearsal.h"
 #include "ops/group/work.h"
 
 namespace cgx::adapter {
@@ -40,7 +41,14 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def("_all_reduce", all_reduce_op);
   library.def(
       "_add_nccl(__torch__.torch.classes.c10d.ProcessGroup carrier, str name, int[] ranks, "
-      "int timeout_ms) -> ()");  // the shim implements it
+      "int timeout_ms, int? max_ctas) -> ()");  // the shim implements it
+  // `like` is a tensor on the device to try.
+  library.def("_rehearse", [](const ProcessGroupPtr& process_group, const at::Tensor& like) {
+    return group::rehearse(*group_of(*process_group), like.device(), {group::kDefaultTestBucket}, false);
+  });
+  library.def("_measure_bandwidth", [](const ProcessGroupPtr& process_group, const at::Tensor& like) {
+    return group::measure_bandwidth(*group_of(*process_group), like.device());
+  });
   library.def("_keep_plain_calls_exact", group::registry::keep_plain_calls_exact);
   library.def("_confirm_gpu_results", group::registry::confirm_gpu_results);
 }

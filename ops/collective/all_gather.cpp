@@ -13,20 +13,25 @@ void Slot::share() {
     combine(owned, {}, 1, totals());
   }
   total_port_.send();
-  decode(owned, {}, totals_ + plan_.offset(owned));
+  if (!schedule_.is_serial) decode(owned, {}, totals_ + plan_.offset(owned));
 }
 
 // Passes the totals of our whole part on to the neighbours.
 void Slot::relay() {
-  const Messages messages = total_port_->receive();
+  const Messages messages = total_port_.receive();
   relay_port_.send();
-  decode(messages, plan_.totals(), topology_.part(), topology_.owned());
+  if (!schedule_.is_serial) decode(messages, plan_.totals(), topology_.part(), topology_.owned());
   total_port_->release();
 }
 
 // Takes the neighbours' parts.
 void Slot::finish() {
-  decode(relay_port_->receive(), plan_.relays(), topology_.all(), topology_.part());
+  const Messages messages = relay_port_.receive();
+  if (schedule_.is_serial) {
+    decode(topology_.all(), {}, totals_);
+  } else {
+    decode(messages, plan_.relays(), topology_.all(), topology_.part());
+  }
   relay_port_->release();
 }
 

@@ -27,9 +27,9 @@ constexpr std::array<Step, 5> kHierarchySteps = {{{&Slot::scatter, kReduceScatte
                                                   {&Slot::finish, kAllGather, 5}}};
 
 // One slot rests between segments, so that its messages have left by the time it is needed.
-constexpr int kInFlight = Schedule::kSlots - 1;
-static_assert(kHierarchySteps.back().lag < kInFlight);
-static_assert(Schedule::kSlots * Slot::kChannels <= transport::Transport::kChannels);
+constexpr int kMostInFlight = Schedule::kMostSlots - 1;
+static_assert(kHierarchySteps.back().lag < kMostInFlight);
+static_assert(Schedule::kMostSlots * Slot::kChannels <= transport::Transport::kChannels);
 
 bool overlap(const Reduction& first, const Reduction& second) {
   const std::less<> before;
@@ -43,11 +43,11 @@ Pipeline::Pipeline(Topology topology, const Links& links, const Schedule& schedu
     : topology_(std::move(topology)), schedule_(schedule) {
   const std::size_t bytes_each = schedule.outbox_bytes(topology_);
   if (outbox == nullptr) {
-    own_outbox_ = links.device->allocate(Schedule::kSlots * bytes_each);
+    own_outbox_ = links.device->allocate(schedule.slots() * bytes_each);
     outbox = own_outbox_.get();
   }
-  slots_.reserve(Schedule::kSlots);
-  for (int number = 0; number < Schedule::kSlots; ++number) {
+  slots_.reserve(schedule.slots());
+  for (int number = 0; number < schedule.slots(); ++number) {
     slots_.emplace_back(topology_, links, schedule_, number, outbox + number * bytes_each);
   }
 }
@@ -62,14 +62,15 @@ void Pipeline::run(const Reduction& reduction, const Upcoming& upcoming) {
   std::int64_t end = first;
   for (Segmenter counter = segments_of(reduction); !counter.done(); counter.next(slices_)) ++end;
   const auto steps = topology_.is_flat() ? std::span<const Step>(kFlatSteps) : kHierarchySteps;
+  const auto lag_of = [this](const Step& step) { return schedule_.is_serial ? 0 : step.lag; };
 
   for (std::int64_t tick = first; finished_ < end; ++tick) {
     start_segments(reduction, upcoming);
     for (const Step& step : steps) {
-      const std::int64_t segment = tick - step.lag;
+      const std::int64_t segment = tick - lag_of(step);
       if (segment >= first && segment < end && slot(segment).takes(step.half)) (slot(segment).*step.take)();
     }
-    finished_ = std::max(first, tick - steps.back().lag + 1);
+    finished_ = std::max(first, tick - lag_of(steps.back()) + 1);
   }
 
   // The caller may exit as soon as this returns.
@@ -81,7 +82,7 @@ void Pipeline::run(const Reduction& reduction, const Upcoming& upcoming) {
 
 void Pipeline::start_segments(const Reduction& running, const Upcoming& upcoming) {
   const std::int64_t first = started_;
-  for (; started_ < finished_ + kInFlight; ++started_) {
+  for (; started_ < finished_ + std::min(schedule_.slots(), kMostInFlight); ++started_) {
     if (segmenter_.done() && segmenter_.reduction() == &running && upcoming) {
       const Reduction* next = upcoming();
       if (next != nullptr && !overlap(running, *next)) segmenter_ = segments_of(*next);

@@ -4,8 +4,9 @@
 
 namespace cgx::collective {
 
-void Plan::assign(std::span<const Slice> slices, codec::Dtype dtype) {
+void Plan::assign(std::span<const Slice> slices, codec::Dtype dtype, const SegmentLimits& room) {
   cut_pieces(slices, dtype);
+  is_padded_ = room.packed_bytes > 0 && topology_.is_even() && pad(room);
   list_messages();
 }
 
@@ -36,6 +37,27 @@ void Plan::cut_pieces(std::span<const Slice> slices, codec::Dtype dtype) {
     }
   }
   starts_.push_back(next);
+}
+
+bool Plan::pad(const SegmentLimits& room) {
+  const int shards = topology_.shard_count();
+  std::int64_t raw = 0;
+  std::int64_t packed = 0;
+  for (int shard = 0; shard < shards; ++shard) {
+    raw = std::max<std::int64_t>(raw, aligned(size({shard, shard + 1}, codec::Form::kRaw)));
+    packed = std::max<std::int64_t>(packed, aligned(size({shard, shard + 1})));
+  }
+  if (shards * raw > room.raw_bytes || shards * packed > room.packed_bytes) return false;
+
+  for (int shard = 0; shard <= shards; ++shard) {
+    Start& start = starts_[shard];
+    for (std::size_t piece = start.piece; shard < shards && piece < starts_[shard + 1].piece; ++piece) {
+      pieces_[piece].raw_offset += shard * raw - start.raw;
+      pieces_[piece].packed_offset += shard * packed - start.packed;
+    }
+    start = {start.piece, shard * raw, shard * packed};
+  }
+  return true;
 }
 
 void Plan::list_messages() {

@@ -35,8 +35,12 @@ class Plan {
 
   Plan(const Topology& topology, codec::Form offer_form) : topology_(topology), offer_form_(offer_form) {}
 
-  // Reuses the memory of the last segment's plan.
-  void assign(std::span<const Slice> slices, codec::Dtype dtype);
+  // Reuses the memory of the last segment's plan. If there is `room` for it, and the hosts are of one size,
+  // all shards are padded to the size of the largest.
+  void assign(std::span<const Slice> slices, codec::Dtype dtype, const SegmentLimits& room = {});
+
+  // Then the first two exchanges are all-to-alls, and the others all-gathers, in parts of their stride.
+  bool is_padded() const { return is_padded_; }
 
   const Exchange& offers() const { return offers_; }
   const Exchange& host_sums() const { return host_sums_; }  // sent from a buffer that holds our part alone
@@ -63,12 +67,14 @@ class Plan {
   };
 
   void cut_pieces(std::span<const Slice> slices, codec::Dtype dtype);
+  bool pad(const SegmentLimits& room);
   void list_messages();
 
   const Topology& topology_;
   const codec::Form offer_form_;
   std::vector<codec::Piece> pieces_;
   std::vector<Start> starts_;  // of each shard, and then the end
+  bool is_padded_ = false;
   Exchange offers_;
   Exchange host_sums_;
   Exchange totals_;

@@ -26,7 +26,7 @@ void Slot::offer() {
 // Sums the host's values for the shards that we handle for other hosts, and sends them, packed, to their
 // owners.
 void Slot::scatter() {
-  neighbours_values_ = offer_port_->receive();
+  neighbours_values_ = offer_port_.receive();
   sources_.clear();
   add_host_sources();
   combine(topology_.part(), topology_.owned(), weight_of(topology_.size_of_host(topology_.host())),
@@ -38,7 +38,7 @@ void Slot::scatter() {
 // Sums the shards that we own. If the all-gather follows, the same pass packs the totals for it.
 void Slot::reduce() {
   const ShardRange owned = topology_.owned();
-  const Messages host_sums = host_sum_port_->receive();
+  const Messages host_sums = host_sum_port_.receive();
   if (plan_.size(owned) > 0) {
     sources_.clear();
     auto message = host_sums.begin();

@@ -19,10 +19,20 @@ struct Links {
 
 // How a pipeline runs. It must be the same on all ranks.
 struct Schedule {
-  static constexpr int kSlots = 8;
+  static constexpr int kMostSlots = 8;
+
+  // The GPU's: as few segments as `scratch_bytes` allow, as each costs the host several launches.
+  static Schedule for_gpu(const Topology& topology, codec::Form offer_form, bool is_serial,
+                          std::int64_t scratch_bytes);
 
   SegmentLimits limits;
   codec::Form offer_form = codec::Form::kRaw;  // packed, to compress within a host too
+  // For StreamTransports. One stream runs everything in order, so nothing is gained by overlapping segments,
+  // and each call costs the host time. There is then one slot, whose steps reuse one outbox, exchange by
+  // collectives, and decode once, at the end.
+  bool is_serial = false;
+
+  int slots() const { return is_serial ? 1 : kMostSlots; }
 
   // A slot's scratch memory: all that it sends from, and all that it receives into.
   std::size_t outbox_bytes(const Topology& topology) const;
@@ -61,18 +71,25 @@ class Slot {
   // One of the plan's exchanges, with a channel to carry it.
   class Port {
    public:
-    Port(transport::Transport& transport, int number) : channel_(transport.open(number)) {}
+    enum class Pattern : std::uint8_t { kMessages, kAllToAll, kAllGather };
 
-    void open(const Plan::Exchange& exchange, std::byte* from, std::byte* into);
+    Port(transport::Transport& transport, int number)
+        : transport_(transport), channel_(transport.open(number)) {}
+
+    void open(const Plan::Exchange& exchange, Pattern pattern, std::byte* from, std::byte* into);
     void send();
+    Messages receive();
     transport::Channel* operator->() const { return channel_.get(); }
 
    private:
     Messages place(std::span<const Plan::Entry> entries, std::byte* buffer);
 
+    transport::Transport& transport_;
     std::unique_ptr<transport::Channel> channel_;
     const Plan::Exchange* exchange_ = nullptr;
+    Pattern pattern_ = Pattern::kMessages;
     std::byte* from_ = nullptr;
+    std::byte* into_ = nullptr;
     std::vector<transport::Message> messages_;
   };
 

@@ -57,6 +57,9 @@ class Topology {
   int smallest_host() const;
   int shard_count() const { return static_cast<int>(shards_.size()); }
   bool is_flat() const { return shard_count() == host_count(); }
+  bool is_even() const {
+    return shard_count() == host_count() * smallest_host();
+  }  // all hosts are of one size
 
   std::span<const Neighbour> neighbours() const { return neighbours_; }  // this rank included
   std::span<const Partner> partners() const { return partners_; }        // in order of host

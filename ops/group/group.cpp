@@ -8,6 +8,7 @@
 #include "ops/group/description.h"
 #include "ops/group/gpu/gpu_engine.h"
 #include "ops/group/gpu/kernel.h"
+#include "ops/group/gpu/nvlink.h"
 #include "ops/group/host_engine.h"
 #include "ops/group/work.h"
 #include "ops/transport/mpi/mpi.h"
@@ -92,7 +93,18 @@ std::shared_ptr<GpuEngine> Group::gpu_engine_if_any() const {
 }
 
 Route Group::route_for(Traffic::Class what, const at::Device& device, bool asks_for_mpi) {
-  return choose_route({what, !device.is_cpu(), asks_for_mpi}, context_.config, {one_host_});
+  const Traffic traffic{what, !device.is_cpu(), asks_for_mpi};
+  const Route route = choose_route(traffic, context_.config, {.one_host = one_host_});
+  const Route over_nvlink = choose_route(traffic, context_.config, {.one_host = one_host_, .nvlink = true});
+  if (route == over_nvlink) return route;
+  const std::scoped_lock lock(nvlink_mutex_);
+  if (!nvlink_) nvlink_ = find_nvlink(*this, device);
+  return *nvlink_ ? over_nvlink : route;
+}
+
+bool Group::has_found_nvlink() {
+  const std::scoped_lock lock(nvlink_mutex_);
+  return nvlink_.value_or(false);
 }
 
 WorkPtr Group::dispatch(Operation operation) {

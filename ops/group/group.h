@@ -6,6 +6,7 @@
 #include <chrono>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -63,8 +64,10 @@ class Group {
   static bool can_compress(const at::Tensor& tensor);
   static codec::Dtype dtype_of(const at::Tensor& tensor);
 
-  // The route of such calls on that device.
+  // The route of such calls on that device. The first that depends on NVLink is a collective, which finds
+  // out.
   Route route_for(Traffic::Class what, const at::Device& device, bool asks_for_mpi = false);
+  bool has_found_nvlink();
 
   // A seed for a call that has no step to derive one from. The same on every rank, and in every run.
   std::uint64_t next_seed();
@@ -99,6 +102,9 @@ class Group {
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<std::uint64_t> calls_ = 0;
   std::atomic<std::uint64_t> seeds_ = 0;
+
+  std::mutex nvlink_mutex_;
+  std::optional<bool> nvlink_;
 
   std::once_flag shutting_down_;
   mutable std::mutex mutex_;

@@ -82,7 +82,7 @@ class HostEngine::GlooTask final : public QueuedTask {
  private:
   void execute() override {
     auto transfer = [gloo = engine_.gloo_, staging = staging_, issue = issue_] {
-      if (const WorkPtr issued = issue(*gloo, *staging)) issued->wait();
+      wait_for(issue(*gloo, *staging));
     };
     try {
       if (is_tiny_) {

@@ -16,6 +16,11 @@ namespace cgx::group {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
+// An inner backend returns no work for a call that it has finished, or has queued on the current stream.
+inline void wait_for(const WorkPtr& work) {
+  if (work) work->wait();
+}
+
 // A call on its way from the group to an engine. The group fills in the route, and the timeout if it is
 // unset.
 struct Operation {

@@ -21,20 +21,16 @@ collective::Topology GroupContext::topology() const {
 
 collective::Schedule GroupContext::schedule(const Route& route) const {
   const collective::Topology shape = topology();
-  collective::Schedule schedule;
-  schedule.offer_form = route.packs_offers ? codec::Form::kPacked : codec::Form::kRaw;
-  if (route.on_gpu) {
-    // A segment costs the host several launches, and the kernels are far faster than any link. So segments
-    // are as large as the scratch memory allows.
-    schedule.limits = {8 * config.scratch_bytes, config.scratch_bytes};
-  } else {
-    // Small enough to stay in cache and to fill the pipeline early, large enough that a message's fixed cost
-    // is small. Segments grow with the group, whose messages would otherwise shrink.
-    const bool one_host = membership().hosts().size() == 1;
-    const int least_scale = shape.is_flat() && !one_host ? 2 : 1;  // every message crosses the network
-    const std::int64_t scale = std::max(least_scale, shape.shard_count() / 4);
-    schedule.limits = {scale * (2 << 20), scale * ((one_host ? 288 : 512) << 10)};
-  }
+  const codec::Form offer_form = route.packs_offers ? codec::Form::kPacked : codec::Form::kRaw;
+  if (route.on_gpu)
+    return collective::Schedule::for_gpu(shape, offer_form, route.uses(Link::kNccl), config.scratch_bytes);
+
+  // Small enough to stay in cache and to fill the pipeline early, large enough that a message's fixed cost is
+  // small. Segments grow with the group, whose messages would otherwise shrink.
+  const bool one_host = membership().hosts().size() == 1;
+  const int least_scale = shape.is_flat() && !one_host ? 2 : 1;  // every message crosses the network
+  const std::int64_t scale = std::max(least_scale, shape.shard_count() / 4);
+  collective::Schedule schedule{{scale * (2 << 20), scale * ((one_host ? 288 : 512) << 10)}, offer_form};
   schedule.fit(shape, config.scratch_bytes);
   return schedule;
 }
@@ -66,7 +62,7 @@ collective::Pipeline& Pipelines::get(const Route& route, const MakeDevice& make_
   std::byte* outbox = nullptr;
   const auto connect = [&](Link link) {
     if (link != Link::kSharedMemory) return link == Link::kMpi ? &mpi() : &gloo_;
-    return &share_memory(collective::Schedule::kSlots * schedule.outbox_bytes(topology), outbox);
+    return &share_memory(schedule.slots() * schedule.outbox_bytes(topology), outbox);
   };
   transport::Transport* const between_hosts = connect(route.between_hosts);
   // A rank that is alone on its host needs no shared memory, but all ranks take part in connecting MPI.

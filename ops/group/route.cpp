@@ -14,19 +14,20 @@ Route choose_route(const Traffic& traffic, const Config& config, const Hardware&
   const bool outer_is_mpi = mpi_wanted && (outer == Communicator::kMpi || outer == Communicator::kDefault);
 
   Route route{.on_gpu = traffic.on_gpu};
-  route.compressed =
-      traffic.what == Class::kCompressed && (!one_host || config.compress_within_host.value_or(true));
-
   if (traffic.on_gpu) {
     const bool by_gloo = config.share_gpu || traffic.what == Class::kBeyondNccl;
     route.within_host = route.between_hosts = outer_is_mpi ? Link::kMpi : by_gloo ? Link::kGloo : Link::kNccl;
-    // On the links for which one turns compression off, nothing beats NCCL's own all-reduce.
-    route.pipelined =
-        is_ours && (!route.uses(Link::kNccl) || !one_host || config.compress_within_host.value_or(true));
-    route.packs_offers = route.pipelined && !one_host && config.compress_within_host.value_or(true);
+    // Compressing pays on PCIe, but NVLink is faster than the kernels.
+    const bool packs = config.compress_within_host.value_or(!(hardware.nvlink && route.uses(Link::kNccl)));
+    route.compressed = traffic.what == Class::kCompressed && (packs || !one_host);
+    // With nothing to compress, nothing beats NCCL's own all-reduce.
+    route.pipelined = route.compressed || (is_ours && !route.uses(Link::kNccl));
+    route.packs_offers = route.pipelined && !one_host && packs;
     return route;
   }
 
+  route.compressed =
+      traffic.what == Class::kCompressed && (!one_host || config.compress_within_host.value_or(true));
   // Within a host, the pipeline over shared memory is several times faster than Gloo.
   route.pipelined = is_ours || (traffic.what == Class::kPlainSum && one_host);
   if (!route.pipelined) return route;

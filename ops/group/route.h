@@ -25,6 +25,7 @@ struct Traffic {
 // What a group runs on.
 struct Hardware {
   bool one_host = false;
+  bool nvlink = false;  // joins the GPUs of a host
 };
 
 enum class Link : std::uint8_t { kSharedMemory, kGloo, kMpi, kNccl };

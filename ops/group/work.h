@@ -43,6 +43,7 @@ class QueuedWork final : public c10d::Work {
     call_ = call;
   }
 
+  std::uint64_t call() const { return call_; }
   void complete(const std::exception_ptr& error, CallbackPool& callbacks);
 
  private:

@@ -51,4 +51,13 @@ class Transport {
   virtual void abort() noexcept = 0;
 };
 
+// A transport that queues its work on the device's stream, as NCCL does. A channel's whole exchange happens
+// there between `send` and `receive`, and lends no memory. The collectives give each of the transport's
+// ranks, in order, a part of `size` bytes.
+class StreamTransport : public Transport {
+ public:
+  virtual void all_to_all(std::byte* from, std::byte* into, std::size_t size) = 0;
+  virtual void all_gather(std::byte* parts, std::size_t size) = 0;  // in place
+};
+
 }  // namespace cgx::transport

@@ -10,7 +10,8 @@ from typing import TextIO
 
 import torch
 
-from lightning_cgx import _backend, _bandwidth, _roll_call
+from lightning_cgx import _backend, _roll_call
+from lightning_cgx._collectives import boxed_group
 from lightning_cgx._lightning.environment import Environment
 from lightning_cgx._roll_call import Gpus, Place
 
@@ -51,8 +52,11 @@ def _run_process(options: argparse.Namespace, variables: dict[str, str]) -> int:
         gpus = Gpus(uuids, range(devices))
         place = environment._call_roll(gpus, _roll_call.DEFAULT_TIMEOUT, settle=_SETTLE_SECONDS)
         _report(place, options)
-        if options.bandwidth:
-            _measure_bandwidth(place, options)
+        if place.device_index is not None and options.assume_gpus is None:
+            torch.cuda.set_device(place.device_index)
+            _try_links(place, torch.device("cuda", place.device_index), options)
+        elif options.bandwidth:
+            _try_links(place, torch.device("cpu"), options)
         status = 0
     except (RuntimeError, ValueError) as error:
         _write(sys.stderr, f"lightning-cgx: {error}")
@@ -91,16 +95,13 @@ def _report(place: Place, options: argparse.Namespace) -> None:
         _write(sys.stdout, json.dumps(facts))
 
 
-def _measure_bandwidth(place: Place, options: argparse.Namespace) -> None:
-    device = torch.device("cpu")
-    if place.device_index is not None and options.assume_gpus is None:
-        device = torch.device("cuda", place.device_index)
-        torch.cuda.set_device(device)
+def _try_links(place: Place, device: torch.device, options: argparse.Namespace) -> None:
     _roll_call.make_group(place, _backend.NAME, None, device)
-    text = _bandwidth.report(device)
+    checks = [torch.ops.cgx._rehearse] + [torch.ops.cgx._measure_bandwidth] * options.bandwidth
+    for check in checks:
+        text = check(boxed_group(None), torch.empty(0, device=device))
+        _write(_prose(options), text if place.global_rank == 0 else "")
     torch.distributed.destroy_process_group()
-    if place.global_rank == 0:
-        _write(_prose(options), text)
 
 
 def _prose(options: argparse.Namespace) -> TextIO:

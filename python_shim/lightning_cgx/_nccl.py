@@ -16,7 +16,7 @@ def register() -> None:
     _OPS.impl("_add_nccl", _add_nccl, "CompositeExplicitAutograd")
 
 
-def _add_nccl(boxed_carrier: Any, name: str, ranks: list[int], timeout_ms: int) -> None:
+def _add_nccl(boxed_carrier: Any, name: str, ranks: list[int], timeout_ms: int, max_ctas: int | None) -> None:
     """Called at a group's first tensor on a GPU, to which the carrier is bound."""
     if not dist.is_nccl_available():
         raise RuntimeError(f"torch {torch.__version__} was built without NCCL")
@@ -27,6 +27,8 @@ def _add_nccl(boxed_carrier: Any, name: str, ranks: list[int], timeout_ms: int) 
     options._timeout = timedelta(milliseconds=timeout_ms)
     options.group_name = name
     options.global_ranks_in_group = ranks
+    if max_ctas is not None:
+        options.config.max_ctas = max_ctas
     # torch's second NCCL backend connects as it is made.
     devices = [device] if backend is getattr(dist, "ProcessGroupNCCL2", None) else []
     with _watchdog_that_only_reports():

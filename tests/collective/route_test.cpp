@@ -17,6 +17,8 @@ constexpr bool kGpu = true;
 constexpr bool kAsksForMpi = true;
 constexpr Hardware kOneHost{.one_host = true};
 constexpr Hardware kHosts{.one_host = false};
+constexpr Hardware kNvLinkHost{.one_host = true, .nvlink = true};
+constexpr Hardware kNvLinkHosts{.one_host = false, .nvlink = true};
 
 Config with(Communicator within, Communicator between, std::optional<bool> intra = {},
             bool share_gpu = false) {
@@ -87,6 +89,13 @@ const Row kTable[] = {
     {{kCompressed, kGpu}, kIntra0, kOneHost, "nccl nccl backend"},
     {{kCompressed, kGpu}, kDefaults, kHosts, "nccl nccl compressed, offers too"},
     {{kCompressed, kGpu}, kIntra0, kHosts, "nccl nccl compressed"},
+    {{kExact, kGpu}, kDefaults, kOneHost, "nccl nccl backend"},
+    {{kExact, kGpu}, kIntra1, kHosts, "nccl nccl backend"},
+    {{kCompressed, kGpu}, kDefaults, kNvLinkHost, "nccl nccl backend"},
+    {{kCompressed, kGpu}, kIntra1, kNvLinkHost, "nccl nccl compressed"},
+    {{kCompressed, kGpu}, kDefaults, kNvLinkHosts, "nccl nccl compressed"},
+    {{kCompressed, kGpu}, kIntra1, kNvLinkHosts, "nccl nccl compressed, offers too"},
+    {{kCompressed, kGpu, kAsksForMpi}, kDefaults, kNvLinkHost, "mpi mpi compressed"},
     {{kCompressed, kGpu}, kSharedGpu, kOneHost, "gloo gloo compressed"},
     {{kCompressed, kGpu, kAsksForMpi}, kDefaults, kHosts, "mpi mpi compressed, offers too"},
     {{kCompressed, kGpu}, kMpiAndNccl, kOneHost, "mpi mpi compressed"},

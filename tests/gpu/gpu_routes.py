@@ -1,23 +1,29 @@
 """The ways in which a GPU's tensors can travel. The same checks run on real GPUs and on an emulated one."""
 
+import contextlib
 import dataclasses
 import datetime
 import multiprocessing
 import os
+import subprocess
+import tempfile
 import types
 from pathlib import Path
 from unittest import mock
 
+import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
 
 import lightning_cgx  # noqa: F401
 from support import ranks
+from support.hosts import run_on_hosts
 from support.requirements import require
 
 EMULATION = Path(__file__).with_name("libemulated_gpu.so")
 emulated = torch.ops.emulated
+COMMUNICATORS = []  # the emulated ones that this process has made: their ranks and their limit on channels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,25 +33,31 @@ class Route:
     nccl: bool
     ranks: int | None  # by default, one for each GPU
     variables: tuple = ()
+    ranks_per_host: int | None = None  # by default, all are on one
 
     def __str__(self):
         return self.name
 
 
 SHARING = (("CGX_SHARE_GPU", "1"),)
+# The CPU's default differs between hosts, and NVLink would leave nothing to test.
+COMPRESSING = (("CGX_INTRA_COMPRESS", "1"),)
+# NCCL lets ranks use one GPU if it takes them for different hosts. That is slow, and good only for a test.
+LOOPBACK = (
+    *COMPRESSING,
+    ("NCCL_HOSTID", "host{rank}"),
+    ("NCCL_SOCKET_IFNAME", "lo"),
+    ("NCCL_IB_DISABLE", "1"),
+)
+
 EMULATED_NCCL = Route("emulated-nccl", real=False, nccl=True, ranks=3)
 EMULATED_SHARED = Route("emulated-shared", real=False, nccl=False, ranks=2, variables=SHARING)
-CUDA_NCCL = Route("cuda-nccl", real=True, nccl=True, ranks=None)
+EMULATED_LOOPBACK = Route("emulated-loopback", real=False, nccl=True, ranks=2, ranks_per_host=1)
+EMULATED_2X2 = Route("emulated-2x2", real=False, nccl=True, ranks=4, variables=COMPRESSING, ranks_per_host=2)
+CUDA_NCCL = Route("cuda-nccl", real=True, nccl=True, ranks=None, variables=COMPRESSING)
 CUDA_SHARED = Route("cuda-shared", real=True, nccl=False, ranks=3, variables=SHARING)
-# NCCL lets two ranks use one GPU if it takes them for two hosts. That is slow, and good only for a test.
-CUDA_LOOPBACK = Route(
-    "cuda-loopback",
-    real=True,
-    nccl=True,
-    ranks=2,
-    variables=(("NCCL_HOSTID", "host{rank}"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")),
-)
-ROUTES = [EMULATED_NCCL, EMULATED_SHARED, CUDA_NCCL, CUDA_SHARED, CUDA_LOOPBACK]
+CUDA_LOOPBACK = Route("cuda-loopback", real=True, nccl=True, ranks=2, variables=LOOPBACK, ranks_per_host=1)
+CUDA_2X2 = Route("cuda-2x2", real=True, nccl=True, ranks=4, variables=LOOPBACK, ranks_per_host=2)
 
 
 def on_routes(*routes):
@@ -56,23 +68,43 @@ def require_emulation():
     require(EMULATION.exists(), "the emulated GPU, which `make test` builds")
 
 
-def run_on_gpus(route, function, *args, env=None, backend="cgx", **options):
+def run_on_gpus(route, function, *args, env=None, backend="cgx", spawn=False, **options):
     """Calls `function(rank, device, *args)` on the ranks of `route`, as `run_ranks` does."""
     if not route.real:
         require_emulation()
     elif not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    size, per_host = route.ranks or torch.cuda.device_count(), route.ranks_per_host
 
     def variables(rank):
-        return {name: value.format(rank=rank) for name, value in route.variables} | (env or {})
+        own = {name: value.format(rank=rank) for name, value in route.variables}
+        if per_host:
+            own |= {
+                "TEST_HOST_NAME": f"node{rank // per_host}",
+                "LOCAL_RANK": str(rank % per_host),
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
+        return own | (env or {})
+
+    arguments, options = (route, backend, function, *args), {"backend": None, "env": variables, **options}
+    if not (route.real or spawn):
+        if per_host:
+            return run_on_hosts(rank_main, [per_host] * (size // per_host), *arguments, **options)
+        return ranks.run_ranks(rank_main, size, *arguments, **options)
 
     # Forking is safe only if none of the modules that the fork server imports has touched CUDA.
-    context = multiprocessing.get_context("spawn") if route.real else ranks.CONTEXT
-    size = route.ranks or torch.cuda.device_count()
-    with mock.patch.object(ranks, "CONTEXT", context):
-        return ranks.run_ranks(
-            rank_main, size, route, backend, function, *args, backend=None, env=variables, **options
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        mock.patch.object(ranks, "CONTEXT", multiprocessing.get_context("spawn")),
+    ):
+        library = f"{directory}/host_name.so"
+        subprocess.run(
+            ["c++", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("host_name.cpp")],
+            check=True,
+            timeout=60,
         )
+        with mock.patch.dict(os.environ, LD_PRELOAD=f"{library} {os.environ.get('LD_PRELOAD', '')}"):
+            return ranks.run_ranks(rank_main, size, *arguments, **options)
 
 
 def rank_main(rank, route, backend, function, *args):
@@ -102,19 +134,45 @@ def start_emulation():
     torch._register_device_module("emulated", module)
     dist.Backend.backend_capability["cgx"].append("emulated")
 
-    make_nccl.Options = dist.ProcessGroupNCCL.Options if dist.is_nccl_available() else types.SimpleNamespace
+    make_nccl.Options = dist.ProcessGroupNCCL.Options if dist.is_nccl_available() else make_options
     dist.ProcessGroupNCCL, dist.is_nccl_available = make_nccl, lambda: True
     return torch.device("emulated", 1)
+
+
+def make_options():
+    return types.SimpleNamespace(config=types.SimpleNamespace(max_ctas=-1))
 
 
 def make_nccl(store, rank, size, options):
     assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
     assert options.global_ranks_in_group[rank] == dist.get_rank()
+    COMMUNICATORS.append((options.global_ranks_in_group, options.config.max_ctas))
     carrier = dist.ProcessGroup(store, rank, size)
     gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
     carrier._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
     emulated.add_nccl(carrier.boxed())
     return carrier._get_backend(torch.device("emulated"))
+
+
+class EmulatedAccelerator(pl.accelerators.CPUAccelerator):
+    def setup_device(self, device):
+        pass
+
+    @staticmethod
+    def get_parallel_devices(devices):
+        return [torch.device("emulated", 1)]
+
+    @staticmethod
+    def auto_device_count():
+        return 2
+
+
+def accelerator_for(device):
+    if device.type == "cuda":
+        return "cuda"
+    # Lightning builds DDP under a CUDA stream on any accelerator.
+    torch.cuda.Stream, torch.cuda.stream = lambda: None, contextlib.nullcontext
+    return EmulatedAccelerator()
 
 
 def keep_busy(device, seconds=0.05):

@@ -7,10 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpu_routes import (
+    CUDA_2X2,
+    CUDA_LOOPBACK,
     CUDA_NCCL,
     CUDA_SHARED,
+    EMULATED_2X2,
     EMULATED_NCCL,
-    ROUTES,
+    EMULATED_SHARED,
     emulated,
     on_routes,
     rank_main,
@@ -149,7 +152,7 @@ def check_compressed(rank, device):
     cases = [
         (torch.float32, 1_500_001, {}),
         (torch.float16, 70_001, {"bits": 3, "codec": "minmax", "block_size": 100}),
-        (torch.bfloat16, 70_001, {"bits": 32}),
+        (torch.bfloat16, 70_001, {"bits": 8, "codec": "minmax", "block_size": 65536}),  # too uneven to pad
         (torch.float32, 5, {"bits": 8}),  # some ranks have no message
         (torch.float32, 0, {}),
     ]
@@ -194,11 +197,16 @@ def check_everything(rank, device):
         check(rank, device)
     dist.destroy_process_group()
     if device.type == "emulated":
-        return {note for note in emulated.take_notes() if not note.startswith(("wait", "the host", "launch"))}
+        return {
+            note
+            for note in emulated.take_notes()
+            if not note.startswith(("wait", "the host", "launch", "nccl: all-"))
+        }
     return None
 
 
-@on_routes(*ROUTES)
+@pytest.mark.smoke
+@on_routes(EMULATED_NCCL, EMULATED_SHARED, CUDA_NCCL, CUDA_SHARED, CUDA_LOOPBACK)
 def test_results_are_the_cpus(route):
     for notes in run_on_gpus(route, check_everything, env=SMALL_SEGMENTS, deadline=120):
         if not route.real:  # no other device was touched, and NCCL was shut down once it was idle
@@ -207,7 +215,13 @@ def test_results_are_the_cpus(route):
             )
 
 
-def test_hosts_of_several_gpus():
+@pytest.mark.parametrize("within_host", ["0", "1"], ids=["exact within", "packed within"])
+@on_routes(EMULATED_2X2, CUDA_2X2)
+def test_hosts_of_several_gpus(route, within_host):
+    run_on_gpus(route, check_compressed, env={**SMALL_SEGMENTS, "CGX_INTRA_COMPRESS": within_host})
+
+
+def test_uneven_hosts():
     require_emulation()
     variables = {**SMALL_SEGMENTS, "CGX_INTRA_COMPRESS": "1"}  # on the CPU it is not the default
     run_on_hosts(rank_main, [2, 1], EMULATED_NCCL, "cgx", check_compressed, backend=None, env=variables)
@@ -229,7 +243,7 @@ def test_gloo_for_the_cpu_and_cgx_for_the_gpu(route):
 def sum_without_compression(rank, device):
     lightning_cgx.all_reduce(tensor := torch.arange(999.0).to(device))
     assert tensor.tolist() == [3 * value for value in range(999)]
-    assert "nccl: transfers" not in emulated.take_notes()
+    assert "nccl: all-to-all" not in emulated.take_notes()
 
 
 def test_one_host_without_compression_is_left_to_nccl():
@@ -243,7 +257,7 @@ def reduce_over_mpi(rank, device):
     lightning_cgx.all_reduce(tensor, async_op=True, codec="minmax")
     dist.all_reduce(tensor, ReduceOp.PRODUCT)
     assert set(tensor.tolist()) == {4}
-    assert "nccl: transfers" not in emulated.take_notes()
+    assert "nccl: all-to-all" not in emulated.take_notes()
     dist.destroy_process_group()
 
 

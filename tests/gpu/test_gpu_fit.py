@@ -7,11 +7,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpu_routes import (
+    CUDA_2X2,
     CUDA_LOOPBACK,
     CUDA_NCCL,
     CUDA_SHARED,
+    EMULATED_2X2,
+    EMULATED_LOOPBACK,
     EMULATED_NCCL,
     EMULATED_SHARED,
+    accelerator_for,
     on_routes,
     run_on_gpus,
 )
@@ -51,31 +55,15 @@ class Regression(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.2, foreach=False)
 
 
-class EmulatedAccelerator(pl.accelerators.CPUAccelerator):
-    def setup_device(self, device):
-        pass
-
-    @staticmethod
-    def get_parallel_devices(devices):
-        return [torch.device("emulated", 1)]
-
-    @staticmethod
-    def auto_device_count():
-        return 2
-
-
 def fit(rank, device, directory):
-    real = device.type == "cuda"
-    if not real:  # Lightning builds DDP under a CUDA stream on any accelerator
-        torch.cuda.Stream, torch.cuda.stream = lambda: None, contextlib.nullcontext
     strategy, model = lightning_cgx.CgxStrategy(), Regression()
     trainer = pl.Trainer(
-        accelerator="cuda" if real else EmulatedAccelerator(),
+        accelerator=accelerator_for(device),
         devices=1,  # the launcher's count prevails
         strategy=strategy,
         max_epochs=3,
         default_root_dir=directory,
-        enable_checkpointing=real,
+        enable_checkpointing=device.type == "cuda",
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -86,14 +74,17 @@ def fit(rank, device, directory):
     return weights, error_of(model.network, *examples(256, seed=1)).item(), strategy.stats()
 
 
-@on_routes(EMULATED_SHARED, CUDA_SHARED, CUDA_NCCL)
+@on_routes(EMULATED_SHARED, EMULATED_LOOPBACK, CUDA_SHARED, CUDA_NCCL, CUDA_LOOPBACK)
 def test_a_fit_learns_and_its_replicas_stay_identical(route, tmp_path):
     results = run_on_gpus(route, fit, tmp_path, backend=None)
     weights, error, stats = results[0]
     assert all(each[0] == weights for each in results)
     assert error < 0.1 * error_of(network(), *examples(256, seed=1))
     assert stats["steps"] == 24
-    assert stats["sent_bytes"] < stats["raw_bytes"] / 6
+    if len(results) == 1:  # one process has nothing to send
+        assert stats["sent_bytes"] == stats["raw_bytes"]
+    else:
+        assert stats["sent_bytes"] < stats["raw_bytes"] / 6
 
 
 def compare_gradients(rank, device):
@@ -117,6 +108,37 @@ def compare_gradients(rank, device):
 def test_ddp_with_and_without_the_hook(route):
     results = run_on_gpus(route, compare_gradients)
     assert all(each == results[0] for each in results)
+
+
+class Lookup(nn.Module):
+    """Its gradients involve no arithmetic, so they are the same bits on every device."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.matrix = nn.Embedding(500, 40), nn.Parameter(torch.zeros(90, 16))
+
+    def forward(self, rows, upstream):
+        return (torch.cat([self.table(rows).flatten(), self.matrix.flatten()]) * upstream).sum()
+
+
+def reduce_an_embedding(rank, device):
+    rows = torch.arange(rank, 100, 7)
+    upstream = torch.randn(len(rows) * 40 + 90 * 16, generator=torch.Generator().manual_seed(rank))
+    for dtype in (torch.float32, torch.bfloat16):
+        gradients = []
+        for place in ("cpu", device):
+            model = nn.parallel.DistributedDataParallel(Lookup().to(place, dtype))
+            lightning_cgx.register_hook(model)
+            model(rows.to(place), upstream.to(place, dtype)).backward()
+            gradients.append([each.grad.cpu() for each in (model.module.table.weight, model.module.matrix)])
+        torch.testing.assert_close(*gradients, rtol=0, atol=0)
+        used = gradients[1][0].any(1).nonzero().flatten().tolist()
+        assert used == [row for row in range(100) if row % 7 < dist.get_world_size()]
+
+
+@on_routes(EMULATED_2X2, CUDA_LOOPBACK, CUDA_2X2)
+def test_embeddings_and_bfloat16_get_the_cpus_gradients(route):
+    run_on_gpus(route, reduce_an_embedding)
 
 
 def save_around_a_fault(rank, device, directory):

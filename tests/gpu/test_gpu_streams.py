@@ -14,11 +14,14 @@ from gpu_routes import (
     emulated,
     keep_busy,
     on_routes,
+    rank_main,
+    require_emulation,
     run_on_gpus,
     synchronize,
 )
 
 import lightning_cgx
+from support.hosts import run_on_hosts
 
 NUMEL = 20_000
 
@@ -122,7 +125,6 @@ TORCHS_OWN = {"allocator for callback", "allocator for caller"}
 WAITS = {
     EMULATED_NCCL: {
         "side for caller",
-        "side for nccl",
         "caller for side",
         "allocator for side",
         "callback for side",
@@ -144,6 +146,12 @@ def test_every_wait_is_there_and_is_needed(route):
     idle = TORCHS_OWN | (set() if route.nccl else {"callback for side"})
     assert set(outcomes[0]) - idle == WAITS[route]
     assert {wait for wait in WAITS[route] if any(each[wait] for each in outcomes)} == WAITS[route]
+
+
+def test_uneven_hosts_also_wait_for_nccls_own_stream():
+    require_emulation()
+    outcomes = run_on_hosts(rank_main, [2, 1], EMULATED_NCCL, "cgx", leave_out_each_wait, backend=None)
+    assert any(each["side for nccl"] for each in outcomes)
 
 
 def call_without_waiting(rank, device):
@@ -240,15 +248,3 @@ def meet_a_fault(rank, device, fault, cause):
 )
 def test_a_fault_aborts_nccl_and_names_its_cause(route, fault, cause):
     run_on_gpus(route, meet_a_fault, fault, cause)
-
-
-def use_one_gpu_together(rank, device):
-    if device.type == "emulated":
-        dist.ProcessGroupNCCL.Options = lambda: 1 / 0
-    with pytest.raises(dist.DistBackendError, match=r"NCCL could not start on .*CGX_SHARE_GPU=1"):
-        dist.all_reduce(torch.ones(1).to(device))
-
-
-@on_routes(EMULATED_NCCL, CUDA_SHARED)
-def test_ranks_that_nccl_refuses_are_told_of_the_switch(route):
-    run_on_gpus(route, use_one_gpu_together, env={"CGX_SHARE_GPU": "0"})

@@ -3,13 +3,11 @@
 The emulation shows which tensors and operators they ask for, but not what CUDA's operators allocate inside.
 """
 
-import contextlib
 
 import lightning.pytorch as pl
 import pytest
 import torch
-from gpu_routes import EMULATED_SHARED, emulated, run_on_gpus
-from test_gpu_fit import EmulatedAccelerator
+from gpu_routes import EMULATED_SHARED, accelerator_for, emulated, run_on_gpus
 from torch import nn
 
 from lightning_cgx import CgxStrategy
@@ -67,8 +65,7 @@ def fit(accelerator, dtype):
 
 
 def compare_with_the_cpu(rank, device, dtype):
-    torch.cuda.Stream, torch.cuda.stream = lambda: None, contextlib.nullcontext  # DDP is built under one
-    on_gpu, error = fit(EmulatedAccelerator(), dtype)
+    on_gpu, error = fit(accelerator_for(device), dtype)
     assert max(on_gpu.peaks[2:]) < on_gpu.table.nbytes / 20, on_gpu.peaks
     assert {"aten::any", "aten::sum"} <= {*on_gpu.operators}  # the last step flagged rows, and was probed
     assert not [name for name in on_gpu.operators if any(word in name for word in MATRIX_PRODUCTS)]

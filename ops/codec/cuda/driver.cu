@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <stdexcept>
 #include <string>
 
@@ -137,9 +138,12 @@ bool is_capturing() {
   return status != cudaStreamCaptureStatusNone;
 }
 
-void relax_capture_mode() {
+void beside_captures(const std::function<void()>& queries) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   check(cudaThreadExchangeStreamCaptureMode(&mode), "set its thread's mode of graph capture");
+  const std::unique_ptr<cudaStreamCaptureMode, decltype(&cudaThreadExchangeStreamCaptureMode)> restored(
+      &mode, cudaThreadExchangeStreamCaptureMode);  // the thread may be the user's
+  queries();
 }
 
 std::string pci_bus_id(int device) {
@@ -150,6 +154,6 @@ std::string pci_bus_id(int device) {
 
 }  // namespace
 
-extern "C" const Driver cgx_cuda_driver = {combine, scale, is_capturing, relax_capture_mode, pci_bus_id};
+extern "C" const Driver cgx_cuda_driver = {combine, scale, is_capturing, beside_captures, pci_bus_id};
 
 }  // namespace cgx::codec::cuda

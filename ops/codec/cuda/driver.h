@@ -3,6 +3,7 @@
 // All that the core library asks of CUDA itself. The code is in the companion, libcgx_cuda.so, which lies
 // beside the core and is loaded by the first CUDA tensor. This header needs neither torch nor CUDA.
 
+#include <functional>
 #include <span>
 #include <string>
 
@@ -24,8 +25,8 @@ struct Driver {
   // Whether torch's current stream is being captured into a CUDA graph.
   bool (*is_capturing)();
 
-  // Lets the calling thread query events without spoiling a capture that another thread has begun.
-  void (*relax_capture_mode)();
+  // Runs `queries` of events, which would otherwise spoil a capture that another thread has begun.
+  void (*beside_captures)(const std::function<void()>& queries);
 
   // As in "0000:3B:00.0". `device` counts the GPUs that this process can see.
   std::string (*pci_bus_id)(int device);

@@ -28,9 +28,9 @@ std::shared_ptr<std::byte[]> GpuDevice::allocate(std::size_t bytes) {
   return {data, [this](const std::byte* freed) { allocations_.erase(freed); }};
 }
 
-at::Tensor GpuDevice::view(const transport::Message& message) const {
-  const auto& [data, memory] = *std::prev(allocations_.upper_bound(message.data));
-  return memory.narrow(0, message.data - data, static_cast<std::int64_t>(message.size));
+at::Tensor GpuDevice::view(const std::byte* first, std::size_t size) const {
+  const auto& [data, memory] = *std::prev(allocations_.upper_bound(first));
+  return memory.narrow(0, first - data, static_cast<std::int64_t>(size));
 }
 
 void reduce_on_gpu(collective::Pipeline& pipeline, const Operation& operation) {

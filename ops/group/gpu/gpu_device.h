@@ -31,8 +31,8 @@ class GpuDevice final : public collective::Device {
 
   std::shared_ptr<std::byte[]> allocate(std::size_t bytes) override;
 
-  // The message as a view of its allocation, which torch's allocator can then track across streams.
-  at::Tensor view(const transport::Message& message) const;
+  // Those bytes as a view of their allocation, which torch's allocator can then track across streams.
+  at::Tensor view(const std::byte* first, std::size_t size) const;
 
  private:
   const c10::Device device_;

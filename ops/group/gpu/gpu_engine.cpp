@@ -40,7 +40,7 @@ WorkPtr GpuEngine::run(Operation operation) {
   // A group's collectives run in the order of their calls. Besides, NCCL can deadlock beside a CUDA-aware
   // MPI.
   try {
-    if (earlier) earlier->wait();
+    wait_for(earlier);
   } catch (const std::exception&) {
     context_.monitor->throw_if_broken("the call before this one");  // any other error is that call's alone
   }
@@ -71,7 +71,7 @@ WorkPtr GpuEngine::run_staged(Operation operation) const {
     // This may be left behind on a thread that is stuck in Gloo, so it refers to nothing of the engine's.
     operation.issue = [on_stream, issue = operation.issue](c10d::Backend& gloo, Staging& staging) {
       on_stream([&] {
-        if (const WorkPtr issued = issue(gloo, staging)) issued->wait();
+        wait_for(issue(gloo, staging));
         staging.finish();
       });
       return WorkPtr();

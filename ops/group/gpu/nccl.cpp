@@ -5,8 +5,11 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include <algorithm>
+#include <array>
+
 #include "base/log.h"
-#include "ops/group/worker.h"
+#include "base/text.h"
 
 namespace cgx::group {
 namespace {
@@ -15,6 +18,10 @@ namespace {
 constexpr std::chrono::minutes kWatchdogDelay(1);
 
 }  // namespace
+
+int Nccl::rank_of(int member) const {
+  return static_cast<int>(std::ranges::find(identity_.members, member) - identity_.members.begin());
+}
 
 c10d::Backend& Nccl::get(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
@@ -32,14 +39,18 @@ c10d::Backend& Nccl::get(std::chrono::milliseconds timeout) {
 
 // Only Python can construct the backend. It returns it inside a process group, as an op cannot return one.
 c10::intrusive_ptr<c10d::Backend> Nccl::make(std::chrono::milliseconds timeout) const {
-  const control::Membership& membership = context_.monitor->membership();
-  const auto carrier = c10::make_intrusive<c10d::ProcessGroup>(
-      c10::make_intrusive<c10d::PrefixStore>(context_.nonce + "/nccl" + purpose_, store_), membership.rank,
-      membership.size());
+  const control::Membership& membership = context_.membership();
+  const std::vector<int>& members = identity_.members;
+  const std::string name = membership.name + identity_.purpose;
+  const auto store =
+      c10::make_intrusive<c10d::PrefixStore>(concat(context_.nonce, "/nccl/", name, "/", members[0]), store_);
+  const auto carrier =
+      c10::make_intrusive<c10d::ProcessGroup>(store, rank_of(membership.rank), members.size());
   carrier->setBoundDeviceId(device_);  // or torch guesses one from the rank
   const std::vector<std::int64_t> ranks =
-      c10::fmap(membership.members, [](const auto& member) { return std::int64_t{member.global_rank}; });
-  torch::jit::Stack arguments = {carrier, membership.name + purpose_, ranks, std::int64_t{timeout.count()}};
+      c10::fmap(members, [&](int member) { return std::int64_t{membership.members[member].global_rank}; });
+  torch::jit::Stack arguments = {carrier, name, ranks, std::int64_t{timeout.count()},
+                                 identity_.most_channels};
   c10::Dispatcher::singleton().findSchemaOrThrow("cgx::_add_nccl", "").callBoxed(arguments);
   return carrier->getBackend(device_.type());
 }
@@ -60,6 +71,34 @@ void Nccl::end(void (c10d::Backend::*how)()) noexcept {
   } catch (const std::exception& error) {
     log_line("warning: NCCL did not stop cleanly: " + message_of(error));
   }
+}
+
+// NCCL's error codes are too coarse for this, so its words decide.
+std::string advice_on(const std::string& nccl_error) {
+  struct Advice {
+    std::vector<std::string_view> signs;
+    const char* text;
+  };
+  const std::array<Advice, 6> table = {{
+      {{"Duplicate GPU", "Multiple Ranks"},
+       "It needs a GPU for each rank; to let ranks share one, set CGX_SHARE_GPU=1"},
+      {{"out of memory", "Failed to CUDA"},
+       "The GPU has no memory left for it. Look for other processes on the GPU, or use a smaller model"},
+      {{"invalid device ordinal", "peer access"},
+       "The ranks of this host cannot reach each other's GPUs. Let each see them all (`srun "
+       "--gpu-bind=none`), or set NCCL_P2P_DISABLE=1"},
+      {{"shared memory", "/dev/shm"},
+       "/dev/shm is too small or not shared. With Docker, pass --shm-size=1g or --ipc=host"},
+      {{"socket", "Socket", "connect to"},
+       "Set NCCL_SOCKET_IFNAME to the interface that connects the hosts, and check the firewall"},
+      {{"driver version"},
+       "The GPU's driver is too old for this torch. Update it, or install a torch for an older CUDA"},
+  }};
+  for (const auto& [signs, text] : table) {
+    if (std::ranges::any_of(signs, [&](auto sign) { return nccl_error.find(sign) != std::string::npos; }))
+      return text;
+  }
+  return "Run with NCCL_DEBUG=INFO to see more";
 }
 
 }  // namespace cgx::group

@@ -11,14 +11,22 @@
 
 namespace cgx::group {
 
-// One of torch's NCCL backends, made when it is first needed: until then the GPU is not known, and there may
-// be no driver.
+// A communicator: one of torch's NCCL backends, made when it is first needed. Until then there may be no
+// driver.
 class Nccl {
  public:
-  // `purpose` tells a group's communicators apart.
+  struct Identity {
+    std::string purpose;       // tells a group's communicators apart
+    std::vector<int> members;  // their ranks in the group, in the communicator's order
+    std::optional<std::int64_t> most_channels{};
+  };
+
   Nccl(const GroupContext& context, c10::intrusive_ptr<c10d::Store> store, c10::Device device,
-       std::string purpose)
-      : context_(context), store_(std::move(store)), device_(device), purpose_(std::move(purpose)) {}
+       Identity identity)
+      : context_(context), store_(std::move(store)), device_(device), identity_(std::move(identity)) {}
+
+  // The communicator's number for that rank of the group.
+  int rank_of(int member) const;
 
   // For a call with that timeout. One thread at a time. The first use takes the GIL, and may wait for all
   // ranks.
@@ -28,10 +36,8 @@ class Nccl {
 
   // Throws if NCCL has met an error in the background.
   void check() const;
-
   // Ends its kernels. This waits until the GPU has no others.
   void abort() noexcept { end(&c10d::Backend::abort); }
-
   // Once its work is complete or aborted. May wait for the other ranks of this host to do the same.
   void close() noexcept { end(&c10d::Backend::shutdown); }
 
@@ -42,11 +48,21 @@ class Nccl {
   const GroupContext& context_;
   const c10::intrusive_ptr<c10d::Store> store_;
   const c10::Device device_;
-  const std::string purpose_;
+  const Identity identity_;
 
   mutable std::mutex mutex_;
   c10::intrusive_ptr<c10d::Backend> backend_;
   bool ended_ = false;
 };
+
+template <typename Options>
+Options on_current_stream() {
+  Options options;
+  options.asyncOp = false;
+  return options;
+}
+
+// What to do about an error that NCCL gave as it started.
+std::string advice_on(const std::string& nccl_error);
 
 }  // namespace cgx::group

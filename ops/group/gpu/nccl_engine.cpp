@@ -3,15 +3,58 @@
 #include <ATen/ATen.h>
 #include <c10/core/StreamGuard.h>
 
+#include <bit>
 #include <future>
+#include <numeric>
+#include <ranges>
 #include <thread>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "ops/group/gpu/gpu_work.h"
-#include "ops/group/gpu/nccl_transport.h"
-#include "ops/group/worker.h"
 
 namespace cgx::group {
+namespace {
+
+// An all-to-all connects every channel to every peer, at about 12 MiB each, which is gigabytes with NVLink's.
+constexpr std::int64_t kMostPipelineChannels = 4;
+
+constexpr std::chrono::seconds kTimeToLeaveNccl(10);
+
+std::list<Nccl> make_communicators(const GroupContext& context, const c10::intrusive_ptr<c10d::Store>& store,
+                                   c10::Device device) {
+  std::list<Nccl> communicators;
+  const auto add = [&](Nccl::Identity identity) {
+    communicators.emplace_back(context, store, device, std::move(identity));
+  };
+  std::vector<int> everyone(context.membership().size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  add({"", everyone});
+
+  const collective::Topology topology = context.topology();
+  if (topology.is_flat() || !topology.is_even()) {
+    add({"-compressed", everyone, kMostPipelineChannels});
+    return communicators;
+  }
+  std::vector<int> partners =
+      c10::fmap(topology.partners(), [](const auto& partner) { return partner.rank; });
+  partners.insert(partners.begin() + topology.host(), topology.rank());
+  add({"-within-host", neighbours_in(context.membership()), kMostPipelineChannels});
+  add({"-between-hosts", partners, kMostPipelineChannels});
+  return communicators;
+}
+
+// NCCL picks its algorithm by the collective, the op and the rough size, and connects each when it is first
+// used.
+std::uint64_t kind_of(const Operation& operation) {
+  std::uint64_t kind = codec::mix(static_cast<int>(operation.type), operation.route.pipelined ? 1 : 0);
+  std::size_t bytes = 0;
+  for (const at::Tensor& tensor : operation.tensors()) bytes += tensor.nbytes();
+  if (operation.op) kind = codec::mix(kind, operation.op->op_);
+  return codec::mix(kind, std::bit_width(bytes) / 4);
+}
+
+}  // namespace
 
 NcclEngine::NcclEngine(const GroupContext& context, const c10::intrusive_ptr<c10d::Store>& store,
                        HostEngine& host, c10::Device device)
@@ -19,85 +62,46 @@ NcclEngine::NcclEngine(const GroupContext& context, const c10::intrusive_ptr<c10
       host_(host),
       device_(device),
       stream_(side_stream(device)),
-      exact_(context, store, device, ""),
-      compressed_(context, store, device, "-compressed"),
-      transfers_(*context.monitor, exact_, device),
+      communicators_(make_communicators(context, store, device)),
+      transfers_(*context.monitor, communicators_.front(), device),
       gpu_(device, GpuDevice::Needs::kStreamOrder) {}
 
 WorkPtr NcclEngine::run(const Operation& operation) {
-  if (operation.route.pipelined) return run_pipeline(operation);
   const std::scoped_lock lock(launching_);
-  Steps steps{.connect = {}, .queue = {}, .can_fail_cleanly = true};
-  if (!exact_is_connected_) {
-    // By a collective: connecting eagerly would make torch run all sends and receives on one stream.
-    steps.connect = [&] {
-      std::vector<at::Tensor> zero = {at::zeros({1}, at::TensorOptions(device_).dtype(at::kInt))};
-      c10d::AllreduceOptions options;
-      options.asyncOp = false;
-      if (const WorkPtr work = exact_.get(operation.timeout).allreduce(zero, options)) work->wait();
-      exact_is_connected_ = true;
-    };
-  }
-  steps.queue = [&] {
-    Staging staging =
-        Staging::for_nccl(operation.op, context_.monitor->membership().size(), operation.tensors());
-    if (const WorkPtr work = operation.issue(exact_.get(operation.timeout), staging)) work->wait();
-    staging.finish();
-  };
-  return launch(operation, steps);
-}
-
-WorkPtr NcclEngine::run_pipeline(const Operation& operation) {
-  const std::scoped_lock lock(launching_);
-  const bool alone = context_.monitor->membership().size() == 1;
-  Steps steps;
-  if (!pipeline_ && !alone) {
-    // Eagerly: every rank must take part, and some may have no message in the first exchange.
-    steps.connect = [&] {
-      c10d::Backend& nccl = compressed_.get(operation.timeout);
-      nccl.eagerConnectSingleDevice(device_);
-      transport_ = std::make_unique<NcclTransport>(nccl, gpu_);
-      pipeline_ = std::make_unique<collective::Pipeline>(
-          context_.topology(), collective::Links{&gpu_, transport_.get(), transport_.get()},
-          context_.schedule(operation.route));
-    };
-  }
-  steps.queue = [&] {
-    if (alone) return;
-    compressed_.get(operation.timeout);
-    reduce_on_gpu(*pipeline_, operation);
-  };
-  return launch(operation, steps);
-}
-
-WorkPtr NcclEngine::launch(const Operation& operation, const Steps& steps) {
   control::Monitor& monitor = *context_.monitor;
-  // The worker must not keep the tensors, which the caller may drop at once.
-  const Operation stand_in{.call = operation.call, .type = operation.type, .timeout = operation.timeout};
-  // NCCL cannot be stopped while it connects, so the ranks first see that they are all here.
-  if (steps.connect)
-    host_
-        .run_instead(
-            stand_in, [] {}, true)
-        ->wait(kNoTimeout);
 
-  // The call is announced before it is launched, since a launch can block.
+  // The call is announced before it is launched, since a launch can block. The worker gets none of the
+  // tensors, which the caller may drop at once.
   std::promise<StreamEventPtr> launched;
-  const WorkPtr confirmation = host_.run_instead(
-      stand_in,
+  const c10::intrusive_ptr<QueuedWork> confirmation = host_.run_instead(
+      {.call = operation.call, .type = operation.type, .timeout = operation.timeout},
       [this, end = launched.get_future().share(), call = operation.call.text] { await(*end.get(), call); },
       true);
+
   bool in_step = false;
   try {
+    // Connecting blocks the host until all ranks do the same, and NCCL cannot be stopped meanwhile.
+    if (kinds_launched_.insert(kind_of(operation)).second) {
+      const control::Wait wait{operation.call.text, operation.timeout, confirmation->call()};
+      const control::Monitor::Blocking blocking(monitor, wait);
+      monitor.await_agreement(wait);
+    }
     const StreamEvent ready(current_stream(device_));
     const c10::StreamGuard guard(stream_);
     const at::NoGradGuard no_grad;
     ready.hold_back(stream_);
-    lend_to_side_stream(operation);
+    // The allocator then keeps a dropped tensor's memory until the side stream is done with it.
+    for (const at::Tensor& tensor : operation.tensors()) {
+      c10::impl::VirtualGuardImpl(device_.type()).recordDataPtrOnStream(tensor.storage().data_ptr(), stream_);
+    }
     in_use_ = true;
-    if (steps.connect) connect(steps.connect);
-    in_step = steps.can_fail_cleanly;
-    steps.queue();
+    if (operation.route.pipelined) {
+      queue_pipeline(operation);
+    } else {
+      connect_exact(operation);
+      in_step = true;  // what fails from here on is an argument
+      queue_exact(operation);
+    }
     const StreamEventPtr end = std::make_shared<StreamEvent>(stream_);
     WorkPtr work = c10::make_intrusive<StreamWork>(operation, end, confirmation, context_.monitor);
     launched.set_value(end);
@@ -106,7 +110,7 @@ WorkPtr NcclEngine::launch(const Operation& operation, const Steps& steps) {
     // The worker finds out whether all ranks have failed alike, or which is to blame.
     launched.set_exception(std::current_exception());
     try {
-      confirmation->wait();
+      wait_for(confirmation);
     } catch (const std::exception&) {
       if (!in_step) monitor.raise(message_of(error));
     }
@@ -115,29 +119,60 @@ WorkPtr NcclEngine::launch(const Operation& operation, const Steps& steps) {
   }
 }
 
-// The caller may drop a tensor at once. The allocator then keeps its memory until the stream is done with it.
-void NcclEngine::lend_to_side_stream(const Operation& operation) const {
-  const c10::impl::VirtualGuardImpl streams(device_.type());
-  for (const at::Tensor& tensor : operation.tensors()) {
-    streams.recordDataPtrOnStream(tensor.storage().data_ptr(), stream_);
-  }
+// By a collective: connecting eagerly would make torch run all sends and receives on one stream.
+void NcclEngine::connect_exact(const Operation& operation) {
+  if (exact_is_connected_) return;
+  start_up([&] {
+    Tensors zero = {at::zeros({1}, at::TensorOptions(device_).dtype(at::kInt))};
+    wait_for(communicators_.front()
+                 .get(operation.timeout)
+                 .allreduce(zero, on_current_stream<c10d::AllreduceOptions>()));
+  });
+  exact_is_connected_ = true;
 }
 
-void NcclEngine::connect(const std::function<void()>& step) const {
+void NcclEngine::queue_exact(const Operation& operation) {
+  Staging staging = Staging::for_nccl(operation.op, context_.membership().size(), operation.tensors());
+  wait_for(operation.issue(communicators_.front().get(operation.timeout), staging));
+  staging.finish();
+}
+
+void NcclEngine::queue_pipeline(const Operation& operation) {
+  if (context_.membership().size() == 1) return;
+  const auto own_communicators =
+      std::ranges::subrange(std::next(communicators_.begin()), communicators_.end());
+  if (pipeline_) {
+    for (Nccl& nccl : own_communicators) nccl.get(operation.timeout);
+    return reduce_on_gpu(*pipeline_, operation);
+  }
+  start_up([&] {
+    for (Nccl& nccl : own_communicators) {
+      // Eagerly: every rank must take part, and some may have no message in the first exchange.
+      c10d::Backend& backend = nccl.get(operation.timeout);
+      backend.eagerConnectSingleDevice(device_);
+      transports_.emplace_back(nccl, backend, gpu_);
+    }
+    const collective::Links links{&gpu_, &transports_.front(), &transports_.back()};
+    pipeline_ = std::make_unique<collective::Pipeline>(context_.topology(), links,
+                                                       context_.schedule(operation.route));
+    reduce_on_gpu(*pipeline_, operation);  // connects the peers
+  });
+}
+
+void NcclEngine::start_up(const std::function<void()>& step) const {
   try {
     step();
   } catch (const std::exception& error) {
-    throw std::runtime_error("NCCL could not start on " + device_.str() +
-                             ". It needs a GPU for each rank; to let ranks share one, set CGX_SHARE_GPU=1. " +
-                             message_of(error));
+    const std::string cause = message_of(error);
+    throw std::runtime_error("NCCL could not start on " + device_.str() + ". " + advice_on(cause) +
+                             ". The cause: " + cause);
   }
 }
 
 void NcclEngine::await(const StreamEvent& end, const std::string& call) const {
   end.await([&] {
     context_.monitor->throw_if_broken(call);
-    exact_.check();
-    compressed_.check();
+    for (const Nccl& nccl : communicators_) nccl.check();
   });
 }
 
@@ -155,7 +190,7 @@ WorkPtr NcclEngine::transfer(const std::vector<Operation>& transfers, bool as_on
     const c10::DeviceGuard guard(device_);
     const at::NoGradGuard no_grad;
     in_use_ = true;
-    c10d::Backend& nccl = exact_.get(first.timeout);
+    c10d::Backend& nccl = communicators_.front().get(first.timeout);
     Staging views = Staging::for_nccl({}, 1, {});
     const auto issue = [&] {
       for (const Operation& operation : transfers) batch.work = operation.issue(nccl, views);
@@ -181,16 +216,20 @@ void NcclEngine::abort() noexcept {
   } catch (const std::exception& fault) {
     log_line(std::string("aborting NCCL; results that were pending are not valid. ") + fault.what());
   }
-  // A launch that is under way gets time to end. If it does not, NCCL is blocking it until this abort.
-  const std::unique_lock lock(launching_, std::chrono::seconds(1));
-  // At the same time, as each waits for the other's kernels.
-  const std::jthread other([this] { compressed_.abort(); });
-  exact_.abort();
+  // An abort frees the communicator, so NCCL forbids it while any thread is inside one of its calls.
+  const std::unique_lock lock(launching_, kTimeToLeaveNccl);
+  if (!lock) {
+    log_line(
+        "ending the process for that reason: a call is blocked inside NCCL, which cannot be stopped there");
+    std::_Exit(1);
+  }
+  // At the same time, as each waits for the others' kernels.
+  std::list<std::jthread> threads;
+  for (Nccl& nccl : communicators_) threads.emplace_back(&Nccl::abort, &nccl);
 }
 
 void NcclEngine::close() noexcept {
-  compressed_.close();
-  exact_.close();
+  for (auto nccl = communicators_.rbegin(); nccl != communicators_.rend(); ++nccl) nccl->close();
 }
 
 }  // namespace cgx::group

@@ -2,8 +2,10 @@
 
 #include <atomic>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "ops/group/gpu/gpu_device.h"
@@ -22,15 +24,15 @@ namespace cgx::group {
 // under the monitor's watch, until the ranks have agreed and the stream has got there. A barrier comes after
 // that.
 //
-// The pipeline has a communicator to itself, as its messages would otherwise be matched with the user's.
-// Both are used in the order of the side stream, never at once.
+// Exact calls have one communicator. The pipeline has its own, as its messages could otherwise be matched
+// with the user's: one for each level if the hosts are of one size, and else one in all. They are used in the
+// order of the side stream, never at once.
 class NcclEngine {
  public:
   NcclEngine(const GroupContext& context, const c10::intrusive_ptr<c10d::Store>& store, HostEngine& host,
              c10::Device device);
 
   WorkPtr run(const Operation& operation);
-
   // These go on NCCL's own streams, as they must not hold up the collectives.
   WorkPtr transfer(const std::vector<Operation>& transfers, bool as_one_group);
 
@@ -39,31 +41,26 @@ class NcclEngine {
   void close() noexcept;
 
  private:
-  // Called with the side stream current.
-  struct Steps {
-    std::function<void()> connect;  // empty, if that has been done
-    std::function<void()> queue;
-    bool can_fail_cleanly = false;
-  };
+  // These are called with the side stream current.
+  void connect_exact(const Operation& operation);
+  void queue_exact(const Operation& operation);
+  void queue_pipeline(const Operation& operation);
+  void start_up(const std::function<void()>& step) const;
 
-  WorkPtr run_pipeline(const Operation& operation);
-  WorkPtr launch(const Operation& operation, const Steps& steps);
-  void lend_to_side_stream(const Operation& operation) const;
-  void connect(const std::function<void()>& step) const;
   void await(const StreamEvent& end, const std::string& call) const;
 
   const GroupContext& context_;
   HostEngine& host_;
   const c10::Device device_;
   const c10::Stream stream_;
-  Nccl exact_;
-  Nccl compressed_;
+  std::list<Nccl> communicators_;  // the exact one, and then the pipeline's from the inner level to the outer
   TransferWatch transfers_;
 
   std::timed_mutex launching_;  // NCCL takes one thread at a time
+  std::set<std::uint64_t> kinds_launched_;
   bool exact_is_connected_ = false;
   GpuDevice gpu_;
-  std::unique_ptr<NcclTransport> transport_;
+  std::list<NcclTransport> transports_;
   std::unique_ptr<collective::Pipeline> pipeline_;
   std::atomic<bool> in_use_ = false;
 };

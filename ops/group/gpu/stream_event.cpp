@@ -1,11 +1,14 @@
 #include "ops/group/gpu/stream_event.h"
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
 #include <chrono>
 #include <thread>
 #include <tuple>
+
+#include "ops/group/gpu/kernel.h"
 
 namespace cgx::group {
 namespace {
@@ -31,6 +34,16 @@ c10::Stream side_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
 }
 
+void detour(c10::Stream stream, const std::function<void()>& steps) {
+  const c10::Stream current = current_stream(stream.device());
+  const StreamEvent before(current);
+  before.hold_back(stream);
+  const c10::StreamGuard guard(stream);
+  steps();
+  const StreamEvent after(stream);
+  after.hold_back(current);
+}
+
 StreamEvent::StreamEvent(c10::Stream stream, Timing timing)
     : device_(stream.device()), event_(std::make_unique<c10::Event>(stream.device_type(), flag_for(timing))) {
   const c10::DeviceGuard guard(device_);
@@ -53,7 +66,9 @@ void StreamEvent::hold_back(c10::Stream stream) const {
 
 bool StreamEvent::is_reached() const {
   const c10::DeviceGuard guard(device_);
-  return event_->query();
+  bool reached = false;
+  driver_for(device_.type()).beside_captures([&] { reached = event_->query(); });
+  return reached;
 }
 
 double StreamEvent::seconds_until(const StreamEvent& later) const {

@@ -13,6 +13,9 @@ c10::Stream current_stream(c10::Device device);
 // One of torch's pool, with high priority so that the backward pass does not starve it.
 c10::Stream side_stream(c10::Device device);
 
+// Queues `steps` on `stream`, in the place that they would have had on the current one.
+void detour(c10::Stream stream, const std::function<void()>& steps);
+
 // The point that a stream's queue had reached when this was made.
 //
 // Safe on any thread. A new thread's current GPU is number 0, and an event that is used there without a guard

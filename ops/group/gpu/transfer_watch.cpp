@@ -2,7 +2,8 @@
 
 #include <c10/core/DeviceGuard.h>
 
-#include "ops/group/worker.h"
+#include "base/text.h"
+#include "ops/group/gpu/kernel.h"
 
 namespace cgx::group {
 
@@ -33,7 +34,9 @@ void TransferWatch::serve() {
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
     try {
       const c10::DeviceGuard guard(device_);
-      std::erase_if(pending, [this](const Batch& batch) { return has_ended(batch); });
+      driver_for(device_.type()).beside_captures([&] {
+        std::erase_if(pending, [this](const Batch& batch) { return has_ended(batch); });
+      });
     } catch (const std::exception& error) {
       monitor_.raise(message_of(error));
       pending.clear();

@@ -37,7 +37,7 @@ TRAINER_NAMES = (
     f"{_SCRIPT_LAUNCHER}.procs",
     f"{_SPAWN_LAUNCHER}.get_extra_results()",
     f"{_SPAWN_LAUNCHER}.update_main_process_results()",
-    "Trainer._signal_connector",
+    "trainer.trainer.Trainer._signal_connector",
     "trainer.connectors.signal_connector._SignalConnector._sigterm_notifier_fn()",
     "trainer.connectors.signal_connector._SignalConnector.received_sigterm",
     "loops._FitLoop.on_advance_end()",

@@ -26,6 +26,7 @@ constexpr c10::DeviceType kType = c10::kPrivateUse1;
 constexpr c10::DeviceIndex kOwnDevice = 1;
 
 thread_local c10::DeviceIndex thread_device = 0;
+thread_local bool thread_is_relaxed = false;
 thread_local StreamId thread_stream = kDefaultStream;
 
 void use_current_device(const char* what) {
@@ -137,6 +138,7 @@ struct Streams final : c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* event) const override {
     use_current_device("an event was queried");
+    if (!thread_is_relaxed) note("a query could have spoilt a graph capture");
     return poll(*static_cast<Point*>(event));
   }
   double elapsedTime(void* first, void* second, c10::DeviceIndex /*index*/) const override {
@@ -204,21 +206,22 @@ void scale(const cgx::codec::Scaling& job) {
 }
 
 std::atomic<bool> capturing = false;
-std::string bus_id = "0000:00:00.0";  // set before any group is made
 
 bool is_capturing() {
   use_current_device("capture was asked about");
   return capturing;
 }
 
-void relax_capture_mode() {
+void beside_captures(const std::function<void()>& queries) {
   use_current_device("the capture mode was relaxed");
-  note("relax_capture_mode");
+  thread_is_relaxed = true;
+  queries();
+  thread_is_relaxed = false;
 }
 
 std::string pci_bus_id(int device) {
   if (device != kOwnDevice) note("wrong device: its bus id was read");
-  return bus_id;
+  return "0000:00:00.0";
 }
 
 at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype,
@@ -276,7 +279,7 @@ void start() {
   c10::impl::registerDeviceGuard(kType, new Streams);
   c10::SetAllocator(kType, &device_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  cgx::group::emulate_gpu({combine, scale, is_capturing, relax_capture_mode, pci_bus_id});
+  cgx::group::emulate_gpu({combine, scale, is_capturing, beside_captures, pci_bus_id});
   thread_device = kOwnDevice;
 }
 
@@ -317,7 +320,6 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 
 TORCH_LIBRARY_FRAGMENT(emulated, library) {
   library.def("start", start);
-  library.def("set_bus_id", [](std::string id) { bus_id = std::move(id); });
   library.def("set_capturing", [](bool on) { capturing = on; });
   library.def("take_memory_usage", Memory::take_usage);
   library.def("take_operators", take_operators);

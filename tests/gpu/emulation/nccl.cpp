@@ -6,7 +6,9 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include <atomic>
+#include <thread>
 
+#include "ops/c10d/tensor_lists.h"
 #include "ops/transport/gloo.h"
 #include "tests/gpu/emulation/device.h"
 
@@ -17,6 +19,11 @@ using Tensors = std::vector<at::Tensor>;
 using Lists = std::vector<Tensors>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using Gloo = c10d::Backend;
+
+// Faults that a test can plant.
+std::atomic<bool> corrupts = false;  // spoils the results of all-gathers
+std::atomic<bool> blocks = false;    // keeps the host inside its calls, as while connecting
+std::atomic<std::int64_t> all_to_all_delay_ms = 0;
 
 class TransferWork final : public c10d::Work {
  public:
@@ -92,8 +99,15 @@ class Nccl final : public c10d::Backend {
   }
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
                           const c10d::AllgatherOptions& options) override {
-    return collective(options, {{output, input}},
-                      [](Gloo& gloo, Lists& all) { return gloo._allgather_base(all[0][0], all[0][1]); });
+    TORCH_CHECK(output.numel() == size_ * input.numel(), "the parts must be equal");
+    note("nccl: all-gather");
+    return collective(options, {{output, input}}, [](Gloo& gloo, Lists& all) {
+      at::Tensor own = all[0][1].clone();  // NCCL lets it lie in the output
+      WorkPtr work = gloo._allgather_base(all[0][0], own);
+      work->wait();
+      if (corrupts) all[0][0].view(at::kByte).bitwise_xor_(1);
+      return work;
+    });
   }
   WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::AllgatherOptions& options) override {
@@ -113,13 +127,18 @@ class Nccl final : public c10d::Backend {
   }
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<std::int64_t>& expected,
                         std::vector<std::int64_t>& sent, const c10d::AllToAllOptions& options) override {
+    TORCH_CHECK(!output.is_alias_of(input), "an all-to-all cannot be in place");
+    note("nccl: all-to-all");
     return collective(options, {{output, input}}, [=](Gloo& gloo, Lists& all) mutable {
+      std::this_thread::sleep_for(std::chrono::milliseconds(all_to_all_delay_ms));
       return gloo.alltoall_base(all[0][0], all[0][1], expected, sent);
     });
   }
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
-    return collective(options, {outputs, inputs},
-                      [](Gloo& gloo, Lists& all) { return gloo.alltoall(all[0], all[1]); });
+    return collective(options, {outputs, inputs}, [](Gloo& gloo, Lists& all) -> WorkPtr {
+      cgx::adapter::exchange_lists(gloo, all[0], all[1]);  // older Gloo has no such form
+      return nullptr;
+    });
   }
 
   WorkPtr send(Tensors& tensors, int peer, int /*tag*/) override {
@@ -176,8 +195,9 @@ class Nccl final : public c10d::Backend {
     }
     for (Tensors& list : lists) list = checked(list);
     note("nccl: collective");
+    blocks.wait(true);
     connected_ = true;
-    launch(current_stream(), [=](Gloo& gloo) mutable { work(gloo, lists)->wait(); });
+    launch(current_stream(), [=](Gloo& gloo) mutable { cgx::group::wait_for(work(gloo, lists)); });
     last_ = end_of(current_stream());
     return nullptr;
   }
@@ -229,6 +249,9 @@ void add_nccl(const c10::intrusive_ptr<c10d::ProcessGroup>& carrier) {
 
 TORCH_LIBRARY_FRAGMENT(emulated, library) {
   library.def("add_nccl", add_nccl);
+  library.def("corrupt_all_gathers", [] { corrupts = true; });
+  library.def("block_in_nccl", [] { blocks = true; });
+  library.def("delay_all_to_alls", [](std::int64_t milliseconds) { all_to_all_delay_ms = milliseconds; });
 }
 
 }  // namespace emulated

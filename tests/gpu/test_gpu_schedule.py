@@ -1,0 +1,132 @@
+"""What a bucket costs on GPUs in launches, calls of NCCL and memory, and what NVLink changes."""
+
+import collections
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from gpu_routes import COMMUNICATORS, EMULATED_NCCL, emulated, rank_main, require_emulation, run_on_gpus
+from torch import nn
+
+import lightning_cgx
+from support.hosts import run_on_hosts
+
+pytestmark = pytest.mark.smoke
+SWITCH = -1
+
+
+def run_on_emulated_hosts(layout, function, *args, **options):
+    require_emulation()
+    return run_on_hosts(rank_main, layout, EMULATED_NCCL, "cgx", function, *args, backend=None, **options)
+
+
+def calls_of_a_sum(device, numel=50_000, group=None, **settings):
+    """Returns the launches, the calls of NCCL, and which of its collectives were among those."""
+    tensor = torch.ones(numel).to(device)
+    lightning_cgx.all_reduce(tensor[:1], group=group, **settings)  # connects
+    emulated.take_notes()
+    lightning_cgx.all_reduce(tensor, group=group, **settings)
+    notes = collections.Counter(emulated.take_notes())
+    assert tensor[-1].item() == pytest.approx(dist.get_world_size(), rel=0.5)
+    calls = notes["nccl: collective"] + notes["nccl: transfers"]
+    return notes["launch"], calls, notes["nccl: all-to-all"], notes["nccl: all-gather"]
+
+
+def reduce_a_whole_bucket(rank, device, nvlink):
+    emulated.set_gpu(1 + rank, [SWITCH] * nvlink, False)
+    return calls_of_a_sum(device, (27 << 20) // 4), COMMUNICATORS
+
+
+@pytest.mark.parametrize(
+    ("layout", "nvlink", "counts", "communicators"),
+    [
+        ([3], False, (3, 2, 1, 1), [[0, 1, 2]]),
+        ([2, 2], False, (4, 4, 2, 2), [[0, 1], [0, 2]]),
+        ([2, 2], True, (4, 4, 2, 2), [[0, 1], [0, 2]]),
+        ([3, 2], True, (4, 4, 0, 0), [[0, 1, 2, 3, 4]]),
+    ],
+    ids=str,
+)
+def test_a_bucket_takes_a_few_launches_and_calls(layout, nvlink, counts, communicators):
+    results = run_on_emulated_hosts(layout, reduce_a_whole_bucket, nvlink)
+    assert {each[0] for each in results} == {counts}
+    assert results[0][1] == [(ranks, 4) for ranks in communicators]
+
+
+# For each of three GPUs on the buses 1, 2 and 3, what its links lead to.
+WIRINGS = {
+    "a switch": ([[SWITCH] * 18] * 3, {}, True),
+    "a chain": ([[3], [3], [1, 2]], {}, True),
+    "no links": ([[], [], []], {}, False),
+    "a bridged pair": ([[2], [1], []], {}, False),
+    "links to another job's GPU": ([[9], [9], [9]], {}, False),
+    "one GPU for all": ([[SWITCH]] * 3, {"bus": 1}, False),
+    "MIG": ([[SWITCH]] * 3, {"partitioned": True}, False),
+    "no peer-to-peer": ([[SWITCH]] * 3, {"env": {"NCCL_P2P_DISABLE": " 1"}}, False),
+    "told to compress": ([[SWITCH]] * 3, {"env": {"CGX_INTRA_COMPRESS": "1"}}, False),
+    "told not to": ([[], [], []], {"env": {"CGX_INTRA_COMPRESS": "0"}}, True),
+    "32 bits": ([[], [], []], {"settings": {"bits": 32}}, True),
+}
+
+
+def try_wirings(rank, device):
+    by_nccl_alone = {}
+    for name, (links, options, _) in WIRINGS.items():
+        emulated.set_gpu(options.get("bus", 1 + rank), links[rank], options.get("partitioned", False))
+        os.environ.update(options.get("env", {}))
+        counts = calls_of_a_sum(device, group=dist.new_group(), **options.get("settings", {}))
+        by_nccl_alone[name] = counts == (0, 1, 0, 0)
+        for variable in options.get("env", {}):
+            del os.environ[variable]
+    return by_nccl_alone
+
+
+def test_gpus_that_nvlink_joins_are_left_to_nccls_all_reduce():
+    expected = {name: exact for name, (_, _, exact) in WIRINGS.items()}
+    assert run_on_gpus(EMULATED_NCCL, try_wirings) == [expected] * 3
+
+
+def sum_on_both_devices(rank, device):
+    emulated.set_gpu(1 + rank, [SWITCH], False)
+    on_gpu = (on_cpu := torch.randn(50_000, generator=torch.Generator().manual_seed(rank))).to(device)
+    for tensor in (on_cpu, on_gpu):
+        lightning_cgx.all_reduce(tensor, group=dist.new_group())
+    return torch.equal(on_gpu.cpu(), on_cpu)
+
+
+def test_hosts_with_nvlink_sum_exactly_within_as_cpus_do():
+    assert all(run_on_emulated_hosts([2, 2], sum_on_both_devices))
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(300, 40)
+        self.weights = nn.ParameterList(torch.ones(64, 64) for _ in range(4))
+
+    def forward(self):
+        return self.table.weight[:7].sum() + sum((each * each).sum() for each in self.weights)
+
+
+def watch_memory(rank, device):
+    model = nn.parallel.DistributedDataParallel(Layers().to(device), bucket_cap_mb=0.01)
+    lightning_cgx.all_reduce(torch.ones(1).to(device), bits=32)
+    before = emulated.take_memory_usage()[0]
+    lightning_cgx.register_hook(model)
+    ours = emulated.take_memory_usage()[0] - before
+    in_use = []
+    for _ in range(53):  # the error is probed at the first step, and at the 51st
+        model().backward()
+        dist.barrier()
+        in_use.append(emulated.take_memory_usage()[0])
+    return ours, in_use
+
+
+def test_memory_is_flat_from_the_second_step_and_within_its_bound():
+    variables = {"CGX_FUSION_BUFFER_SIZE_MB": "16"}
+    for ours, in_use in run_on_emulated_hosts([1, 1], watch_memory, env=variables):
+        assert 8 << 20 < ours <= 16 << 20  # taken before the first step
+        probe = 64 << 10  # its sketches are kept for one step
+        assert max(in_use[1:]) - min(in_use[1:]) < probe
+        assert in_use[2] == in_use[49] == in_use[52]
