@@ -3,13 +3,13 @@
 # make build                     builds the libraries in place, in python_shim/
 # make lint                      checks format, style and types
 # make benchmark [ARGS=...]      measures speed on simulated hosts, and rewrites docs/performance.md
-# make gpu-check                 builds, tests and benchmarks on this machine's GPUs, and installs nothing
+# make gpu-check [ARGS=stages]   builds, tests and measures on this machine's GPUs, and installs nothing
 #
 # The others install what they need into VENV. CMAKE_ARGS goes to CMake.
 
 VENV ?= .venv
 BUILD ?= build
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 
 BIN := $(abspath $(VENV))/bin
 PYTHON := $(BIN)/python
@@ -38,7 +38,7 @@ benchmark: needs-benchmark $(VENV)/optional build
 	$(PYTHON) benchmarks/run.py $(ARGS)
 
 gpu-check:
-	tests/tools/gpu-check
+	tests/tools/gpu-check $(ARGS)
 
 lint: needs-lint
 	$(SOURCES) '*.cpp' '*.h' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror

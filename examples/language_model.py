@@ -1,5 +1,6 @@
 """Trains a small byte-level GPT on several processes, with its gradients compressed.
 
+It runs on GPUs if there is one for each process, and else on the CPU.
 The model is an ordinary LightningModule: only the Trainer's `strategy` knows of lightning-cgx.
 """
 
@@ -94,7 +95,7 @@ def main() -> None:
     strategy = CgxStrategy(bits=arguments.bits)
     trainer = pl.Trainer(
         strategy=strategy,
-        accelerator="cpu",
+        accelerator="cuda" if torch.cuda.device_count() >= arguments.processes else "cpu",
         devices=arguments.processes,
         max_steps=arguments.steps,
         val_check_interval=arguments.steps,
