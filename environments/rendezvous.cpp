@@ -66,8 +66,8 @@ std::vector<std::string> addresses_of(const std::vector<std::string>& hosts) {
   std::vector<std::string> addresses;
   for (const std::string& host : hosts) {
     std::vector<std::string> found = resolve(host);
-    std::ranges::stable_partition(found,
-                                  [](const auto& address) { return address.find(':') == std::string::npos; });
+    std::stable_partition(found.begin(), found.end(),
+                          [](const auto& address) { return address.find(':') == std::string::npos; });
     addresses.insert(addresses.end(), found.begin(), found.end());
   }
   return addresses;

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "ops/control/fault.h"
 #include "ops/control/membership.h"
@@ -18,7 +19,9 @@ struct Transfer {
   int peer = kAnyPeer;
   std::string contents;  // as in "float32[1000]"
 
-  auto operator<=>(const Transfer&) const = default;
+  bool operator<(const Transfer& other) const {
+    return std::tie(tag, peer, contents) < std::tie(other.tag, other.peer, other.contents);
+  }
 };
 
 // Compares this rank's receives with the sends that its peers announce. Neither waits for that: messages of
