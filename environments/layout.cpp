@@ -33,6 +33,7 @@ std::string describe_disagreement(const std::vector<Report>& reports, int Report
   std::map<int, Reports> camps;
   for (const Report& report : reports) camps[report.*field].push_back(&report);
   std::vector<std::string> texts;
+  texts.reserve(camps.size());
   for (const auto& [value, camp] : camps) texts.push_back(concat(value, " for ", describe_processes(camp)));
   return texts.size() < 2 ? "" : join(texts, "; ", kMaxListed);
 }
