@@ -178,6 +178,7 @@ def check_subgroups(rank, device):
             all_gather_single(everyone := torch.zeros(len(members), dtype=torch.int64).to(device), own, group)
             dist.barrier(group, device_ids=[device.index])
             assert everyone.tolist() == members
+    dist.barrier()  # rank 0 serves the store, which the others need until their communicators have started
 
 
 def check_refusals(rank, device):
