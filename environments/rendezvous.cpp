@@ -282,7 +282,8 @@ void ask_mpi_for_store(Launch& launch, Duration timeout) {
   StoreOffer offer;
   try {
     const std::string own = launch.rank == 0 ? to_record(offer_store(launch.store)) : "";
-    offer = from_record<StoreOffer>(transport::mpi_broadcast(own, launch.rank, launch.world_size, timeout));
+    offer = from_record<StoreOffer>(
+        transport::load_mpi().broadcast(own, launch.rank, launch.world_size, timeout));
   } catch (const std::runtime_error& error) {
     throw Refusal(
         "The launcher (", launch.launcher,

@@ -110,7 +110,7 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoal
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
-    auto staged = inner.getRank() == options.rootRank ? staging.in_place(tensors) : staging.inputs(tensors);
+    auto staged = inner.getRank() == options.rootRank ? staging.in_place(tensors) : staging.input(tensors);
     return inner.reduce(staged, inner_options);
   };
   return run(describe_call("reduce", {describe(options.reduceOp), describe(tensors),
@@ -121,8 +121,8 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
 WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                 const c10d::ReduceScatterOptions& options) {
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
-    auto from = input_lists(staging, inputs);
-    auto to = staging.outputs(outputs);
+    auto from = staging.input(inputs);
+    auto to = staging.output(outputs);
     return inner.reduce_scatter(to, from, inner_options);
   };
   return run(describe_call("reduce_scatter", {describe(options.reduceOp), describe(joined(inputs))}),
@@ -140,8 +140,8 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
                                                  const c10d::ReduceScatterOptions& options) {
   check_whole("reduce_scatter_tensor", inputs, outputs);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
-    auto from = flattened(staging.inputs(inputs));
-    auto to = flattened(staging.outputs(outputs));
+    auto from = flattened(staging.input(inputs));
+    auto to = flattened(staging.output(outputs));
     if (from.size() == 1) return inner._reduce_scatter_base(to[0], from[0], inner_options);
     return inner.reduce_scatter_tensor_coalesced(to, from, inner_options);
   };
@@ -152,7 +152,7 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     const bool only_read = inner.getRank() == options.rootRank && tensors.size() == 1;
-    auto staged = only_read ? staging.inputs(tensors) : staging.in_place(tensors);
+    auto staged = only_read ? staging.input(tensors) : staging.in_place(tensors);
     return inner.broadcast(staged, inner_options);
   };
   return run(describe_call("broadcast", {describe(tensors), describe_rank("src", options.rootRank)}),
@@ -161,8 +161,8 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
-    auto from = staging.inputs(inputs);
-    auto to = output_lists(staging, outputs);
+    auto from = staging.input(inputs);
+    auto to = staging.output(outputs);
     return inner.allgather(to, from, inner_options);
   };
   return run(describe_call("all_gather", {describe(outputs.empty() ? inputs : outputs[0])}),
@@ -179,8 +179,8 @@ WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
 WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& options) {
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
-    auto from = staging.inputs(inputs);
-    auto to = output_lists(staging, outputs);
+    auto from = staging.input(inputs);
+    auto to = staging.output(outputs);
     if (!staging.is_for_gloo()) return gather_each(inner, to, from, inner_options);
     return inner.allgather_coalesced(to, from, inner_options);
   };
@@ -192,15 +192,15 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
                                                  const c10d::AllgatherOptions& options) {
   check_whole("all_gather_into_tensor", outputs, inputs);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
-    auto from = flattened(staging.inputs(inputs));
-    auto to = flattened(staging.outputs(outputs));
+    auto from = flattened(staging.input(inputs));
+    auto to = flattened(staging.output(outputs));
     if (from.size() > 1 && !staging.is_for_gloo()) {
       return inner.allgather_into_tensor_coalesced(to, from, inner_options);
     }
     // One at a time, as Gloo's coalesced form needs tensors of one dtype.
     WorkPtr work;
     for (std::size_t i = 0; i < from.size(); ++i) {
-      if (work) work->wait();
+      group::wait_for(work);
       work = inner._allgather_base(to[i], from[i], inner_options);
     }
     return work;
@@ -211,8 +211,8 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
 
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
-    auto from = staging.inputs(inputs);
-    auto to = output_lists(staging, outputs);
+    auto from = staging.input(inputs);
+    auto to = staging.output(outputs);
     return inner.gather(to, from, inner_options);
   };
   return run(describe_call("gather", {describe(inputs), describe_rank("dst", options.rootRank)}),
@@ -233,8 +233,8 @@ WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input, const c10d
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& options) {
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
-    auto from = input_lists(staging, inputs);
-    auto to = staging.outputs(outputs);
+    auto from = staging.input(inputs);
+    auto to = staging.output(outputs);
     return inner.scatter(to, from, inner_options);
   };
   return run(describe_call("scatter", {describe(outputs), describe_rank("src", options.rootRank)}),
@@ -271,8 +271,8 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
   call.sent = sizes_of(inputs);
   call.expected = sizes_of(outputs);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) -> WorkPtr {
-    auto from = flattened(staging.inputs(inputs));
-    auto to = flattened(staging.outputs(outputs));
+    auto from = flattened(staging.input(inputs));
+    auto to = flattened(staging.output(outputs));
     if (!staging.is_for_gloo()) return inner.alltoall(to, from, inner_options);
     exchange_lists(inner, to, from);
     return nullptr;
@@ -288,7 +288,7 @@ WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
        .inputs = tensors,
        .peer = destination,
        .issue = [=](c10d::Backend& inner, Staging& staging) {
-         auto staged = staging.inputs(tensors);
+         auto staged = staging.input(tensors);
          return inner.send(staged, destination, tag);
        }});
 }
@@ -300,7 +300,7 @@ WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
                            .outputs = tensors,
                            .peer = source,
                            .issue = [=](c10d::Backend& inner, Staging& staging) {
-                             auto staged = staging.outputs(tensors);
+                             auto staged = staging.output(tensors);
                              return inner.recv(staged, source, tag);
                            }});
 }
@@ -312,7 +312,7 @@ WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
                            .outputs = tensors,
                            .peer = control::Wait::kAnyPeer,
                            .issue = [=](c10d::Backend& inner, Staging& staging) {
-                             auto staged = staging.outputs(tensors);
+                             auto staged = staging.output(tensors);
                              return inner.recvAnysource(staged, tag);
                            }});
 }

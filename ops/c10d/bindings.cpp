@@ -11,8 +11,6 @@
 namespace cgx::adapter {
 namespace {
 
-using ProcessGroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
-
 group::WorkPtr all_reduce_op(const at::Tensor& tensor, const ProcessGroupPtr& process_group, bool average,
                              std::int64_t bits, const std::string& codec,
                              std::optional<std::int64_t> block_size) {

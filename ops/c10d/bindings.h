@@ -8,6 +8,8 @@
 
 namespace cgx::adapter {
 
+using ProcessGroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
+
 // Throws, with the fix, if `process_group` does not have the cgx backend.
 std::shared_ptr<group::Group> group_of(const c10d::ProcessGroup& process_group);
 

@@ -4,20 +4,19 @@
 #include <c10/util/thread_name.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include <numeric>
 
 #include "ops/c10d/backend.h"
+#include "ops/c10d/bindings.h"
 #include "ops/c10d/torch_store.h"
+#include "ops/control/handshake.h"
 #include "ops/control/interrupts.h"
 #include "ops/group/registry.h"
 #include "ops/group/work.h"
 
-namespace cgx::group {
+namespace cgx::adapter {
 namespace {
-
-using ProcessGroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 // On the CPU a backward pass runs on the thread that starts it. On a GPU that thread waits while one of
 // autograd's own runs the pass, and makes DDP's calls.
@@ -45,16 +44,17 @@ class NewGroup final : public torch::CustomClassHolder {
   NewGroup(ProcessGroupPtr carrier, std::string name, std::vector<std::int64_t> ranks,
            std::int64_t world_size, std::int64_t timeout_ms)
       : carrier_(std::move(carrier)),
-        setting_{with_torch_errors(Config::read), static_cast<int>(world_size),
-                 std::chrono::milliseconds(timeout_ms)} {
-    with_torch_errors(CompressionVariables::read);
+        config_(group::with_torch_errors(group::Config::read)),
+        world_size_(static_cast<int>(world_size)),
+        timeout_(timeout_ms) {
+    group::with_torch_errors(group::CompressionVariables::read);
     control::Membership membership = membership_of(*carrier_, std::move(name), std::move(ranks));
-    process_ = registry::prepare(membership, runs_backward_for_another_thread);
+    process_ = group::registry::prepare(membership, runs_backward_for_another_thread);
     const std::string group = membership.describe_group();
     TorchStore store(carrier_->getStore());
     try {
-      connections_ = control::connect_members(store, std::move(membership), setting_.config.describe(),
-                                              setting_.timeout, *process_);
+      connections_ =
+          control::connect_members(store, std::move(membership), config_.describe(), timeout_, *process_);
     } catch (const std::exception& error) {
       throw c10::DistBackendError("cgx: cannot create " + group + ": " + message_of(error));
     }
@@ -65,17 +65,23 @@ class NewGroup final : public torch::CustomClassHolder {
 
   // Takes Gloo from the carrier and puts the cgx backend in `result`.
   void finish(c10::intrusive_ptr<c10d::ProcessGroup> result) {
-    auto group = std::make_shared<Group>(std::move(connections_), setting_, carrier_->getStore(),
-                                         carrier_->getBackend(at::kCPU), process_);
-    if (setting_.config.wants_mpi() && group->membership().is_default) group->start_mpi();
-    registry::add(group);
+    const auto monitor = std::make_shared<control::Monitor>(
+        std::move(connections_.membership), std::move(connections_.sockets), process_,
+        control::Monitor::Options{config_.check_agreement, config_.liveness_timeout});
+    auto group =
+        std::make_shared<group::Group>(group::GroupContext{config_, world_size_, connections_.nonce, monitor},
+                                       timeout_, carrier_->getStore(), carrier_->getBackend(at::kCPU));
+    if (config_.wants_mpi() && group->membership().is_default) group->start_mpi();
+    group::registry::add(group);
     result->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM,
-                       c10::make_intrusive<adapter::Backend>(std::move(group), setting_.timeout));
+                       c10::make_intrusive<Backend>(std::move(group), timeout_));
   }
 
  private:
   const ProcessGroupPtr carrier_;
-  const Group::Setting setting_;
+  const group::Config config_;
+  const int world_size_;
+  const Duration timeout_;
   std::shared_ptr<control::Process> process_;
   control::Connections connections_;
 };
@@ -87,11 +93,11 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def(torch::init<ProcessGroupPtr, std::string, std::vector<std::int64_t>, std::int64_t, std::int64_t>())
       .def("nonce", &NewGroup::nonce)
       .def("finish", &NewGroup::finish);
-  library.def("_variable_warnings", [] { return with_torch_errors(variable_warnings); });
+  library.def("_variable_warnings", [] { return group::with_torch_errors(group::variable_warnings); });
   library.def("_count_interrupts", control::count_interrupts);
-  library.def("_check_members", registry::check_members);
-  library.def("_fault", registry::first_fault);
-  library.def("_shut_down_groups", registry::shut_down_all);
+  library.def("_check_members", group::registry::check_members);
+  library.def("_fault", group::registry::first_fault);
+  library.def("_shut_down_groups", group::registry::shut_down_all);
 }
 
-}  // namespace cgx::group
+}  // namespace cgx::adapter

@@ -19,14 +19,6 @@ inline Tensors joined(const TensorLists& lists) {
   return all;
 }
 
-inline TensorLists input_lists(const Staging& staging, const TensorLists& lists) {
-  return c10::fmap(lists, [&](const Tensors& list) { return staging.inputs(list); });
-}
-
-inline TensorLists output_lists(Staging& staging, const TensorLists& lists) {
-  return c10::fmap(lists, [&](const Tensors& list) { return staging.outputs(list); });
-}
-
 // Gloo cuts a whole along its first dimension, and so refuses parts that are stacked.
 inline Tensors flattened(const Tensors& staged) {
   return c10::fmap(staged, [](const at::Tensor& tensor) { return tensor.view(-1); });
@@ -53,7 +45,7 @@ inline WorkPtr gather_each(c10d::Backend& nccl, const TensorLists& outputs, cons
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     TensorLists to = {c10::fmap(outputs, [i](const Tensors& of_rank) { return of_rank.at(i); })};
     Tensors from = {inputs[i]};
-    if (const WorkPtr work = nccl.allgather(to, from, options)) work->wait();
+    group::wait_for(nccl.allgather(to, from, options));
   }
   return nullptr;
 }

@@ -14,8 +14,8 @@ if(CGX_FUZZERS) # with coverage on top of the sanitizers, optimising these takes
   set_source_files_properties(vector/avx2.cpp vector/avx512.cpp vector/neon.cpp PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 
-target_sources(cgx PRIVATE ops.cpp cuda/loader.cpp)
-target_link_libraries(cgx PRIVATE cgx_codec ${CMAKE_DL_LIBS})
+target_sources(cgx PRIVATE ops.cpp)
+target_link_libraries(cgx PRIVATE cgx_codec)
 
 if(TARGET cgx_cuda)
   target_sources(cgx_cuda PRIVATE cuda/current_stream.cpp cuda/driver.cu)

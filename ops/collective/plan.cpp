@@ -61,9 +61,9 @@ bool Plan::pad(const SegmentLimits& room) {
 }
 
 void Plan::list_messages() {
-  const auto add = [this](std::vector<Entry>& entries, int peer, ShardRange shards, std::size_t at,
+  const auto add = [this](std::vector<PlannedMessage>& planned, int peer, ShardRange shards, std::size_t at,
                           codec::Form form = codec::Form::kPacked) {
-    if (size(shards, form) > 0) entries.push_back({peer, shards, at, size(shards, form)});
+    if (size(shards, form) > 0) planned.push_back({peer, shards, at, size(shards, form)});
   };
   for (Exchange* exchange : {&offers_, &host_sums_, &totals_, &relays_}) {
     exchange->sends.clear();

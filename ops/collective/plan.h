@@ -19,7 +19,7 @@ namespace cgx::collective {
 class Plan {
  public:
   // A message: some shards, at `offset` bytes into the buffer that the exchange sends from or receives into.
-  struct Entry {
+  struct PlannedMessage {
     int peer = 0;
     ShardRange shards;
     std::size_t offset = 0;
@@ -27,8 +27,8 @@ class Plan {
   };
 
   struct Exchange {
-    std::vector<Entry> sends;
-    std::vector<Entry> receives;
+    std::vector<PlannedMessage> sends;
+    std::vector<PlannedMessage> receives;
     // The receiving buffer has a place of this size for each neighbour or each host, ours included.
     std::size_t stride = 0;
   };

@@ -40,10 +40,10 @@ void Schedule::fit(const Topology& topology, std::int64_t scratch_bytes) {
   lower(limits.packed_bytes, kOneBlock.packed_bytes);
 }
 
-Slot::Messages Slot::Port::place(std::span<const Plan::Entry> entries, std::byte* buffer) {
+Slot::Messages Slot::Port::place(std::span<const Plan::PlannedMessage> planned, std::byte* buffer) {
   messages_.clear();
-  for (const Plan::Entry& entry : entries)
-    messages_.push_back({entry.peer, buffer + entry.offset, entry.size});
+  for (const Plan::PlannedMessage& each : planned)
+    messages_.push_back({each.peer, buffer + each.offset, each.size});
   return messages_;
 }
 

@@ -82,7 +82,7 @@ class Slot {
     transport::Channel* operator->() const { return channel_.get(); }
 
    private:
-    Messages place(std::span<const Plan::Entry> entries, std::byte* buffer);
+    Messages place(std::span<const Plan::PlannedMessage> planned, std::byte* buffer);
 
     transport::Transport& transport_;
     std::unique_ptr<transport::Channel> channel_;

@@ -56,7 +56,7 @@ class LayerTable {
                       place.second);
     choice.check();
     const std::scoped_lock lock(mutex_);
-    Entry& entry = entries_[place];
+    LayerRecord& entry = entries_[place];
     if (choice.numel) entry.choice.numel = choice.numel;
     if (choice.bits) entry.choice.bits = choice.bits;
     if (choice.block_size) entry.choice.block_size = choice.block_size;
@@ -84,13 +84,13 @@ class LayerTable {
   }
 
  private:
-  struct Entry {
+  struct LayerRecord {
     LayerChoice choice;
     bool accounted_for = false;
   };
 
   std::mutex mutex_;
-  std::map<LayerPlace, Entry> entries_;
+  std::map<LayerPlace, LayerRecord> entries_;
 };
 
 // DDP calls it from one thread at a time.

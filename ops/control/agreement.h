@@ -16,7 +16,7 @@ namespace cgx::control {
 struct Call {
   std::string text;               // for people, as in "all_reduce(SUM, float32[1000])"
   std::uint64_t fingerprint = 0;  // of what the text leaves out: a bucket's parameters, and the step
-  std::uint64_t signature = 0;    // of all that the text shows; if it is 0, the text's hash is taken
+  std::uint64_t signature = 0;    // of all that the text shows, from typed fields
   // In an all-to-all, the values for each rank and from each rank.
   std::vector<std::int64_t> sent{};
   std::vector<std::int64_t> expected{};

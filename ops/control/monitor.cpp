@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/hash.h"
 #include "base/log.h"
 #include "base/record.h"
 #include "ops/control/interrupts.h"
@@ -91,7 +90,6 @@ std::uint64_t Monitor::announce(Call call) {
   ++calls_;
   process_->note_call();
   if (options_.check_agreement) {
-    if (call.signature == 0) call.signature = hash_of(call.text);
     const std::uint64_t position =
         process_->has_several_callers() ? CallOrder::kUnordered : order_->record(call.signature);
     for (int peer = 0; peer < membership_.size(); ++peer) {

@@ -41,15 +41,11 @@ Traffic::Class class_of(const Operation& operation) {
 
 }  // namespace
 
-Group::Group(control::Connections connections, const Setting& setting, c10::intrusive_ptr<c10d::Store> store,
-             c10::intrusive_ptr<c10d::Backend> gloo, std::shared_ptr<control::Process> process)
-    : context_{setting.config, setting.world_size, connections.nonce,
-               std::make_shared<control::Monitor>(
-                   std::move(connections.membership), std::move(connections.sockets), std::move(process),
-                   control::Monitor::Options{setting.config.check_agreement,
-                                             setting.config.liveness_timeout})},
+Group::Group(GroupContext context, std::chrono::milliseconds timeout, c10::intrusive_ptr<c10d::Store> store,
+             c10::intrusive_ptr<c10d::Backend> gloo)
+    : context_(std::move(context)),
       one_host_(membership().hosts().size() == 1),
-      timeout_(setting.timeout),
+      timeout_(timeout),
       store_(std::move(store)),
       host_engine_(std::make_shared<HostEngine>(context_, std::move(gloo))) {
   context_.monitor->start([this, host = host_engine_.get()] {
@@ -249,7 +245,8 @@ void Group::confirm_gpu_results(const std::string& purpose) const {
 }
 
 void Group::start_mpi() const {
-  transport::start_mpi(membership().members[membership().rank].global_rank, context_.world_size, timeout_);
+  transport::load_mpi().start(membership().members[membership().rank].global_rank, context_.world_size,
+                              timeout_);
 }
 
 }  // namespace cgx::group

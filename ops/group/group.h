@@ -10,7 +10,6 @@
 #include <string>
 #include <vector>
 
-#include "ops/control/handshake.h"
 #include "ops/group/batch_work.h"
 #include "ops/group/pipelines.h"
 
@@ -32,14 +31,8 @@ struct Compression {
 // Every method is safe on any thread, and none may be called with the GIL held. Errors are torch's.
 class Group {
  public:
-  struct Setting {
-    Config config;
-    int world_size = 0;
-    std::chrono::milliseconds timeout{};
-  };
-
-  Group(control::Connections connections, const Setting& setting, c10::intrusive_ptr<c10d::Store> store,
-        c10::intrusive_ptr<c10d::Backend> gloo, std::shared_ptr<control::Process> process);
+  Group(GroupContext context, std::chrono::milliseconds timeout, c10::intrusive_ptr<c10d::Store> store,
+        c10::intrusive_ptr<c10d::Backend> gloo);
   ~Group() { shut_down(); }
 
   const control::Membership& membership() const { return context_.membership(); }

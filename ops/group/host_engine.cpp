@@ -28,121 +28,36 @@ bool is_tiny(const Operation& operation) {
 
 }  // namespace
 
-class HostEngine::QueuedTask : public Worker::Task {
+class HostEngine::HostTask final : public Worker::Task {
  public:
-  QueuedTask(HostEngine& engine, const Operation& operation)
+  HostTask(HostEngine& engine, const Operation& operation, bool can_fail_cleanly)
       : work(c10::make_intrusive<QueuedWork>(engine.gloo_->getRank(), operation.type,
                                              operation.route.pipelined ? "cgx:all_reduce" : nullptr,
                                              operation.outputs)),
-        engine_(engine) {}
+        route(operation.route),
+        callbacks_(engine.callbacks_),
+        can_fail_cleanly_(can_fail_cleanly) {}
 
-  void run() final {
+  void run() override {
     const at::ThreadLocalStateGuard as_the_caller(caller_);  // for inference mode, and the profiler
     const at::NoGradGuard no_grad;
-    execute();
+    step();
   }
-  void complete(std::exception_ptr error) final { work->complete(error, engine_.callbacks_); }
-  bool can_fail_cleanly() const final { return stays_in_step_; }
+  void complete(std::exception_ptr error) override { work->complete(error, callbacks_); }
+  bool can_fail_cleanly(const std::exception& error) const override {
+    // A lost connection. The type cannot be caught, as it is in a header that torch does not ship.
+    return can_fail_cleanly_ && c10::demangle(typeid(error).name()) != "gloo::IoException";
+  }
 
   const c10::intrusive_ptr<QueuedWork> work;
-
- protected:
-  virtual void execute() = 0;
-
-  HostEngine& engine_;
-  bool stays_in_step_ = false;
+  const Route route;
+  std::function<void()> step;
+  collective::Reduction reduction;  // on the CPU's pipeline; it has its data at once if it runs in place
 
  private:
+  CallbackPool& callbacks_;
+  const bool can_fail_cleanly_;
   const at::ThreadLocalState caller_;
-};
-
-class HostEngine::StepTask final : public QueuedTask {
- public:
-  StepTask(HostEngine& engine, const Operation& operation, std::function<void()> step, bool can_fail_cleanly)
-      : QueuedTask(engine, operation), step_(std::move(step)) {
-    stays_in_step_ = can_fail_cleanly;
-  }
-
- private:
-  void execute() override { step_(); }
-
-  const std::function<void()> step_;
-};
-
-class HostEngine::GlooTask final : public QueuedTask {
- public:
-  GlooTask(HostEngine& engine, Operation& operation)
-      : QueuedTask(engine, operation),
-        staging_(std::make_shared<Staging>(Staging::for_gloo(operation.op, engine.gloo_->getSize()))),
-        issue_(std::move(operation.issue)),
-        is_tiny_(is_tiny(operation)) {
-    stays_in_step_ = true;
-  }
-
- private:
-  void execute() override {
-    auto transfer = [gloo = engine_.gloo_, staging = staging_, issue = issue_] {
-      wait_for(issue(*gloo, *staging));
-    };
-    try {
-      if (is_tiny_) {
-        transfer();
-      } else {
-        engine_.gloo_thread_.run([transfer, caller = at::ThreadLocalState()] {
-          const at::ThreadLocalStateGuard as_the_caller(caller);
-          transfer();
-        });
-      }
-    } catch (const std::exception& error) {
-      // The type cannot be caught, as it is in a header that torch does not ship.
-      stays_in_step_ = c10::demangle(typeid(error).name()) != "gloo::IoException";
-      throw;
-    }
-    staging_->finish();
-  }
-
-  const std::shared_ptr<Staging> staging_;
-  const decltype(Operation::issue) issue_;
-  const bool is_tiny_;
-};
-
-class HostEngine::PipelineTask final : public QueuedTask {
- public:
-  PipelineTask(HostEngine& engine, Operation& operation)
-      : QueuedTask(engine, operation),
-        tensor_(operation.outputs[0]),
-        route_(operation.route),
-        reduction_(std::move(operation.reduction)) {
-    if (tensor_.is_contiguous() && !tensor_.is_neg()) point_at(tensor_);
-  }
-
- private:
-  void point_at(const at::Tensor& values) { reduction_.data = static_cast<std::byte*>(values.data_ptr()); }
-
-  collective::Pipeline& pipeline() const {
-    return engine_.pipelines_.get(route_, [this] { return engine_.make_device(); });
-  }
-
-  void execute() override {
-    if (engine_.gloo_->getSize() == 1) return;
-    Staging staging = Staging::for_gloo(std::nullopt, 1);
-    if (reduction_.data == nullptr) point_at(staging.in_place(tensor_));
-    // A later call on the same tensor must not start early, and a copy would hide that from the pipeline.
-    const bool in_place = reduction_.data == tensor_.data_ptr();
-    pipeline().run(reduction_, [&] { return in_place ? upcoming() : nullptr; });
-    staging.finish();
-  }
-
-  const collective::Reduction* upcoming() const {
-    const auto* next = dynamic_cast<const PipelineTask*>(engine_.worker_->upcoming());
-    const bool ready =
-        next != nullptr && next->route_.path() == route_.path() && next->reduction_.data != nullptr;
-    return ready ? &next->reduction_ : nullptr;
-  }
-
-  const at::Tensor tensor_;
-  const Route route_;
-  collective::Reduction reduction_;
 };
 
 HostEngine::HostEngine(const GroupContext& context, c10::intrusive_ptr<c10d::Backend> gloo)
@@ -167,20 +82,60 @@ std::shared_ptr<collective::Device> HostEngine::make_device() {
 }
 
 c10::intrusive_ptr<QueuedWork> HostEngine::submit(const Operation& operation,
-                                                  std::unique_ptr<QueuedTask> task) {
+                                                  std::unique_ptr<HostTask> task) {
   c10::intrusive_ptr<QueuedWork> work = task->work;
   work->set_place(worker_, worker_->submit(operation.call, operation.timeout, std::move(task)));
   return work;
 }
 
 WorkPtr HostEngine::run(Operation operation) {
-  if (operation.route.pipelined) return submit(operation, std::make_unique<PipelineTask>(*this, operation));
-  return submit(operation, std::make_unique<GlooTask>(*this, operation));
+  auto task = std::make_unique<HostTask>(*this, operation, !operation.route.pipelined);
+  if (operation.route.pipelined) {
+    const at::Tensor& tensor = operation.outputs[0];
+    task->reduction = std::move(operation.reduction);
+    if (tensor.is_contiguous() && !tensor.is_neg())
+      task->reduction.data = static_cast<std::byte*>(tensor.data_ptr());
+    task->step = [this, tensor, self = task.get()] { run_pipeline(*self, tensor); };
+  } else {
+    task->step = [this, operation] { run_on_gloo(operation); };
+  }
+  return submit(operation, std::move(task));
 }
 
 c10::intrusive_ptr<QueuedWork> HostEngine::run_instead(const Operation& operation, std::function<void()> step,
                                                        bool can_fail_cleanly) {
-  return submit(operation, std::make_unique<StepTask>(*this, operation, std::move(step), can_fail_cleanly));
+  auto task = std::make_unique<HostTask>(*this, operation, can_fail_cleanly);
+  task->step = std::move(step);
+  return submit(operation, std::move(task));
+}
+
+void HostEngine::run_on_gloo(const Operation& operation) {
+  const auto staging = std::make_shared<Staging>(Staging::for_gloo(operation.op, gloo_->getSize()));
+  if (is_tiny(operation)) {
+    wait_for(operation.issue(*gloo_, *staging));
+  } else {
+    gloo_thread_.run([gloo = gloo_, staging, issue = operation.issue, caller = at::ThreadLocalState()] {
+      const at::ThreadLocalStateGuard as_the_caller(caller);
+      wait_for(issue(*gloo, *staging));
+    });
+  }
+  staging->finish();
+}
+
+void HostEngine::run_pipeline(HostTask& task, const at::Tensor& tensor) {
+  if (gloo_->getSize() == 1) return;
+  Staging staging = Staging::for_gloo(std::nullopt, 1);
+  const bool in_place = task.reduction.data != nullptr;
+  if (!in_place) task.reduction.data = static_cast<std::byte*>(staging.in_place(tensor).data_ptr());
+  // A later call on the same tensor must not start early, and a copy would hide that from the pipeline.
+  const auto upcoming = [&]() -> const collective::Reduction* {
+    const auto* next = in_place ? static_cast<const HostTask*>(worker_->upcoming()) : nullptr;
+    const bool ready =
+        next != nullptr && next->route.path() == task.route.path() && next->reduction.data != nullptr;
+    return ready ? &next->reduction : nullptr;
+  };
+  pipelines_.get(task.route, [this] { return make_device(); }).run(task.reduction, std::cref(upcoming));
+  staging.finish();
 }
 
 WorkPtr HostEngine::transfer(const Operation& operation) {

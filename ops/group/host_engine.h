@@ -41,12 +41,11 @@ class HostEngine {
   void finish();
 
  private:
-  class QueuedTask;
-  class StepTask;
-  class GlooTask;
-  class PipelineTask;
+  class HostTask;
 
-  c10::intrusive_ptr<QueuedWork> submit(const Operation& operation, std::unique_ptr<QueuedTask> task);
+  c10::intrusive_ptr<QueuedWork> submit(const Operation& operation, std::unique_ptr<HostTask> task);
+  void run_on_gloo(const Operation& operation);
+  void run_pipeline(HostTask& task, const at::Tensor& tensor);
   std::shared_ptr<collective::Device> make_device();
 
   const GroupContext context_;

@@ -83,7 +83,7 @@ transport::Transport& Pipelines::mpi() {
                                   .name = context_.nonce,
                                   .timeout = control::kNeverTimesOut,
                                   .cancelled = [this] { return context_.monitor->is_broken(); }};
-  mpi_ = &keep(transport::connect_mpi(group));
+  mpi_ = &keep(transport::load_mpi().connect(group));
   return *mpi_;
 }
 

@@ -77,7 +77,7 @@ void compare_with_cpu(Group& group, const at::Device& device, const TestBucket& 
 }
 
 // Of one all-reduce, on the slowest rank.
-struct Timing {
+struct Measurement {
   std::int64_t bytes = 0;
   double exact_seconds = 0;
   double compressed_seconds = 0;
@@ -86,8 +86,8 @@ struct Timing {
 };
 
 // The median of three runs each, taken in turns. The bucket grows fivefold for as long as there is time.
-Timing time_all_reduce(Group& group, const at::Device& device, const TestBucket& bucket, bool asks_for_mpi,
-                       double seconds_left) {
+Measurement time_all_reduce(Group& group, const at::Device& device, const TestBucket& bucket,
+                            bool asks_for_mpi, double seconds_left) {
   const auto seconds_of = [&](const auto& start) {
     const auto began = std::chrono::steady_clock::now();
     start()->wait();
@@ -132,12 +132,12 @@ std::string rehearse(Group& group, const at::Device& device, const std::vector<T
   for (const TestBucket& bucket : buckets) compare_with_cpu(group, device, bucket, asks_for_mpi);
 
   constexpr double kSeconds = 1.2;
-  const Timing timing = time_all_reduce(group, device, buckets[0], asks_for_mpi, kSeconds);
+  const Measurement measured = time_all_reduce(group, device, buckets[0], asks_for_mpi, kSeconds);
   const bool by_nccl = group.route_for(Traffic::Class::kOther, device).uses(Link::kNccl);
-  const bool is_slower = timing.compressed_seconds > timing.exact_seconds;
+  const bool is_slower = measured.compressed_seconds > measured.exact_seconds;
   return concat(passed, "\n", is_slower ? "compression is slower here: " : "", std::setprecision(2),
-                timing.mebibytes(), " MiB take ", std::fixed, 1e3 * timing.compressed_seconds,
-                " ms compressed and ", 1e3 * timing.exact_seconds, " ms by ", by_nccl ? "NCCL" : "Gloo",
+                measured.mebibytes(), " MiB take ", std::fixed, 1e3 * measured.compressed_seconds,
+                " ms compressed and ", 1e3 * measured.exact_seconds, " ms by ", by_nccl ? "NCCL" : "Gloo",
                 "'s all-reduce", is_slower ? ". Pass bits=32" : "");
 }
 
@@ -147,8 +147,8 @@ std::string measure_bandwidth(Group& group, const at::Device& device) {
   constexpr double kSeconds = 15;
   constexpr double kExampleBytes = 4 * 100e6;
   constexpr double kWorthwhileSpeedup = 1.2;
-  const Timing timing = time_all_reduce(group, device, kDefaultTestBucket, false, kSeconds);
-  const auto [bytes, exact, compressed] = timing;
+  const Measurement measured = time_all_reduce(group, device, kDefaultTestBucket, false, kSeconds);
+  const auto [bytes, exact, compressed] = measured;
   const double gigabits = 2.0 * (ranks - 1) / ranks * static_cast<double>(bytes) * 8 / exact / 1e9;
   const double buckets = kExampleBytes / static_cast<double>(bytes);
   const auto rounded = [](double number, int digits) { return concat(std::setprecision(digits), number); };
@@ -159,7 +159,7 @@ std::string measure_bandwidth(Group& group, const at::Device& device) {
                                   ? "Compression pays here, unless a step computes for much longer than " +
                                         rounded(exact * buckets, 3) + " s."
                                   : "Compression does not pay here. Use CgxStrategy(bits=32).";
-  return concat("All-reduce of ", rounded(timing.mebibytes(), 2), " MiB of float32 on ", ranks,
+  return concat("All-reduce of ", rounded(measured.mebibytes(), 2), " MiB of float32 on ", ranks,
                 " ranks:\n  exact   ", milliseconds(exact), rounded(gigabits, 3),
                 " Gbit/s per rank)\n  4 bits  ", milliseconds(compressed), rounded(exact / compressed, 2),
                 "x as fast)\nWith 100 M parameters, a step's gradients would take ",

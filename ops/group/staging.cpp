@@ -69,29 +69,9 @@ at::Tensor Staging::input(const at::Tensor& tensor) const {
          (factor.tensor_factor.defined() ? factor.tensor_factor.item<double>() : factor.double_factor);
 }
 
-at::Tensor Staging::output(const at::Tensor& tensor) {
-  return remember(tensor, convert(plain_view(tensor)));
-}
-
-at::Tensor Staging::in_place(const at::Tensor& tensor) {
-  return remember(tensor, input(tensor));
-}
-
 at::Tensor Staging::remember(const at::Tensor& tensor, at::Tensor staged) {
   results_.emplace_back(plain_view(tensor), staged);
   return staged;
-}
-
-Tensors Staging::inputs(const Tensors& tensors) const {
-  return c10::fmap(tensors, [this](const at::Tensor& tensor) { return input(tensor); });
-}
-
-Tensors Staging::outputs(const Tensors& tensors) {
-  return c10::fmap(tensors, [this](const at::Tensor& tensor) { return output(tensor); });
-}
-
-Tensors Staging::in_place(const Tensors& tensors) {
-  return c10::fmap(tensors, [this](const at::Tensor& tensor) { return in_place(tensor); });
 }
 
 void Staging::finish() {

@@ -23,12 +23,21 @@ class Staging {
   static Staging for_nccl(const std::optional<c10d::ReduceOp>& op, int group_size, const Tensors& tensors);
 
   at::Tensor input(const at::Tensor& tensor) const;
-  at::Tensor output(const at::Tensor& tensor);
-  at::Tensor in_place(const at::Tensor& tensor);
+  at::Tensor output(const at::Tensor& tensor) { return remember(tensor, convert(plain_view(tensor))); }
+  at::Tensor in_place(const at::Tensor& tensor) { return remember(tensor, input(tensor)); }
 
-  Tensors inputs(const Tensors& tensors) const;
-  Tensors outputs(const Tensors& tensors);
-  Tensors in_place(const Tensors& tensors);
+  // The same for a list of tensors, or of such lists.
+  template <typename Item>
+  std::vector<Item> input(const std::vector<Item>& items) const {
+    return c10::fmap(items, [this](const Item& item) { return input(item); });
+  }
+  template <typename Item>
+  std::vector<Item> output(const std::vector<Item>& items) {
+    return c10::fmap(items, [this](const Item& item) { return output(item); });
+  }
+  Tensors in_place(const Tensors& tensors) {
+    return c10::fmap(tensors, [this](const at::Tensor& tensor) { return in_place(tensor); });
+  }
 
   // The user's options, as the inner backend should get them.
   template <typename Options>

@@ -95,7 +95,7 @@ void Worker::execute(const control::Wait& wait, Task& task) {
   } catch (const std::exception& error) {
     const std::string message = message_of(error);
     monitor_->settle(wait, message);
-    if (task.can_fail_cleanly()) throw;
+    if (task.can_fail_cleanly(error)) throw;
     monitor_->raise(wait.text + " failed on every rank: " + message);
     monitor_->throw_if_broken(wait.text);
   }

@@ -25,8 +25,8 @@ class Worker {
     virtual void run() = 0;
     // With null on success. Must not block.
     virtual void complete(std::exception_ptr error) = 0;
-    // Whether the ranks are still in step after `run` has thrown on all of them.
-    virtual bool can_fail_cleanly() const = 0;
+    // Whether the ranks are still in step after `run` has thrown this on all of them.
+    virtual bool can_fail_cleanly(const std::exception& error) const = 0;
   };
 
   explicit Worker(std::shared_ptr<control::Monitor> monitor)

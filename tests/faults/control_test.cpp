@@ -7,6 +7,7 @@
 #include <future>
 #include <latch>
 
+#include "base/hash.h"
 #include "base/thread.h"
 #include "ops/control/handshake.h"
 #include "ops/control/monitor.h"
@@ -46,7 +47,8 @@ class Member {
       const std::string& text, std::function<void()> body = [] {}) {
     auto task = std::make_unique<Task>(*this, std::move(body));
     std::future<std::string> error = task->outcome->get_future();
-    return {worker.submit({text}, 60s, std::move(task)), std::move(error)};
+    return {worker.submit({.text = text, .signature = hash_of(text)}, 60s, std::move(task)),
+            std::move(error)};
   }
 
   std::string call(
@@ -70,7 +72,7 @@ class Member {
     Task(Member& member, std::function<void()> body) : member(member), body(std::move(body)) {}
 
     void run() override { body(); }
-    bool can_fail_cleanly() const override { return true; }
+    bool can_fail_cleanly(const std::exception& /*error*/) const override { return true; }
 
     void complete(std::exception_ptr error) override {
       std::string message;

@@ -3,7 +3,6 @@
 The emulation shows which tensors and operators they ask for, but not what CUDA's operators allocate inside.
 """
 
-
 import lightning.pytorch as pl
 import pytest
 import torch

@@ -3,7 +3,7 @@ if(NOT CGX_TESTS OR NOT TARGET cgx_mpi)
 endif()
 
 add_executable(mpi_transport_test transport_test.cpp)
-target_link_libraries(mpi_transport_test PRIVATE cgx_mpi_loader GTest::gmock GTest::gtest_main Threads::Threads)
+target_link_libraries(mpi_transport_test PRIVATE cgx_base GTest::gmock GTest::gtest_main Threads::Threads)
 add_dependencies(mpi_transport_test cgx_mpi)
 add_dependencies(cgx_tests mpi_transport_test)
 # The loader looks for the companion beside itself.

@@ -63,7 +63,7 @@ void check_ring(const std::vector<int>& members, int label) {
   const int own = static_cast<int>(std::find(members.begin(), members.end(), kRank) - members.begin());
   if (own == size) return;
   const int previous = (own + size - 1) % size;
-  const auto transport = connect_mpi(group_of(members, "ring " + std::to_string(label)));
+  const auto transport = load_mpi().connect(group_of(members, "ring " + std::to_string(label)));
   const auto channel = transport->open(0);
   for (int round = 0; round < 18; ++round) {
     const auto values_of = [&](int rank) {
@@ -77,16 +77,16 @@ void check_ring(const std::vector<int>& members, int label) {
 }
 
 class Mpi : public testing::Test {
-  void SetUp() override { start_mpi(kRank, kSize, 60s); }
+  void SetUp() override { load_mpi().start(kRank, kSize, 60s); }
 };
 
 TEST_F(Mpi, PassesTheSuite) {
-  suite::exercise(*connect_mpi(group_of(everyone(), "suite")), kRank, kSize);
+  suite::exercise(*load_mpi().connect(group_of(everyone(), "suite")), kRank, kSize);
 }
 
 TEST_F(Mpi, PassesTheSuiteInASubgroupOfAnotherOrder) {
   if (kRank != 0 && kRank != 2) return;
-  suite::exercise(*connect_mpi(group_of({2, 0}, "suite")), kRank == 2 ? 0 : 1, 2);
+  suite::exercise(*load_mpi().connect(group_of({2, 0}, "suite")), kRank == 2 ? 0 : 1, 2);
 }
 
 TEST_F(Mpi, OverlappingGroupsConnectAndRunAtOnceInAnyOrder) {
@@ -105,12 +105,12 @@ TEST_F(Mpi, ANameServesAgainAfterItsGroupHasEnded) {
 
 TEST_F(Mpi, BroadcastGivesEveryRankTheTextOfRankZero) {
   for (const std::string& text : {std::string("head:29500"), std::string(), std::string(1 << 20, '\0')}) {
-    EXPECT_TRUE(mpi_broadcast(kRank == 0 ? text : "ignored", kRank, kSize, 60s) == text);
+    EXPECT_TRUE(load_mpi().broadcast(kRank == 0 ? text : "ignored", kRank, kSize, 60s) == text);
   }
 }
 
 TEST_F(Mpi, AMessageOfTheWrongSizeIsAnError) {
-  const auto transport = connect_mpi(group_of(everyone(), "sizes"));
+  const auto transport = load_mpi().connect(group_of(everyone(), "sizes"));
   for (const int sent : {3, 5}) {
     const auto channel = transport->open(sent);
     std::vector<char> bytes(kRank == 0 ? sent : 4);
@@ -123,7 +123,7 @@ TEST_F(Mpi, AMessageOfTheWrongSizeIsAnError) {
 }
 
 TEST_F(Mpi, AnIdleWaitLeavesTheCoreFreeAndEndsAtAbort) {
-  const auto transport = connect_mpi(group_of(everyone(), "idle"));
+  const auto transport = load_mpi().connect(group_of(everyone(), "idle"));
   const auto channel = transport->open(0);
   std::vector<char> bytes(8);
   const std::jthread aborter([&] {
@@ -139,7 +139,7 @@ TEST_F(Mpi, AnIdleWaitLeavesTheCoreFreeAndEndsAtAbort) {
 TEST_F(Mpi, ASendThatNobodyTakesHarmsNeitherOtherGroupsNorTheExit) {
   static std::vector<char> bytes(1 << 22);
   {
-    const auto transport = connect_mpi(group_of(everyone(), "abandoned"));
+    const auto transport = load_mpi().connect(group_of(everyone(), "abandoned"));
     const auto channel = transport->open(0);
     channel->send(std::vector{message_of((kRank + 1) % kSize, bytes)});
     transport->abort();
@@ -152,25 +152,25 @@ TEST_F(Mpi, AnAbsentMemberIsNamed) {
   if (kRank == 0) {
     MpiGroup group = group_of({0, 1}, "half");
     group.timeout = 300ms;
-    EXPECT_THAT([&] { connect_mpi(group); },
+    EXPECT_THAT([&] { load_mpi().connect(group); },
                 ThrowsMessage<std::runtime_error>(HasSubstr("after 0.3 s waiting for rank 1")));
     group.timeout = 60s;
     group.cancelled = [polls = 0]() mutable { return ++polls > 10; };
-    EXPECT_THAT([&] { connect_mpi(group); }, ThrowsMessage<std::runtime_error>(HasSubstr("aborted")));
+    EXPECT_THAT([&] { load_mpi().connect(group); }, ThrowsMessage<std::runtime_error>(HasSubstr("aborted")));
   }
   check_ring(everyone(), 9);
 }
 
 TEST_F(Mpi, AnotherWorldIsRefused) {
   const auto refusal = ThrowsMessage<std::runtime_error>(HasSubstr("MPI's world is not torch's"));
-  EXPECT_THAT([] { start_mpi(kRank, kSize + 1, 60s); }, refusal);
-  EXPECT_THAT([] { start_mpi((kRank + 1) % kSize, kSize, 60s); }, refusal);
-  EXPECT_THROW(connect_mpi(group_of({kRank, kSize}, "outside")), std::runtime_error);
-  EXPECT_THROW(connect_mpi(group_of({(kRank + 1) % kSize}, "others")), std::runtime_error);
+  EXPECT_THAT([] { load_mpi().start(kRank, kSize + 1, 60s); }, refusal);
+  EXPECT_THAT([] { load_mpi().start((kRank + 1) % kSize, kSize, 60s); }, refusal);
+  EXPECT_THROW(load_mpi().connect(group_of({kRank, kSize}, "outside")), std::runtime_error);
+  EXPECT_THROW(load_mpi().connect(group_of({(kRank + 1) % kSize}, "others")), std::runtime_error);
 }
 
 TEST_F(Mpi, CarriesAHugeMessage) {
-  const auto transport = connect_mpi(group_of({0, 1}, "huge"));
+  const auto transport = load_mpi().connect(group_of({0, 1}, "huge"));
   const auto channel = transport->open(0);
   std::vector<std::uint32_t> values((std::size_t{1} << 29) + 3);
   if (kRank == 0) {

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "base/companion.h"
 #include "ops/codec/scaling.h"
 
 namespace cgx::codec::cuda {
@@ -32,9 +33,14 @@ struct Driver {
   std::string (*pci_bus_id)(int device);
 };
 
-// Throws std::runtime_error, with the cause and the way to rebuild, if the companion was not built or does
-// not load.
-const Driver& load_driver();
+// Throws std::runtime_error if the companion was not built or does not load.
+inline const Driver& load_driver() {
+  static const auto& driver = load_companion<Driver>(
+      "libcgx_cuda.so", "cgx_cuda_driver", "CUDA",
+      "Rebuild it with nvcc on PATH and a CUDA build of torch installed:\n"
+      "  CGX_CUDA=ON pip install --force-reinstall --no-deps --no-cache-dir <its source>");
+  return driver;
+}
 
 // What the companion exports.
 extern "C" const Driver cgx_cuda_driver;

@@ -58,7 +58,7 @@ WorkPtr GpuEngine::run_staged(Operation operation) const {
   WorkPtr work;
   if (operation.route.pipelined) {
     const auto make_device = [device = device_, over_mpi = operation.route.uses(Link::kMpi)] {
-      const bool reads_gpu = over_mpi && transport::mpi_is_cuda_aware();
+      const bool reads_gpu = over_mpi && transport::load_mpi().is_cuda_aware();
       return std::make_shared<GpuDevice>(
           device, reads_gpu ? GpuDevice::Needs::kFinishedKernels : GpuDevice::Needs::kHostMemory);
     };

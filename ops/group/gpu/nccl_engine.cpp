@@ -9,6 +9,7 @@
 #include <ranges>
 #include <thread>
 
+#include "base/deadline.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "ops/group/gpu/gpu_work.h"
@@ -63,7 +64,6 @@ NcclEngine::NcclEngine(const GroupContext& context, const c10::intrusive_ptr<c10
       device_(device),
       stream_(side_stream(device)),
       communicators_(make_communicators(context, store, device)),
-      transfers_(*context.monitor, communicators_.front(), device),
       gpu_(device, GpuDevice::Needs::kStreamOrder) {}
 
 WorkPtr NcclEngine::run(const Operation& operation) {
@@ -180,33 +180,51 @@ WorkPtr NcclEngine::transfer(const std::vector<Operation>& transfers, bool as_on
   const std::scoped_lock lock(launching_);
   control::Monitor& monitor = *context_.monitor;
   const Operation& first = transfers[0];
-  monitor.throw_if_broken(first.call.text);
-  TransferWatch::Batch batch{{}, {first.call.text, first.timeout, 0, transfers[0].peer}, {}};
-  for (const Operation& operation : transfers) {
-    batch.watches.emplace_back(monitor,
-                               control::Wait{operation.call.text, operation.timeout, 0, operation.peer});
+  const control::Wait wait{first.call.text, first.timeout, 0, first.peer};
+  monitor.throw_if_broken(wait.text);
+  const auto watches = std::make_shared<std::list<control::Monitor::Watch>>();
+  for (const Operation& each : transfers) {
+    watches->emplace_back(monitor, control::Wait{each.call.text, each.timeout, 0, each.peer});
   }
+
+  WorkPtr work;
   try {
     const c10::DeviceGuard guard(device_);
     const at::NoGradGuard no_grad;
     in_use_ = true;
     c10d::Backend& nccl = communicators_.front().get(first.timeout);
     Staging views = Staging::for_nccl({}, 1, {});
-    const auto issue = [&] {
-      for (const Operation& operation : transfers) batch.work = operation.issue(nccl, views);
+    const auto issue_all = [&] {
+      for (const Operation& each : transfers) each.issue(nccl, views);
     };
-    if (as_one_group) {
-      batch.work = in_one_group(nccl, issue);
-    } else {
-      issue();
-    }
+    work = as_one_group ? in_one_group(nccl, issue_all) : first.issue(nccl, views);
   } catch (const std::exception& error) {
-    monitor.settle(batch.first, message_of(error));
+    monitor.settle(wait, message_of(error));
     throw;
   }
-  WorkPtr work = batch.work;
-  transfers_.add(std::move(batch));
+  watchers_.run([this, work, wait, watches] { watch(*work, wait); });
   return work;
+}
+
+// No other thread waits for a send or a receive, so a dead peer would otherwise go unnoticed.
+void NcclEngine::watch(c10d::Work& work, const control::Wait& wait) const {
+  const auto has_ended = [&] {
+    bool ended = context_.monitor->is_broken();
+    communicators_.front().check();
+    driver_for(device_.type()).beside_captures([&] { ended = ended || work.isCompleted(); });
+    return ended;
+  };
+  try {
+    try {
+      const c10::DeviceGuard guard(device_);
+      poll_until(Deadline(Duration::max()), has_ended, {.longest = Duration(5)});
+      if (!context_.monitor->is_broken() && work.exception()) std::rethrow_exception(work.exception());
+    } catch (const std::exception& error) {
+      context_.monitor->settle(wait, message_of(error));
+    }
+  } catch (const control::Fault&) {
+    return;  // the group is broken, and the program's next call says why
+  }
 }
 
 void NcclEngine::abort() noexcept {

@@ -12,7 +12,6 @@
 #include "ops/group/gpu/nccl.h"
 #include "ops/group/gpu/nccl_transport.h"
 #include "ops/group/gpu/stream_event.h"
-#include "ops/group/gpu/transfer_watch.h"
 #include "ops/group/host_engine.h"
 
 namespace cgx::group {
@@ -37,7 +36,7 @@ class NcclEngine {
   WorkPtr transfer(const std::vector<Operation>& transfers, bool as_one_group);
 
   void abort() noexcept;
-  void finish() { transfers_.finish(); }
+  void finish() { watchers_.stop(); }
   void close() noexcept;
 
  private:
@@ -47,6 +46,7 @@ class NcclEngine {
   void queue_pipeline(const Operation& operation);
   void start_up(const std::function<void()>& step) const;
 
+  void watch(c10d::Work& work, const control::Wait& wait) const;
   void await(const StreamEvent& end, const std::string& call) const;
 
   const GroupContext& context_;
@@ -54,7 +54,7 @@ class NcclEngine {
   const c10::Device device_;
   const c10::Stream stream_;
   std::list<Nccl> communicators_;  // the exact one, and then the pipeline's from the inner level to the outer
-  TransferWatch transfers_;
+  CallbackPool watchers_;
 
   std::timed_mutex launching_;  // NCCL takes one thread at a time
   std::set<std::uint64_t> kinds_launched_;

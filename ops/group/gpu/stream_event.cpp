@@ -3,11 +3,9 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
-#include <algorithm>
-#include <chrono>
-#include <thread>
 #include <tuple>
 
+#include "base/deadline.h"
 #include "ops/group/gpu/kernel.h"
 
 namespace cgx::group {
@@ -77,11 +75,12 @@ double StreamEvent::seconds_until(const StreamEvent& later) const {
 }
 
 void StreamEvent::await(const std::function<void()>& check) const {
-  constexpr std::chrono::microseconds kLongestPause(500);
-  for (std::chrono::microseconds pause(20); !is_reached(); pause = std::min(2 * pause, kLongestPause)) {
+  using std::chrono::microseconds;
+  const auto is_over = [&] {
     check();
-    std::this_thread::sleep_for(pause);
-  }
+    return is_reached();
+  };
+  poll_until(Deadline(Duration::max()), is_over, {1, microseconds(20), microseconds(500)});
   check();  // an aborted kernel ends too
 }
 

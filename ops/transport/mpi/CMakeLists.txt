@@ -1,7 +1,4 @@
-add_library(cgx_mpi_loader STATIC loader.cpp)
-target_link_libraries(cgx_mpi_loader PRIVATE ${CMAKE_DL_LIBS})
 target_sources(cgx PRIVATE ops.cpp)
-target_link_libraries(cgx PRIVATE cgx_mpi_loader)
 
 cgx_switch(CGX_MPI "Build the MPI transport")
 if(CGX_MPI STREQUAL "OFF")

@@ -1,4 +1,4 @@
-#include "ops/transport/mpi/companion.h"
+// What libcgx_mpi.so exports.
 
 #include <array>
 
@@ -50,9 +50,7 @@ std::string version() {
 
 }  // namespace
 
-const Companion* cgx_mpi_companion() {
-  static constexpr Companion kFunctions{start_within, connect, broadcast, is_cuda_aware, version};
-  return &kFunctions;
-}
+extern "C" [[gnu::visibility("default")]] const Mpi cgx_mpi = {start_within, connect, broadcast,
+                                                               is_cuda_aware, version};
 
 }  // namespace cgx::transport::mpi

@@ -9,7 +9,6 @@
 #include "base/hash.h"
 #include "base/record.h"
 #include "base/variables.h"
-#include "ops/transport/mpi/companion.h"
 #include "ops/transport/mpi/messages.h"
 
 namespace cgx::transport::mpi {

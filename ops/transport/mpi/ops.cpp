@@ -14,8 +14,8 @@ std::string mpi_broadcast_op(const std::string& text, int64_t rank, int64_t worl
                     " is not in a world of size ", world_size);
   TORCH_CHECK_VALUE(timeout_seconds > 0, "the timeout is ", timeout_seconds, " s; it must be positive");
   const std::chrono::duration<double> timeout(std::min(timeout_seconds, 1e9));
-  return mpi_broadcast(text, static_cast<int>(rank), static_cast<int>(world_size),
-                       std::chrono::ceil<std::chrono::milliseconds>(timeout));
+  return load_mpi().broadcast(text, static_cast<int>(rank), static_cast<int>(world_size),
+                              std::chrono::ceil<std::chrono::milliseconds>(timeout));
 }
 
 }  // namespace
@@ -23,7 +23,7 @@ std::string mpi_broadcast_op(const std::string& text, int64_t rank, int64_t worl
 TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def("_mpi_broadcast(str text, int rank, int world_size, float timeout_seconds=600.) -> str",
               &mpi_broadcast_op);
-  library.def("_mpi_version() -> str", &mpi_version);
+  library.def("_mpi_version() -> str", [] { return load_mpi().version(); });
 }
 
 }  // namespace cgx::transport

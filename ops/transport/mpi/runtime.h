@@ -8,6 +8,7 @@
 
 #include "base/deadline.h"
 #include "base/text.h"
+#include "ops/transport/mpi/mpi.h"
 
 // MPI's life in this process.
 //
@@ -36,8 +37,9 @@ struct Waiter {
   }
 };
 
-// See `start_mpi`.
+// See Mpi. The second is in group.cpp.
 void start(int rank, int world_size, const Waiter& waiter);
+std::unique_ptr<Transport> connect(const MpiGroup& group);
 
 // Keeps MPI from being finalized while it lives, and throws if that has happened. Every call into MPI after
 // `start` needs one, and must not block.
