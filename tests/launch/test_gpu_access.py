@@ -23,11 +23,14 @@ def run_doctor(port, visible, uuid=None, nccl=(2, 28, 9), model="A100", **variab
         mock.patch("torch.cuda.device_count", return_value=1),
         mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(uuid=uuid, name=model)),
         mock.patch("torch.cuda.nccl.version", return_value=nccl),
+        mock.patch("torch.cuda.set_device"),
+        mock.patch("lightning_cgx._doctor._try_links") as rehearsal,
         contextlib.redirect_stdout(StringIO()) as output,
         contextlib.redirect_stderr(output),
     ):
         status = main()
         settings = {name: os.environ[name] for name in (P2P, MULTI_RANK) if name in os.environ}
+    assert [str(call.args[1]) for call in rehearsal.mock_calls] == (["cuda:0"] if uuid and not status else [])
     return output.getvalue(), "refused" if status else settings
 
 
