@@ -37,7 +37,10 @@ struct Introduction {
   }
 };
 
-// Precedes an introduction, in this and every later version.
+// Every version puts this line under this key, however it goes on, so that a mixed job is told so.
+std::string version_key(int rank) {
+  return concat("cgx/card/", rank);
+}
 std::string version_line() {
   return concat("lightning-cgx protocol ", kProtocolVersion, ", packed format ", codec::kFormatVersion);
 }
@@ -72,11 +75,13 @@ class Handshake {
   Connections run(Store& store, const std::string& settings) {
     const Introduction own{membership_.describe_group(), settings, random_token(), host_name(), machine_id(),
                            listener_.own_end()};
+    store.set(version_key(membership_.rank), version_line());
     Gather gather(store, membership_.rank, membership_.size(), version_line() + '\n' + to_record(own));
-    for (const std::string& entry : await_entries(gather)) read_introduction(entry);
+    for (const std::string& entry : await_entries(store, gather)) read_introduction(entry);
     check_introductions();
     connect();
     gather.finish();  // a rank says hello only after it has read the entries
+    store.erase(version_key(membership_.rank));
     return {std::move(membership_), std::move(sockets_), introductions_[0].token};
   }
 
@@ -103,7 +108,7 @@ class Handshake {
       throw Refusal(cause->text);
   }
 
-  std::vector<std::string> await_entries(Gather& gather) {
+  std::vector<std::string> await_entries(Store& store, Gather& gather) {
     const auto absent = [&] { return describe_those([&](int rank) { return gather.is_absent(rank); }); };
     const auto stop_waiting = [](WaitForGraph* waits) { waits->stop_waiting(); };
     const std::unique_ptr<WaitForGraph, decltype(stop_waiting)> at_exit(&process_.waits());
@@ -120,6 +125,7 @@ class Handshake {
       // An absent rank may be waiting for this one elsewhere.
       while (first_absent < membership_.size() && !gather.is_absent(first_absent)) ++first_absent;
       if (first_absent < membership_.size()) {
+        check_version(first_absent, store.get(version_key(first_absent)).value_or(""));
         process_.still_waiting(membership_, first_absent, "to create " + membership_.describe_group());
       }
       return false;
@@ -130,13 +136,17 @@ class Handshake {
                   ". Every rank must create the same groups in the same order");
   }
 
-  void read_introduction(std::string_view entry) {
-    const auto rank = static_cast<int>(introductions_.size());
+  void check_version(int rank, std::string_view entry) const {
     const std::string_view version = entry.substr(0, entry.find('\n'));
     if (version.starts_with("lightning-cgx ") && version != version_line()) {
       throw Refusal(membership_.describe(rank), " has ", printable(version), ", but this rank has ",
                     version_line(), ". Install the same version on every host");
     }
+  }
+
+  void read_introduction(std::string_view entry) {
+    const auto rank = static_cast<int>(introductions_.size());
+    check_version(rank, entry);
     try {
       introductions_.push_back(from_record<Introduction>(entry.substr(entry.find('\n') + 1)));
     } catch (const MalformedRecord&) {

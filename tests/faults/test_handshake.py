@@ -34,6 +34,20 @@ def test_another_version_and_a_malformed_entry_are_refused(start):
     assert "rank 1 has a malformed entry" in garbled.error(0)
 
 
+def meet_the_first_release(_rank, own):
+    store = dist.HashStore()
+    store.set(f"0//cpu//cgx/card/{1 - own}", "lightning-cgx protocol 1, packed format 1\nand its address\n")
+    error = failure_of(lambda: dist.init_process_group("cgx", store=store, rank=own, world_size=2))
+    return error, store.get(f"0//cpu//cgx/card/{own}").decode()
+
+
+def test_a_version_that_meets_in_another_way_is_refused_and_told_of_ours(start):
+    for own in range(2):
+        ((error, card),) = start(meet_the_first_release, [1], own, backend=None).values()
+        assert f"rank {1 - own} has lightning-cgx protocol 1, packed format 1, but" in error
+        assert card.startswith("lightning-cgx protocol 2")
+
+
 def join_after_strangers(rank):
     """Rank 1 calls at rank 0's listening port, and at the store's, before it joins the group."""
     strangers = []
