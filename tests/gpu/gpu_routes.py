@@ -16,12 +16,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import lightning_cgx  # noqa: F401
+import lightning_cgx
 from support import ranks
 from support.hosts import run_on_hosts
 from support.requirements import require
 
-EMULATION = Path(__file__).with_name("libemulated_gpu.so")
+EMULATION = Path(lightning_cgx.library_path()).with_name("libemulated_gpu.so")
 emulated = torch.ops.emulated
 COMMUNICATORS = []  # the emulated ones that this process has made: their ranks and their limit on channels
 
