@@ -1,6 +1,6 @@
 cgx_add_test(shared_memory_test SOURCES shared_memory_test.cpp LIBRARIES cgx_shared_memory THREADED)
 
-# Python loads this one, and could not load a library built with sanitizers.
+# Python loads this one, and would need a sanitizer preloaded. tests/sanitizers covers Gloo in that way.
 if(CGX_TESTS AND Python_EXECUTABLE AND NOT CGX_SANITIZE)
   add_library(gloo_test MODULE gloo_test.cpp)
   target_link_libraries(gloo_test PRIVATE cgx cgx_torch GTest::gtest Threads::Threads)
