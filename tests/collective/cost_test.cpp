@@ -88,15 +88,18 @@ Cost cost_of(const Topology& topology, const Schedule& schedule, const Reduction
 
 TEST(Cost, ScratchMemoryKeepsToItsBoundOnAnyLayout) {
   // Parameters of a few blocks cannot be shared out evenly, and fill some ranks' shards more than others.
-  Reduction reduction{.parameters = {{40'000'000, {}, 1}, {40'000'000, kFourBits, 2}}};
-  for (std::uint64_t key = 3; key < 1500; ++key) reduction.parameters.push_back({1000, {}, key});
+  Reduction reduction{.parameters = {{40'000'000, {}, 1}}};
+  for (std::uint64_t key = 3; key < 1500; ++key) reduction.parameters.push_back({3000, {}, key});
+
+  reduction.parameters.push_back({40'000'000, kFourBits, 2});
 
   std::vector<int> mixed(40, 8);
   mixed.insert(mixed.end(), {7, 5, 3, 1});
   for (const auto& sizes :
        {std::vector{1, 1}, {2, 1}, {8, 8}, std::vector(128, 1), std::vector(128, 2), mixed}) {
     const int ranks = std::accumulate(sizes.begin(), sizes.end(), 0);
-    for (const int rank : {0, ranks / 2, ranks - 1}) {
+    const int step = ranks == 128 ? 9 : ranks - 1;  // which rank is fullest is a matter of chance
+    for (int rank = 0; rank < ranks; rank += step) {
       for (const codec::Form form : {codec::Form::kRaw, codec::Form::kPacked}) {
         const Topology topology(hosts_of(sizes), rank);
         Schedule on_cpu{{64 << 20, 16 << 20}, form};
