@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <mutex>
 #include <vector>
@@ -18,6 +19,7 @@ class BatchWork final : public c10d::Work {
   void add(WorkPtr part) {
     std::list<WorkPtr> finished;  // destroyed after the lock is released, as that can need the GIL
     const std::scoped_lock lock(mutex_);
+    if (ended_) return;  // by another thread, just now
     for (auto each = parts_.begin(); each != parts_.end();) {
       const auto next = std::next(each);
       if ((*each)->isCompleted()) finished.splice(finished.end(), parts_, each);
@@ -34,9 +36,13 @@ class BatchWork final : public c10d::Work {
   }
 
   void end(const std::function<std::vector<WorkPtr>(const std::vector<Operation>&)>& start_transfers) {
-    if (!transfers_.empty()) {
-      for (WorkPtr& work : start_transfers(std::exchange(transfers_, {}))) parts_.push_back(std::move(work));
-    }
+    std::unique_lock lock(mutex_);
+    const std::vector<Operation> transfers = std::exchange(transfers_, {});
+    lock.unlock();
+    const std::vector<WorkPtr> started =
+        transfers.empty() ? std::vector<WorkPtr>() : start_transfers(transfers);
+    const std::scoped_lock again(mutex_);
+    parts_.insert(parts_.end(), started.begin(), started.end());
     ended_ = true;
   }
 

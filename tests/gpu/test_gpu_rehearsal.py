@@ -106,7 +106,8 @@ ADVICE = {
     "Error while creating shared memory segment /dev/shm/nccl-Xq (size 9637888)": "--shm-size",
     "Bootstrap : no socket interface found": "NCCL_SOCKET_IFNAME",
     "Cuda failure 'CUDA driver version is insufficient for CUDA runtime version'": "driver is too old",
-    "internal error": "NCCL_DEBUG=INFO",
+    "socketStartConnect: Connect to 127.0.0.1<4711> failed : No route to host": "NCCL_SOCKET_IFNAME",
+    "ncclSystemError: System call (e.g. socket, malloc) or external library call failed": "NCCL_DEBUG=INFO",
 }
 
 

@@ -89,7 +89,7 @@ std::string advice_on(const std::string& nccl_error) {
        "--gpu-bind=none`), or set NCCL_P2P_DISABLE=1"},
       {{"shared memory", "/dev/shm"},
        "/dev/shm is too small or not shared. With Docker, pass --shm-size=1g or --ipc=host"},
-      {{"socket", "Socket", "connect to"},
+      {{"socket interface", "Connect", "connect to"},
        "Set NCCL_SOCKET_IFNAME to the interface that connects the hosts, and check the firewall"},
       {{"driver version"},
        "The GPU's driver is too old for this torch. Update it, or install a torch for an older CUDA"},
