@@ -194,7 +194,8 @@ WorkPtr Group::all_reduce_by(const Route& route, const at::Tensor& tensor, Compr
   for (collective::Parameter& parameter : reduction.parameters) {
     if (!route.compressed) parameter.settings = {};
   }
-  return dispatch({.call = describe_call(tensor, reduction, route.uses(Link::kMpi)),
+  control::Call call = describe_call(tensor, reduction, route.uses(Link::kMpi));
+  return dispatch({.call = std::move(call),
                    .type = c10d::OpType::ALLREDUCE,
                    .outputs = {tensor},
                    .timeout = timeout,

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <new>
 #include <tuple>
 
 #include "base/log.h"
@@ -49,7 +50,7 @@ std::vector<int> neighbours_in(const control::Membership& membership) {
 Pipelines::~Pipelines() {
   if (!aborted_ || mpi_ == nullptr) return;
   // MPI cannot recall a transfer, and may yet write to these buffers.
-  std::ignore = new auto(std::pair(std::move(transports_), std::move(built_)));
+  std::ignore = new (std::nothrow) auto(std::pair(std::move(transports_), std::move(built_)));
 }
 
 collective::Pipeline& Pipelines::get(const Route& route, const MakeDevice& make_device) {

@@ -13,8 +13,8 @@
 #include "tests/transport/suite.h"
 
 // Gives each rank another std::hash, as the standard libraries of different hosts may.
-std::size_t std::_Hash_bytes(const void* bytes, std::size_t size, std::size_t seed) {
-  return cgx::hash_of({static_cast<const char*>(bytes), size}, seed + getpid());
+std::size_t std::_Hash_bytes(const void* ptr, std::size_t len, std::size_t seed) {
+  return cgx::hash_of({static_cast<const char*>(ptr), len}, seed + getpid());
 }
 
 namespace cgx::transport {

@@ -31,7 +31,7 @@ WorkPtr GpuEngine::run(Operation operation) {
   check_call(operation);
   if (operation.type == c10d::OpType::BARRIER) return barrier(std::move(operation));
   const bool is_staged = !operation.route.uses(Link::kNccl);
-  const WorkPtr staged = is_staged ? run_staged(operation) : nullptr;
+  WorkPtr staged = is_staged ? run_staged(operation) : nullptr;
   std::unique_lock lock(mutex_);
   const WorkPtr earlier = std::exchange(last_staged_, context_.config.share_gpu ? nullptr : staged);
   lock.unlock();

@@ -6,7 +6,6 @@
 #include <bit>
 #include <future>
 #include <numeric>
-#include <ranges>
 #include <thread>
 
 #include "base/deadline.h"
@@ -139,18 +138,17 @@ void NcclEngine::queue_exact(const Operation& operation) {
 
 void NcclEngine::queue_pipeline(const Operation& operation) {
   if (context_.membership().size() == 1) return;
-  const auto own_communicators =
-      std::ranges::subrange(std::next(communicators_.begin()), communicators_.end());
+  const auto first_own = std::next(communicators_.begin());
   if (pipeline_) {
-    for (Nccl& nccl : own_communicators) nccl.get(operation.timeout);
+    for (auto nccl = first_own; nccl != communicators_.end(); ++nccl) nccl->get(operation.timeout);
     return reduce_on_gpu(*pipeline_, operation);
   }
   start_up([&] {
-    for (Nccl& nccl : own_communicators) {
+    for (auto nccl = first_own; nccl != communicators_.end(); ++nccl) {
       // Eagerly: every rank must take part, and some may have no message in the first exchange.
-      c10d::Backend& backend = nccl.get(operation.timeout);
+      c10d::Backend& backend = nccl->get(operation.timeout);
       backend.eagerConnectSingleDevice(device_);
-      transports_.emplace_back(nccl, backend, gpu_);
+      transports_.emplace_back(*nccl, backend, gpu_);
     }
     const collective::Links links{&gpu_, &transports_.front(), &transports_.back()};
     pipeline_ = std::make_unique<collective::Pipeline>(context_.topology(), links,
