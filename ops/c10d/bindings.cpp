@@ -21,8 +21,9 @@ group::WorkPtr all_reduce_op(const at::Tensor& tensor, const ProcessGroupPtr& pr
     return group->all_reduce_exactly({tensor},
                                      {.reduceOp = average ? c10d::ReduceOp::AVG : c10d::ReduceOp::SUM});
   }
-  const std::uint64_t seed = settings.exact() ? 0 : group->next_seed();
-  return group->all_reduce(tensor, {{{tensor.numel(), settings, 0}}, average, seed});
+  const group::Compression compression{{{tensor.numel(), settings, 0}}, average};
+  return settings.exact() ? group->all_reduce(tensor, compression)
+                          : group->all_reduce_with_next_seed(tensor, compression);
 }
 
 }  // namespace

@@ -110,8 +110,9 @@ WorkPtr Group::dispatch(Operation operation) {
     if (operation.route.on_gpu) gpu = gpu_engine(device_of(operation), operation.call.text);
     if (operation.type == c10d::OpType::BARRIER) gpu = gpu_engine_if_any();
     const std::shared_ptr<HostEngine> host = host_engine(operation.call.text);
+    WorkPtr work = gpu ? gpu->run(std::move(operation)) : host->run(std::move(operation));
     ++calls_;
-    return add_to_batch(gpu ? gpu->run(std::move(operation)) : host->run(std::move(operation)));
+    return add_to_batch(std::move(work));
   });
 }
 
@@ -203,8 +204,11 @@ WorkPtr Group::all_reduce_by(const Route& route, const at::Tensor& tensor, Compr
                    .reduction = std::move(reduction)});
 }
 
-std::uint64_t Group::next_seed() {
-  return codec::mix(0, seeds_++);
+WorkPtr Group::all_reduce_with_next_seed(const at::Tensor& tensor, Compression compression) {
+  compression.seed = codec::mix(0, seeds_);
+  WorkPtr work = all_reduce(tensor, std::move(compression));
+  ++seeds_;
+  return work;
 }
 
 // A batch that is still open was left by an exception, after which torch does not end it.

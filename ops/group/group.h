@@ -36,6 +36,7 @@ class Group {
   ~Group() { shut_down(); }
 
   const control::Membership& membership() const { return context_.membership(); }
+  bool checks_agreement() const { return context_.config.check_agreement; }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   std::uint64_t calls() const { return calls_; }
   bool is_broken() const { return context_.monitor->is_broken(); }
@@ -62,8 +63,9 @@ class Group {
   Route route_for(Traffic::Class what, const at::Device& device, bool asks_for_mpi = false);
   bool has_found_nvlink();
 
-  // A seed for a call that has no step to derive one from. The same on every rank, and in every run.
-  std::uint64_t next_seed();
+  // For a call that has no step to derive a seed from. The seeds are the same on every rank and in every run,
+  // and a call that is refused uses none.
+  WorkPtr all_reduce_with_next_seed(const at::Tensor& tensor, Compression compression);
 
   // The calls in between are waited for as one.
   void start_batch();

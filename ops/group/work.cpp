@@ -72,7 +72,8 @@ bool PeerWork::wait(std::chrono::milliseconds timeout) {
     const control::Monitor::Watch watch(*monitor_, wait, [this] { inner_->abort(); });
     bool aborted = false;
     try {
-      aborted = !inner_->wait();
+      // Gloo's send and receive keep the timeout that their backend was made with.
+      aborted = !inner_->wait(control::kNeverTimesOut);
     } catch (const std::exception& error) {
       monitor_->settle(wait, message_of(error));
     }
