@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "ops/codec/combine.h"
+#include "ops/group/description.h"
 #include "ops/group/rehearsal.h"
 #include "ops/group/work.h"
 #include "strategy/error_probe.h"
@@ -93,12 +94,14 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
   const at::Device device = layers_[0].parameter.device();
   sketch_signs_ = sketch_signs(largest).to(device);
   if (!device.is_cpu()) finishing_stream_ = group::side_stream(device);
+  const group::Purpose purpose("the rehearsal before training");
   rehearsal_ = group::rehearse(*group_, device, buckets, run_->asks_for_mpi);
 }
 
 group::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                                std::int64_t bucket_index, bool is_last) {
   const PlainArithmetic plain;
+  const group::Purpose purpose("the gradients of a backward pass", "gradients");
   // Buckets come in order, but DDP can be told to skip unused ones.
   if (bucket_index <= last_bucket_) begin_round();
   last_bucket_ = bucket_index;

@@ -26,7 +26,8 @@ std::optional<Cause> Agreement::advance() {
   while (!own_.empty() && peers_ahead_ == membership_.size() - 1) {
     for (int peer = 0; peer < membership_.size(); ++peer) {
       if (peer == membership_.rank) continue;
-      if (auto mismatch = compare(peer)) return Cause{FaultKind::kMismatch, *mismatch};
+      if (auto mismatch = compare(peer))
+        return find_failure().value_or(Cause{FaultKind::kMismatch, *mismatch});
     }
     own_.pop_front();
     for (std::deque<CallMade>& calls : theirs_) {
@@ -35,6 +36,17 @@ std::optional<Cause> Agreement::advance() {
       if (calls.empty()) --peers_ahead_;
     }
     ++agreed_;
+  }
+  return std::nullopt;
+}
+
+std::optional<Cause> Agreement::find_failure() const {
+  for (int rank = 0; rank < membership_.size(); ++rank) {
+    const bool is_own = rank == membership_.rank;
+    if ((is_own ? own_.front().call.signature : theirs_[rank].front().signature) != kFailureSignature)
+      continue;
+    const std::string& text = is_own ? own_.front().call.text : theirs_[rank].front().text;
+    return Cause{FaultKind::kFailed, membership_.describe(rank) + " " + text};
   }
   return std::nullopt;
 }

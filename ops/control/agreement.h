@@ -22,6 +22,10 @@ struct Call {
   std::vector<std::int64_t> expected{};
 };
 
+// The signature of the call that a rank makes when its run has failed. Its text is as in "ended with
+// ValueError". If all ranks make it, they are still in step. Otherwise that failure is the group's fault.
+inline constexpr std::uint64_t kFailureSignature = 1;
+
 // Compares this rank's calls with those that its peers announce. Calls are numbered from 1.
 // A method that returns a cause has found a mismatch, and shows who called what.
 class Agreement {
@@ -42,6 +46,7 @@ class Agreement {
   };
 
   std::optional<Cause> advance();
+  std::optional<Cause> find_failure() const;
   std::optional<std::string> compare(int peer) const;
   std::string show_calls() const;
 

@@ -11,6 +11,8 @@ namespace {
 
 constexpr std::size_t kMostDescribed = 4;
 
+thread_local const Purpose* current_purpose = nullptr;
+
 template <typename... Fields>
 std::uint64_t signature_of(std::uint64_t signature, Fields... fields) {
   ((signature = codec::mix(signature, static_cast<std::uint64_t>(fields))), ...);
@@ -31,6 +33,21 @@ Argument listed(const std::vector<Argument>& arguments, std::size_t most) {
 }
 
 }  // namespace
+
+Purpose::Purpose(std::string text, std::string_view kind)
+    : text_(std::move(text)), kind_(kind.empty() ? 0 : hash_of(kind)), outer_(current_purpose) {
+  current_purpose = this;
+}
+
+Purpose::~Purpose() {
+  current_purpose = outer_;
+}
+
+void Purpose::add_to(control::Call& call) {
+  if (current_purpose == nullptr) return;
+  call.text += " for " + current_purpose->text_;
+  if (current_purpose->kind_ != 0) call.signature = signature_of(call.signature, current_purpose->kind_);
+}
 
 Argument describe_type(const at::Tensor& tensor) {
   const c10::DeviceType device = tensor.device().type();
@@ -60,8 +77,10 @@ Argument describe(const c10d::ReduceOp& op) {
 
 control::Call describe_call(std::string_view name, const std::vector<Argument>& arguments) {
   const Argument list = listed(arguments, arguments.size());
-  return {.text = std::string(name) + "(" + list.text + ")",
-          .signature = signature_of(hash_of(name), list.signature)};
+  control::Call call{.text = std::string(name) + "(" + list.text + ")",
+                     .signature = signature_of(hash_of(name), list.signature)};
+  Purpose::add_to(call);
+  return call;
 }
 
 control::Call describe_call(const at::Tensor& tensor, const collective::Reduction& reduction, bool over_mpi) {

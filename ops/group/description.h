@@ -19,6 +19,24 @@ struct Argument {
   std::uint64_t signature = 0;
 };
 
+// While it lives, the calls of this thread say what they are for, as in "all_reduce(MAX, int64[8]) for the
+// vote on stopping". Users did not write our own calls, and would not know them by their arguments.
+class Purpose {
+ public:
+  // A call with a `kind` matches only calls of that kind, so it is never taken for one of the program's.
+  explicit Purpose(std::string text, std::string_view kind = {});
+  Purpose(const Purpose&) = delete;
+  Purpose& operator=(const Purpose&) = delete;
+  ~Purpose();
+
+  static void add_to(control::Call& call);
+
+ private:
+  const std::string text_;
+  const std::uint64_t kind_;
+  const Purpose* const outer_;
+};
+
 // As in "float32", or "cuda float32".
 Argument describe_type(const at::Tensor& tensor);
 
