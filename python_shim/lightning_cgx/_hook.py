@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from lightning_cgx import _parameters
 from lightning_cgx._arguments import check_type
-from lightning_cgx._collectives import boxed_group, future_of
+from lightning_cgx._collectives import future_of
+from lightning_cgx._own_group import cgx_group
 
 hooked_models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
@@ -64,7 +65,7 @@ class GradientCompression:
 
     def _attach(self, model: DistributedDataParallel, *, more_may_follow: bool = False) -> str:
         """Returns a summary of what will be sent."""
-        replica = self._native.bind(boxed_group(model.process_group), _parameters.uses(model))
+        replica = self._native.bind(cgx_group(model.process_group).boxed(), _parameters.uses(model))
         if not more_may_follow:
             self._native.check_patterns()
         # Compiled autograd would try to trace the hook.
@@ -108,7 +109,7 @@ class _Hook:
 
 
 def register_hook(ddp_model: DistributedDataParallel, **compression_arguments: Any) -> GradientCompression:
-    """Compresses the gradients of a plain PyTorch DDP model, whose process group has the ``cgx`` backend.
+    """Compresses the gradients of a plain PyTorch DDP model. All of its ranks must call this.
 
     Takes CgxStrategy's ``bits``, ``codec``, ``block_size``, ``layer_min_size``, ``layers`` and ``transport``.
     Returns an object whose ``stats()`` is as CgxStrategy's.

@@ -155,8 +155,6 @@ def test_a_model_reduces_over_its_own_group():
 def misuse(rank):
     with pytest.raises(TypeError, match="ddp_model must be DistributedDataParallel"):
         register_hook(Layers())
-    with pytest.raises(ValueError, match="cgx"):
-        register_hook(DistributedDataParallel(Layers(), process_group=dist.new_group(backend="gloo")))
     model = DistributedDataParallel(Layers())
     with pytest.raises(TypeError, match="unexpected keyword argument 'bitz'"):
         register_hook(model, bitz=4)

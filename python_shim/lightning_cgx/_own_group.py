@@ -1,0 +1,20 @@
+"""Finds a ``cgx`` group to work over, where another framework has made the program's groups."""
+
+import weakref
+
+import torch.distributed as dist
+
+from lightning_cgx import _backend
+
+_twins: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+
+
+def cgx_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Returns `group` if its backend is ours, and else a group of the same ranks. All of them must call."""
+    if _backend.NAME in dist.get_backend(group):
+        return group
+    if group not in _twins:
+        ranks = dist.get_process_group_ranks(group)
+        is_part = len(ranks) < dist.get_world_size()
+        _twins[group] = dist.new_group(ranks, backend=_backend.NAME, use_local_synchronization=is_part)
+    return _twins[group]
