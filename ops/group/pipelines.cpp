@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
 #include <new>
 #include <tuple>
 
@@ -27,10 +28,12 @@ collective::Schedule GroupContext::schedule(const Route& route) const {
     return collective::Schedule::for_gpu(shape, offer_form, route.uses(Link::kNccl), config.scratch_bytes);
 
   // Small enough to stay in cache and to fill the pipeline early, large enough that a message's fixed cost is
-  // small. Segments grow with the group, whose messages would otherwise shrink.
+  // small. Segments grow with the group, whose messages would otherwise shrink. On one host a message costs
+  // little, so there they soon stop growing, and each further rank adds the same amount of shared memory.
   const bool one_host = membership().hosts().size() == 1;
   const int least_scale = shape.is_flat() && !one_host ? 2 : 1;  // every message crosses the network
-  const std::int64_t scale = std::max(least_scale, shape.shard_count() / 4);
+  const int most_scale = one_host ? 2 : std::numeric_limits<int>::max();
+  const std::int64_t scale = std::clamp(shape.shard_count() / 4, least_scale, most_scale);
   collective::Schedule schedule{{scale * (2 << 20), scale * ((one_host ? 288 : 512) << 10)}, offer_form};
   schedule.fit(shape, config.scratch_bytes);
   return schedule;
@@ -91,7 +94,7 @@ transport::Transport& Pipelines::mpi() {
 transport::Transport& Pipelines::share_memory(std::size_t outbox_bytes, std::byte*& outbox) {
   const control::Membership& membership = context_.membership();
   const std::vector<int> ranks = neighbours_in(membership);
-  const std::string name = concat("/cgx-", context_.nonce, "-", ranks[0], "-", built_.size());
+  const std::string name = concat("cgx-", context_.nonce, "-", ranks[0], "-", built_.size());
   try {
     auto memory = std::make_unique<transport::SharedMemory>(
         transport::SharedMemory::Options{name, ranks, membership.rank, outbox_bytes,
@@ -104,7 +107,7 @@ transport::Transport& Pipelines::share_memory(std::size_t outbox_bytes, std::byt
     if (membership.rank == ranks[0] && !warned.exchange(true)) {
       log_line("warning: the ranks on " + membership.members[membership.rank].host +
                " will use Gloo instead of shared memory, because " + reason.what() +
-               ". The results are the same, but slower. With Docker, pass --shm-size or --ipc=host");
+               ". The results are the same, but slower");
     }
     return gloo_;
   }

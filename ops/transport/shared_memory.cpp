@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -38,6 +37,14 @@ std::size_t whole_pages(std::size_t bytes) {
 
 void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value) {
   syscall(SYS_futex, &word, operation, value, nullptr, nullptr, 0);
+}
+
+void exchange(Channel& channel, const std::vector<Message>& incoming, const std::vector<Message>& outgoing) {
+  channel.expect(incoming);
+  channel.send(outgoing);
+  channel.receive();
+  channel.release();
+  channel.flush();
 }
 
 }  // namespace
@@ -102,59 +109,74 @@ SharedMemory::SharedMemory(Options options, Channel& bootstrap)
       member_(member_of(options_.rank)),
       header_bytes_(whole_pages(sizeof(Doorbell) + kChannels * options_.ranks.size() * sizeof(Mailbox))),
       region_bytes_(header_bytes_ + whole_pages(options_.outbox_bytes)) {
-  // Every rank removes the name, so that it goes even if the one that made it is killed.
-  const std::unique_ptr<const char, decltype(&shm_unlink)> name(options_.name.c_str(), shm_unlink);
-  agree(member_ == 0 ? attach(O_CREAT | O_EXCL) : 0, bootstrap);
-  agree(member_ == 0 ? 0 : attach(0), bootstrap);
-}
-
-// Returns 0 or an errno.
-int SharedMemory::attach(int flags) {
-  const int file = shm_open(options_.name.c_str(), O_RDWR | flags, S_IRUSR | S_IWUSR);
-  if (file < 0) return errno;
-  const std::size_t bytes = region_bytes_ * options_.ranks.size();
-  struct stat status {};
-  int error = fstat(file, &status) == 0 && status.st_uid == geteuid() ? EINTR : EACCES;
-  // Reserving the pages now turns a full /dev/shm into an error here, instead of SIGBUS later.
-  while (error == EINTR) {
-    error =
-        posix_fallocate(file, static_cast<off_t>(member_ * region_bytes_), static_cast<off_t>(region_bytes_));
-  }
-  if (error == 0) {
-    void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (address == MAP_FAILED) {
-      error = errno;
+  const bool is_first = member_ == 0;
+  const auto socket_of = [this](int rank) { return options_.name + "-" + std::to_string(rank); };
+  Descriptor file;
+  Descriptor socket;
+  take_step(bootstrap, [&] {
+    if (is_first) {
+      file = Descriptor(memfd_create(options_.name.c_str(), MFD_CLOEXEC));
     } else {
-      mapping_.reset(static_cast<std::byte*>(address), [bytes](std::byte* start) { munmap(start, bytes); });
+      socket = expect_file(socket_of(options_.rank));
     }
-  }
-  close(file);
-  return error;
+  });
+  take_step(bootstrap, [&] {
+    if (!is_first) return;
+    for (const int rank : std::span(options_.ranks).subspan(1)) send_file(file, socket_of(rank));
+  });
+  take_step(bootstrap, [&] {
+    if (!is_first) file = receive_file(socket);
+    map(file);
+  });
 }
 
-void SharedMemory::agree(int error, Channel& bootstrap) const {
-  std::vector<int> errors(options_.ranks.size(), error);
-  std::vector<Message> incoming;
-  std::vector<Message> outgoing;
-  for (const int rank : options_.ranks) {
-    if (rank == options_.rank) continue;
-    incoming.push_back({rank, reinterpret_cast<std::byte*>(&errors[member_of(rank)]), sizeof error});
-    outgoing.push_back({rank, reinterpret_cast<std::byte*>(&error), sizeof error});
+void SharedMemory::map(const Descriptor& file) {
+  // Reserving the pages now turns a lack of memory into an error here, instead of SIGBUS later.
+  int error = EINTR;
+  while (error == EINTR) {
+    error = posix_fallocate(file.number(), static_cast<off_t>(member_ * region_bytes_),
+                            static_cast<off_t>(region_bytes_));
   }
-  bootstrap.expect(incoming);
-  bootstrap.send(outgoing);
-  bootstrap.receive();
-  bootstrap.release();
-  bootstrap.flush();
+  if (error != 0) throw std::system_error(error, std::generic_category());
+  const std::size_t bytes = region_bytes_ * options_.ranks.size();
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.number(), 0);
+  if (address == MAP_FAILED) throw std::system_error(errno, std::generic_category());
+  mapping_.reset(static_cast<std::byte*>(address), [bytes](std::byte* start) { munmap(start, bytes); });
+}
 
-  const auto failure = std::ranges::find_if(errors, [](int each) { return each != 0; });
-  if (failure == errors.end()) return;
-  if (*failure == ENOENT) throw Unavailable("they do not share /dev/shm");
-  if (*failure == ENOSPC) {
-    const std::size_t mebibytes = (region_bytes_ * options_.ranks.size() >> 20) + 1;
-    throw Unavailable("/dev/shm has less than the " + std::to_string(mebibytes) + " MiB free that they need");
+void SharedMemory::take_step(Channel& bootstrap, const std::function<void()>& step) const {
+  std::vector<int> errors(options_.ranks.size(), 0);
+  try {
+    step();
+  } catch (const std::system_error& failure) {
+    errors[member_] = failure.code().value();
   }
-  throw Unavailable("/dev/shm cannot be used: " + std::generic_category().message(*failure));
+
+  // The first rank hears every rank's errno, and tells them all the outcome.
+  const auto message = [](int rank, int& error) {
+    return Message{rank, reinterpret_cast<std::byte*>(&error), sizeof error};
+  };
+  int outcome = 0;
+  if (member_ == 0) {
+    std::vector<Message> reports;
+    std::vector<Message> answers;
+    for (std::size_t member = 1; member < errors.size(); ++member) {
+      reports.push_back(message(options_.ranks[member], errors[member]));
+      answers.push_back(message(options_.ranks[member], outcome));
+    }
+    exchange(bootstrap, reports, {});
+    outcome = std::ranges::max(errors);
+    exchange(bootstrap, {}, answers);
+  } else {
+    exchange(bootstrap, {}, {message(options_.ranks[0], errors[member_])});
+    exchange(bootstrap, {message(options_.ranks[0], outcome)}, {});
+  }
+
+  if (outcome == 0) return;
+  if (outcome == ECONNREFUSED) throw Unavailable("they are in different network namespaces");
+  const std::size_t mebibytes = (region_bytes_ * options_.ranks.size() >> 20) + 1;
+  throw Unavailable("they cannot get " + std::to_string(mebibytes) + " MiB of it (" +
+                    std::generic_category().message(outcome) + ")");
 }
 
 std::unique_ptr<Channel> SharedMemory::open(int number) {

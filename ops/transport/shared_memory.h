@@ -2,17 +2,23 @@
 
 #include <atomic>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "ops/transport/descriptor.h"
 #include "ops/transport/transport.h"
 
 namespace cgx::transport {
 
 // Connects the ranks of one host. Nothing is copied: each rank sends from its outbox, which the others have
 // mapped, and they read it there.
+//
+// The outboxes lie in one file that belongs to no file system, which the first rank makes and hands to the
+// others. So it takes no room in /dev/shm, where DataLoaders need it, and it goes with the last of the ranks,
+// however they end.
 class SharedMemory final : public Transport {
  public:
   // Thrown on all the ranks alike, which can then use another transport.
@@ -21,14 +27,14 @@ class SharedMemory final : public Transport {
   };
 
   struct Options {
-    std::string name;        // of a file in /dev/shm that nobody else can have guessed
+    std::string name;        // for the file and the sockets; unique on this machine
     std::vector<int> ranks;  // all on this host
     int rank = 0;
     std::size_t outbox_bytes = 0;
     bool may_spin = false;  // every rank has a core of its own
   };
 
-  // The ranks agree on the outcome over `bootstrap`. The file is gone again when this returns or throws.
+  // The ranks agree on the outcome over `bootstrap`.
   SharedMemory(Options options, Channel& bootstrap);
 
   // Every outgoing message must lie in here.
@@ -42,8 +48,9 @@ class SharedMemory final : public Transport {
   struct Doorbell;
   struct Mailbox;
 
-  int attach(int flags);
-  void agree(int error, Channel& bootstrap) const;
+  // Returns when `step` has succeeded on every rank. Throws Unavailable if it has failed on any.
+  void take_step(Channel& bootstrap, const std::function<void()>& step) const;
+  void map(const Descriptor& file);
 
   int member_of(int rank) const;
   std::byte* outbox_of(int member) const;

@@ -1,6 +1,8 @@
 """Several ranks to a host: shared memory within, and one compressed copy between."""
 
 import os
+import resource
+import shutil
 import time
 from pathlib import Path
 
@@ -46,34 +48,63 @@ def test_every_layout_ends_with_the_same_bits_everywhere(layout, env):
     assert 0.005 < (compressed - total).square().sum() / total.square().sum() < 0.025
 
 
-def reduce_without_shared_memory(rank, size, log):
+def reduce_without_shared_memory(rank, log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    mount_private_shared_memory(size)
-    dist.init_process_group("cgx")
+    if rank == 2:  # whose part is the end of the file
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
     result = reduce_both_ways(rank)
     dist.all_reduce(torch.ones(4), group=dist.new_group())
+    assert not shared_bytes()
     return result
 
 
 @pytest.mark.parametrize("layout", [[3], [3, 1]], ids=str)
-@pytest.mark.parametrize(("size", "cause"), [("64k", "MiB free"), ("1g", "do not share /dev/shm")])
-def test_gloo_stands_in_for_shared_memory_with_one_warning_and_the_same_result(layout, size, cause, tmp_path):
-    results = run_on_hosts(reduce_without_shared_memory, layout, size, tmp_path / "log", backend=None)
+def test_gloo_stands_in_for_shared_memory_with_one_warning_and_the_same_result(layout, tmp_path):
+    results = run_on_hosts(reduce_without_shared_memory, layout, tmp_path / "log")
     assert torch.equal(results[1], run_on_hosts(reduce_both_ways, layout)[0])
-    assert (tmp_path / "log").read_text().count(cause) == 1
+    assert (tmp_path / "log").read_text().count("MiB of it (File too large)") == 1
 
 
-def look_at_shared_memory(rank):
-    dist.all_reduce(torch.ones(1000))
-    mappings = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/cgx" in line]
-    assert len(mappings) == 1
-    assert mappings[0].endswith("(deleted)")
-    begin, end = (int(address, 16) for address in mappings[0].split()[0].split("-"))
-    assert end - begin < 64 << 20
+def shared_bytes():
+    """The size of each mapping that the transport has in this process."""
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/memfd:cgx" in line]
+    spans = [line.split()[0].split("-") for line in lines]
+    return [int(end, 16) - int(begin, 16) for begin, end in spans]
 
 
-def test_shared_memory_has_no_name_that_a_killed_job_could_leave_behind():
-    run_ranks(look_at_shared_memory, 2)
+def reduce_in_several_groups(rank):
+    mount_private_shared_memory("64k")
+    os.utime("/dev/shm", (0, 0))  # making or removing a file would set it
+    dist.init_process_group("cgx")
+    for group in [None, dist.new_group(), dist.new_group()]:
+        lightning_cgx.all_reduce(torch.ones(1000), group=group)
+    assert len(shared_bytes()) == 3
+    assert os.stat("/dev/shm").st_mtime == 0
+    assert shutil.disk_usage("/dev/shm").used == 0
+    dist.destroy_process_group()
+    assert not shared_bytes()
+
+
+@pytest.mark.parametrize("layout", [[3], [2, 2]], ids=str)
+def test_shared_memory_needs_no_room_in_dev_shm_and_puts_no_file_there(layout):
+    run_on_hosts(reduce_in_several_groups, layout, backend=None)
+
+
+def measure_shared_memory(rank):
+    sizes = []
+    for ranks in (8, 16):
+        group = dist.new_group(range(ranks))
+        if rank < ranks:
+            dist.all_reduce(tensor := torch.ones(1 << 20), group=group)
+            assert (tensor == ranks).all()
+            sizes += shared_bytes()
+            dist.destroy_process_group(group)
+    return sizes
+
+
+def test_shared_memory_grows_in_proportion_to_the_ranks():
+    of_8, of_16 = run_ranks(measure_shared_memory, 16)[0]
+    assert of_16 < 2.02 * of_8 < 160 << 20
 
 
 def wait_for_a_late_rank(rank):

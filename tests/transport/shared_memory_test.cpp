@@ -3,15 +3,13 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
-#include <filesystem>
-
 #include "tests/transport/suite.h"
 #include "tests/transport/threads.h"
 
 namespace cgx::transport {
 namespace {
 
-const std::string kName = "/cgx-test-" + std::to_string(getpid());
+const std::string kName = "cgx-test-" + std::to_string(getpid());
 
 // ThreadSanitizer cannot see that two mappings of one file are the same memory. It checks each rank's own.
 void run_on_shared_memory(const std::vector<int>& ranks, bool may_spin,
@@ -22,7 +20,6 @@ void run_on_shared_memory(const std::vector<int>& ranks, bool may_spin,
     const int rank = ranks[member];
     SharedMemory memory({kName, ranks, rank, suite::outbox_bytes(size), may_spin},
                         *Threads(network, rank).open(0));
-    EXPECT_FALSE(std::filesystem::exists("/dev/shm" + kName));
     rank_main(memory, rank);
   });
 }
@@ -41,6 +38,15 @@ TEST(SharedMemory, PassesTheSuite) {
       suite::exercise(memory, rank, 3, memory.outbox());
     });
   }
+}
+
+TEST(SharedMemory, IsUnavailableToAllIfOneRankCannotBeReached) {
+  Threads::Network network;
+  run_on_threads(3, [&](int rank) {
+    const std::string name = rank == 2 ? kName + "-elsewhere" : kName;
+    EXPECT_THROW(SharedMemory({name, {0, 1, 2}, rank, 4096}, *Threads(network, rank).open(0)),
+                 SharedMemory::Unavailable);
+  });
 }
 
 TEST(SharedMemory, AbortEndsAWait) {
