@@ -52,7 +52,9 @@ void Gloo::wait_for(c10::intrusive_ptr<c10d::Work> work) {
   awaited_ = work;
   const bool aborted = aborted_;
   lock.unlock();
-  if (aborted || !work->wait()) throw std::runtime_error("the Gloo transport was aborted");
+  // Unless it is given one, this wait keeps the timeout that Gloo was made with, and ignores `setTimeout`.
+  const std::chrono::milliseconds timeout = gloo_->getBackendOptions()->timeout;
+  if (aborted || !work->wait(timeout)) throw std::runtime_error("the Gloo transport was aborted");
 }
 
 std::unique_ptr<Channel> Gloo::open(int number) {
