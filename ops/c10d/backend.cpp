@@ -1,5 +1,10 @@
 #include "ops/c10d/backend.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/version.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "ops/c10d/arguments.h"
 #include "ops/compat/torch_cgx_mode.h"
 #include "ops/group/gpu/kernel.h"
 #include "ops/group/registry.h"
@@ -12,21 +17,19 @@ namespace {
 using c10d::OpType;
 using group::describe;
 using group::describe_call;
+using group::describe_shapes;
 using group::describe_type;
 
-void check_tag(int tag) {
-  using transport::Gloo;
-  TORCH_CHECK_VALUE(tag < Gloo::kFirstTag || tag > Gloo::kLastTag, "cgx keeps the tags from ",
-                    Gloo::kFirstTag, " to ", Gloo::kLastTag, " for itself, got ", tag, ". Use another");
-}
-
 // Its sizes differ between ranks, and are compared pair by pair.
-control::Call describe_all_to_all(std::string_view name, const Tensors& tensors) {
-  for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK_VALUE(tensor.dtype() == tensors[0].dtype(), name, " needs one dtype, got ",
-                      describe_type(tensors[0]).text, " and ", describe_type(tensor).text);
-  }
-  return describe_call(name, {describe_type(tensors[0])});
+control::Call describe_all_to_all(std::string_view name, const Tensors& tensors, int rank,
+                                  std::vector<std::int64_t> sent, std::vector<std::int64_t> expected) {
+  Arguments(name).check_one_dtype(tensors);
+  TORCH_CHECK_VALUE(sent[rank] == expected[rank], "in ", name, ", this rank sends itself ", sent[rank],
+                    " values, but expects ", expected[rank]);
+  control::Call call = describe_call(name, {describe_type(tensors[0])});
+  call.sent = std::move(sent);
+  call.expected = std::move(expected);
+  return call;
 }
 
 }  // namespace
@@ -59,47 +62,82 @@ bool Backend::supportsCoalescing() const {
   return group::host_has_gpus();
 }
 
-group::Argument Backend::describe_rank(const char* role, std::int64_t rank) const {
-  TORCH_CHECK_VALUE(rank >= 0 && rank < size_, role, " must be a rank of the group, from 0 to ", size_ - 1,
-                    ", got ", rank);
-  const int global_rank = group_->membership().members[rank].global_rank;
-  return {role + ("=" + std::to_string(global_rank)), static_cast<std::uint64_t>(rank)};
+// torch takes a default group that can split and has a device for NCCL's. Before 2.16 it then fails to make
+// any other group with the nccl backend.
+bool Backend::supportsSplitting() const {
+  constexpr bool kTorchTellsThemApart = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16;
+  return kTorchTellsThemApart || !(group_->membership().is_default && getBoundDeviceId());
 }
 
-void Backend::check_whole(const char* collective, const Tensors& wholes, const Tensors& parts) const {
-  TORCH_CHECK_VALUE(wholes.size() == parts.size(), collective, " needs as many outputs as inputs");
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    TORCH_CHECK_VALUE(wholes[i].dtype() == parts[i].dtype() && wholes[i].numel() == parts[i].numel() * size_,
-                      collective, " on ", size_, " ranks needs a tensor of ", size_, " times ",
-                      describe(parts[i]).text, ", got ", describe(wholes[i]).text);
-  }
+// The part is a group like any other, with connections of its own. Only the shim can make one.
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  std::vector<std::int64_t> global_ranks;
+  global_ranks.reserve(ranks.size());
+  for (const int rank : ranks) global_ranks.push_back(global_rank_of("each rank of a split", rank));
+  const auto own = std::ranges::find(ranks, rank_);
+  if (own == ranks.end()) return nullptr;
+  const auto part = c10::make_intrusive<c10d::ProcessGroup>(store, own - ranks.begin(), ranks.size());
+  torch::jit::Stack arguments = {part, options->group_name, global_ranks,
+                                 std::int64_t{options->timeout.count()}};
+  c10::Dispatcher::singleton().findSchemaOrThrow("cgx::_add_backend", "").callBoxed(arguments);
+  return part->getBackend(at::kCPU);
+}
+
+int Backend::global_rank_of(const char* role, std::int64_t rank) const {
+  TORCH_CHECK_VALUE(rank >= 0 && rank < size_, role, " must be a rank of the group, from 0 to ", size_ - 1,
+                    ", got ", rank);
+  return group_->membership().members[rank].global_rank;
+}
+
+group::Argument Backend::describe_rank(const char* role, std::int64_t rank) const {
+  return {role + ("=" + std::to_string(global_rank_of(role, rank))), static_cast<std::uint64_t>(rank)};
+}
+
+void Backend::check_transfer(const char* call, const Tensors& read, const Tensors& written, int peer,
+                             int tag) const {
+  using transport::Gloo;
+  const Arguments arguments(call);
+  const Tensors tensors = joined({read, written});
+  arguments.check_count("tensors", tensors.size(), 1);
+  arguments.check_tensors(read, written);
+  TORCH_CHECK_VALUE(peer != rank_ || !tensors[0].is_cpu(), call, " needs a rank other than the caller, got ",
+                    group_->membership().members[peer].global_rank);
+  TORCH_CHECK_VALUE(tag < Gloo::kFirstTag || tag > Gloo::kLastTag, "cgx keeps the tags from ",
+                    Gloo::kFirstTag, " to ", Gloo::kLastTag, " for itself, got ", tag, ". Use another");
 }
 
 template <typename CallOptions, typename Issue>
-WorkPtr Backend::run(control::Call call, OpType type, Tensors inputs, Tensors outputs,
+WorkPtr Backend::run(control::Call call, OpType type, Tensors inputs, const Tensors& outputs,
                      const CallOptions& options, Issue issue) {
-  group::Operation operation{std::move(call), type, std::move(inputs), std::move(outputs)};
+  group::Operation operation{std::move(call), type, std::move(inputs), outputs};
   if constexpr (requires { options.reduceOp; }) operation.op = options.reduceOp;
   operation.timeout = options.timeout;
   operation.issue = [=](c10d::Backend& inner, Staging& staging) mutable {
     return issue(inner, staging, staging.options(options));
   };
-  return group_->run(std::move(operation));
+  return writing_to(outputs, [&] { return group_->run(std::move(operation)); });
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  if (auto compression =
-          group::with_torch_errors([&] { return compat::compression_for(tensors, options); })) {
-    return group_->all_reduce(tensors[0], std::move(*compression), options.timeout);
-  }
-  return group_->all_reduce_exactly(tensors, options);
+  Arguments("all_reduce").check_all_reduce(tensors, options.reduceOp);
+  auto compression = group::with_torch_errors([&] { return compat::compression_for(tensors, options); });
+  return writing_to(tensors, [&] {
+    if (compression) return group_->all_reduce(tensors[0], std::move(*compression), options.timeout);
+    return group_->all_reduce_exactly(tensors, options);
+  });
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  return group_->all_reduce_exactly(tensors, options);
+  return allreduce(tensors, options);
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) {
+  const Arguments arguments("all_reduce_coalesced");
+  arguments.check_tensors({}, tensors);
+  arguments.check_one_dtype(tensors);
+  arguments.check_op(options.reduceOp, tensors);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     auto staged = staging.in_place(tensors);
     return inner.allreduce_coalesced(staged, inner_options);
@@ -109,6 +147,10 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoal
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  const Arguments arguments("reduce");
+  arguments.check_count("tensors", tensors.size(), 1);
+  arguments.check_tensors(tensors, rank_ == options.rootRank ? tensors : Tensors());
+  arguments.check_op(options.reduceOp, tensors);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     auto staged = inner.getRank() == options.rootRank ? staging.in_place(tensors) : staging.input(tensors);
     return inner.reduce(staged, inner_options);
@@ -120,6 +162,12 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
 
 WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                 const c10d::ReduceScatterOptions& options) {
+  const Arguments arguments("reduce_scatter");
+  arguments.check_count("outputs", outputs.size(), 1);
+  arguments.check_count("lists", inputs.size(), 1);
+  arguments.check_tensors(inputs[0], outputs);
+  arguments.check_uneven_list(outputs[0], inputs[0], size_, rank_);
+  arguments.check_op(options.reduceOp, outputs);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     auto from = staging.input(inputs);
     auto to = staging.output(outputs);
@@ -138,7 +186,10 @@ WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& options) {
-  check_whole("reduce_scatter_tensor", inputs, outputs);
+  const Arguments arguments("reduce_scatter_tensor");
+  arguments.check_tensors(inputs, outputs);
+  arguments.check_wholes(inputs, outputs, size_);
+  arguments.check_op(options.reduceOp, outputs);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     auto from = flattened(staging.input(inputs));
     auto to = flattened(staging.output(outputs));
@@ -150,8 +201,11 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  const bool only_read = rank_ == options.rootRank && tensors.size() == 1;
+  const Arguments arguments("broadcast");
+  arguments.check_tensors(tensors, only_read ? Tensors() : tensors);
+  arguments.check_like(tensors[0], tensors);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
-    const bool only_read = inner.getRank() == options.rootRank && tensors.size() == 1;
     auto staged = only_read ? staging.input(tensors) : staging.in_place(tensors);
     return inner.broadcast(staged, inner_options);
   };
@@ -159,14 +213,21 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
              OpType::BROADCAST, {}, tensors, options, issue);
 }
 
+// A gather returns the other ranks' values in the shape that this rank has in mind, so shapes must agree.
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+  const Arguments arguments("all_gather");
+  arguments.check_tensors(inputs, joined(outputs));
+  arguments.check_count("lists", outputs.size(), inputs.size());
+  arguments.check_like(inputs[0], inputs);
+  for (const Tensors& list : outputs)
+    arguments.check_uneven_list(inputs[0], list, size_ * inputs.size(), rank_);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     auto from = staging.input(inputs);
     auto to = staging.output(outputs);
     return inner.allgather(to, from, inner_options);
   };
-  return run(describe_call("all_gather", {describe(outputs.empty() ? inputs : outputs[0])}),
-             OpType::ALLGATHER, inputs, joined(outputs), options, issue);
+  return run(describe_call("all_gather", {describe_shapes(outputs[0])}), OpType::ALLGATHER, inputs,
+             joined(outputs), options, issue);
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
@@ -178,19 +239,28 @@ WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
 
 WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& options) {
+  const Arguments arguments("all_gather_coalesced");
+  arguments.check_tensors(inputs, joined(outputs));
+  arguments.check_count("lists", outputs.size(), size_);
+  for (const Tensors& list : outputs) {
+    arguments.check_count("tensors in a list", list.size(), inputs.size());
+    for (std::size_t i = 0; i < list.size(); ++i) arguments.check_like(inputs[i], {list[i]});
+  }
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     auto from = staging.input(inputs);
     auto to = staging.output(outputs);
     if (!staging.is_for_gloo()) return gather_each(inner, to, from, inner_options);
     return inner.allgather_coalesced(to, from, inner_options);
   };
-  return run(describe_call("all_gather_coalesced", {describe(inputs)}), OpType::ALLGATHER_COALESCED, inputs,
-             joined(outputs), options, issue);
+  return run(describe_call("all_gather_coalesced", {describe_shapes(inputs)}), OpType::ALLGATHER_COALESCED,
+             inputs, joined(outputs), options, issue);
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::AllgatherOptions& options) {
-  check_whole("all_gather_into_tensor", outputs, inputs);
+  const Arguments arguments("all_gather_into_tensor");
+  arguments.check_tensors(inputs, outputs);
+  arguments.check_wholes(outputs, inputs, size_);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     auto from = flattened(staging.input(inputs));
     auto to = flattened(staging.output(outputs));
@@ -205,33 +275,45 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
     }
     return work;
   };
-  return run(describe_call("all_gather_into_tensor", {describe(inputs)}), OpType::_ALLGATHER_BASE, inputs,
-             outputs, options, issue);
+  return run(describe_call("all_gather_into_tensor", {describe_shapes(inputs)}), OpType::_ALLGATHER_BASE,
+             inputs, outputs, options, issue);
 }
 
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
+  const Arguments arguments("gather");
+  arguments.check_count("inputs", inputs.size(), 1);
+  arguments.check_count("lists on this rank", outputs.size(), rank_ == options.rootRank ? 1 : 0);
+  arguments.check_tensors(inputs, joined(outputs));
+  for (const Tensors& list : outputs) arguments.check_list(inputs[0], list, size_);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     auto from = staging.input(inputs);
     auto to = staging.output(outputs);
     return inner.gather(to, from, inner_options);
   };
-  return run(describe_call("gather", {describe(inputs), describe_rank("dst", options.rootRank)}),
+  return run(describe_call("gather", {describe_shapes(inputs), describe_rank("dst", options.rootRank)}),
              OpType::GATHER, inputs, joined(outputs), options, issue);
 }
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
 WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) {
-  Tensors inputs = {input.reshape(-1)};
+  Tensors inputs = {input};
   TensorLists outputs;
   if (rank_ == options.rootRank) {
-    check_whole("gather_single", {output}, inputs);
-    outputs.push_back(output.view({size_, input.numel()}).unbind());
+    Arguments("gather_single").check_wholes({output}, inputs, size_);
+    std::vector<std::int64_t> stacked = input.sizes().vec();
+    stacked.insert(stacked.begin(), size_);
+    outputs.push_back(output.view(stacked).unbind());
   }
   return gather(outputs, inputs, options);
 }
 #endif
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& options) {
+  const Arguments arguments("scatter");
+  arguments.check_count("outputs", outputs.size(), 1);
+  arguments.check_count("lists on this rank", inputs.size(), rank_ == options.rootRank ? 1 : 0);
+  arguments.check_tensors(joined(inputs), outputs);
+  for (const Tensors& list : inputs) arguments.check_list(outputs[0], list, size_);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     auto from = staging.input(inputs);
     auto to = staging.output(outputs);
@@ -253,9 +335,9 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                std::vector<std::int64_t>& output_splits,
                                std::vector<std::int64_t>& input_splits,
                                const c10d::AllToAllOptions& options) {
-  control::Call call = describe_all_to_all("all_to_all_single", {input, output});
-  call.sent = counts_of(input, input_splits);
-  call.expected = counts_of(output, output_splits);
+  Arguments("all_to_all_single").check_tensors({input}, {output});
+  control::Call call = describe_all_to_all("all_to_all_single", {input, output}, rank_,
+                                           counts_of(input, input_splits), counts_of(output, output_splits));
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) mutable {
     auto from = staging.input(input);
     auto to = staging.output(output);
@@ -267,9 +349,9 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
   TORCH_CHECK_VALUE(std::ssize(inputs) == size_ && std::ssize(outputs) == size_, "all_to_all needs ", size_,
                     " inputs and outputs, got ", inputs.size(), " and ", outputs.size());
-  control::Call call = describe_all_to_all("all_to_all", joined({inputs, outputs}));
-  call.sent = sizes_of(inputs);
-  call.expected = sizes_of(outputs);
+  Arguments("all_to_all").check_tensors(inputs, outputs);
+  control::Call call = describe_all_to_all("all_to_all", joined({inputs, outputs}), rank_, sizes_of(inputs),
+                                           sizes_of(outputs));
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) -> WorkPtr {
     auto from = flattened(staging.input(inputs));
     auto to = flattened(staging.output(outputs));
@@ -281,7 +363,7 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
 }
 
 WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
-  check_tag(tag);
+  check_transfer("send", tensors, {}, destination, tag);
   return group_->transfer(
       {.call = describe_call("send", {describe(tensors), describe_rank("dst", destination)}),
        .type = OpType::SEND,
@@ -294,7 +376,7 @@ WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
 }
 
 WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
-  check_tag(tag);
+  check_transfer("recv", {}, tensors, source, tag);
   return group_->transfer({.call = describe_call("recv", {describe(tensors), describe_rank("src", source)}),
                            .type = OpType::RECV,
                            .outputs = tensors,
@@ -306,7 +388,7 @@ WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
 }
 
 WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
-  check_tag(tag);
+  check_transfer("recv", {}, tensors, control::Wait::kAnyPeer, tag);
   return group_->transfer({.call = describe_call("recv", {describe(tensors)}),
                            .type = OpType::RECVANYSOURCE,
                            .outputs = tensors,

@@ -11,8 +11,8 @@
 
 namespace cgx::adapter {
 
-// c10d's wide interface, adapted in one place. Each collective is described, so that the ranks can compare
-// their calls, and handed to the group with a function that issues it on an inner backend.
+// c10d's wide interface, adapted in one place. Each collective is checked, described so that the ranks can
+// compare their calls, and handed to the group with a function that issues it on an inner backend.
 //
 // Where torch has renamed a method, the old name is overridden; the new one forwards to it.
 class Backend final : public c10d::Backend {
@@ -28,6 +28,11 @@ class Backend final : public c10d::Backend {
   c10d::ErrorType getError() override;
   void abort() override;
   void shutdown() override;
+
+  bool supportsSplitting() const override;
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
 
   bool supportsCoalescing() const override;
   void startCoalescing() override { group_->start_batch(); }
@@ -72,10 +77,11 @@ class Backend final : public c10d::Backend {
  private:
   // `issue` gets the inner backend, the staging for its tensors, and the options as it should have them.
   template <typename CallOptions, typename Issue>
-  WorkPtr run(control::Call call, c10d::OpType type, Tensors inputs, Tensors outputs,
+  WorkPtr run(control::Call call, c10d::OpType type, Tensors inputs, const Tensors& outputs,
               const CallOptions& options, Issue issue);
+  int global_rank_of(const char* role, std::int64_t rank) const;
   group::Argument describe_rank(const char* role, std::int64_t rank) const;
-  void check_whole(const char* collective, const Tensors& wholes, const Tensors& parts) const;
+  void check_transfer(const char* call, const Tensors& read, const Tensors& written, int peer, int tag) const;
   std::vector<std::int64_t> counts_of(const at::Tensor& tensor,
                                       const std::vector<std::int64_t>& splits) const;
 

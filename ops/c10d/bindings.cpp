@@ -4,6 +4,7 @@
 
 #include <torch/library.h>
 
+#include "ops/c10d/arguments.h"
 #include "ops/group/registry.h"
 #include "ops/group/rehearsal.h"
 #include "ops/group/work.h"
@@ -17,13 +18,14 @@ group::WorkPtr all_reduce_op(const at::Tensor& tensor, const ProcessGroupPtr& pr
   const codec::Settings settings =
       group::with_torch_errors([&] { return codec::parse_settings(bits, codec, block_size); });
   const std::shared_ptr<group::Group> group = group_of(*process_group);
-  if (settings.exact() && !group::Group::can_compress(tensor)) {
-    return group->all_reduce_exactly({tensor},
-                                     {.reduceOp = average ? c10d::ReduceOp::AVG : c10d::ReduceOp::SUM});
-  }
+  const c10d::ReduceOp op = average ? c10d::ReduceOp::AVG : c10d::ReduceOp::SUM;
+  Arguments("all_reduce").check_all_reduce({tensor}, op);
   const group::Compression compression{{{tensor.numel(), settings, 0}}, average};
-  return settings.exact() ? group->all_reduce(tensor, compression)
-                          : group->all_reduce_with_next_seed(tensor, compression);
+  return writing_to({tensor}, [&] {
+    if (!settings.exact()) return group->all_reduce_with_next_seed(tensor, compression);
+    if (group::Group::can_compress(tensor)) return group->all_reduce(tensor, compression);
+    return group->all_reduce_exactly({tensor}, {.reduceOp = op});
+  });
 }
 
 }  // namespace

@@ -93,6 +93,10 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def(torch::init<ProcessGroupPtr, std::string, std::vector<std::int64_t>, std::int64_t, std::int64_t>())
       .def("nonce", &NewGroup::nonce)
       .def("finish", &NewGroup::finish);
+  library.def(
+      "_add_backend(__torch__.torch.classes.c10d.ProcessGroup group, str name, int[] ranks, int timeout_ms) "
+      "-> "
+      "()");  // the shim implements it
   library.def("_variable_warnings", [] { return group::with_torch_errors(group::variable_warnings); });
   library.def("_count_interrupts", control::count_interrupts);
   library.def("_check_members", group::registry::check_members);

@@ -69,6 +69,20 @@ Argument describe(const std::vector<at::Tensor>& tensors) {
                 kMostDescribed);
 }
 
+Argument describe_shape(const at::Tensor& tensor) {
+  Argument shape = describe_type(tensor);
+  std::string sizes;
+  for (const std::int64_t size : tensor.sizes()) {
+    sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
+    if (size != 1 && tensor.numel() > 0) shape.signature = signature_of(shape.signature, size);
+  }
+  return {shape.text + "[" + sizes + "]", signature_of(shape.signature, tensor.numel())};
+}
+
+Argument describe_shapes(const std::vector<at::Tensor>& tensors) {
+  return listed(c10::fmap(tensors, describe_shape), kMostDescribed);
+}
+
 Argument describe(const c10d::ReduceOp& op) {
   static constexpr std::array kNames = {"SUM",  "AVG", "PRODUCT", "MIN",       "MAX",
                                         "BAND", "BOR", "BXOR",    "PREMUL_SUM"};

@@ -40,10 +40,14 @@ class Purpose {
 // As in "float32", or "cuda float32".
 Argument describe_type(const at::Tensor& tensor);
 
-// As in "float32[1000]". The shape is left out, as it may differ between ranks.
+// As in "float32[1000]": the number of values, in whatever shape.
 Argument describe(const at::Tensor& tensor);
 Argument describe(const std::vector<at::Tensor>& tensors);
 Argument describe(const c10d::ReduceOp& op);
+
+// As in "float32[2, 3]". Dimensions of size 1 are not compared, since they move no value.
+Argument describe_shape(const at::Tensor& tensor);
+Argument describe_shapes(const std::vector<at::Tensor>& tensors);
 
 // As in "broadcast(float32[1000], src=0)".
 control::Call describe_call(std::string_view name, const std::vector<Argument>& arguments = {});

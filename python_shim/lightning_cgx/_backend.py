@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_cgx import _ending, _gloo, _nccl
 NAME = "cgx"
 
 _CPU = torch.device("cpu")
+_OPS = torch.library.Library("cgx", "IMPL")
 _warned: set[str] = set()
 
 
@@ -19,29 +21,38 @@ def register() -> None:
     """Also the ``torch.distributed.backends`` entry point, by which torch finds the backend unaided."""
     if NAME not in dist.Backend.backend_list:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+        _OPS.impl("_add_backend", _add_backend, "CompositeExplicitAutograd")
         _nccl.register()
         _ending.shut_down_at_exit()
+        # If the default group has a device and can split, torch calls this on the ranks that a new group
+        # leaves out. Only NCCL needs it, and only NCCL has it.
+        backends: Any = torch._C._distributed_c10d.Backend
+        if not hasattr(backends, "perform_nocolor_split"):
+            backends.perform_nocolor_split = lambda _backend, _device: None
 
 
 def _create(options: Any, _backend_options: object) -> Any:
+    group = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
+    timeout_ms = round(options.timeout.total_seconds() * 1000)
+    _add_backend(group.boxed(), options.group_id, options.global_ranks_in_group, timeout_ms)
+    return group._get_backend(_CPU)
+
+
+def _add_backend(boxed_group: Any, name: str, ranks: list[int], timeout_ms: int) -> None:
+    """Connects to the other ``ranks``, and puts the backend in the group, which has none yet."""
     _warn_about_variables()
     _ending.watch_for_interrupts()
 
-    store, rank, size = options.store, options.group_rank, options.group_size
-    carrier, result = dist.ProcessGroup(store, rank, size), dist.ProcessGroup(store, rank, size)
-    watched = functools.partial(_ending.run_watched, options.global_ranks_in_group)
-    group = watched(
-        torch.classes.cgx._NewGroup,
-        carrier.boxed(),
-        options.group_id,
-        options.global_ranks_in_group,
-        dist.get_world_size() if dist.is_initialized() else size,
-        round(options.timeout.total_seconds() * 1000),
-    )
-    gloo = watched(_gloo.make_gloo, dist.PrefixStore(group.nonce(), store), rank, size, options.timeout)
+    result = dist.ProcessGroup.unbox(boxed_group)
+    store, rank, size = result.get_group_store(), result.rank(), result.size()
+    carrier = dist.ProcessGroup(store, rank, size)
+    world_size = dist.get_world_size() if dist.is_initialized() else size
+    watched = functools.partial(_ending.run_watched, ranks)
+    group = watched(torch.classes.cgx._NewGroup, carrier.boxed(), name, ranks, world_size, timeout_ms)
+    timeout = timedelta(milliseconds=timeout_ms)
+    gloo = watched(_gloo.make_gloo, dist.PrefixStore(group.nonce(), store), rank, size, timeout)
     carrier._register_backend(_CPU, dist.ProcessGroup.BackendType.GLOO, gloo)
-    group.finish(result.boxed())
-    return result._get_backend(_CPU)
+    group.finish(boxed_group)
 
 
 def _warn_about_variables() -> None:

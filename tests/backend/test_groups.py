@@ -38,6 +38,38 @@ def test_subgroups_across_hosts():
     run_on_hosts(barrier_then_gather, [2, 2])
 
 
+def split_twice(rank):
+    with pytest.raises(ValueError, match="from 0 to 3, got 4"):
+        dist.split_group(split_ranks=[[0, 4]])
+    for splits in ([[0, 1], [2, 3]], [[3, 0, 2]], [[0], [1], [2], [3]]):
+        group = dist.split_group(split_ranks=splits)
+        members = next((members for members in splits if rank in members), None)
+        if members is None:
+            assert group in (None, dist.GroupMember.NON_GROUP_MEMBER)
+            continue
+        assert dist.get_backend(group) == "cgx"
+        dist.all_gather_object(gathered := [None] * len(members), rank, group)
+        assert gathered == members
+        lightning_cgx.all_reduce(tensor := torch.full((5000,), float(rank)), group=group, codec="minmax")
+        assert (tensor == sum(members)).all()
+        if len(members) == 3:
+            pair = dist.split_group(group, [[0, 2], [1]])
+            dist.all_reduce(tensor := torch.tensor([rank]), group=pair)
+            assert tensor.item() == (0 if rank == 0 else 5)
+            dist.distributed_c10d._world.group_count -= 1  # torch counts groups, and rank 1 made none
+        dist.destroy_process_group(group)
+
+    dist.group.WORLD.bound_device_id = torch.device(
+        "cpu", 0
+    )  # as on a GPU, where new_group takes another path
+    barrier_then_gather(rank)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older torch splits only groups on GPUs")
+def test_split_group():
+    run_on_hosts(split_twice, [2, 2])
+
+
 def make_and_destroy(rank):
     store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 2, rank == 0)
     for backend in ["cgx", "cpu:cgx", "cpu:gloo,cuda:cgx", "cgx"]:
