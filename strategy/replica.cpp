@@ -32,8 +32,8 @@ std::uint64_t key_for(const std::string& name) {
   return key;
 }
 
-std::vector<Layer> enrol(Run& run, group::Group& group, const std::vector<NamedParameter>& parameters) {
-  const int model = run.models++;
+std::vector<Layer> enrol(Run& run, group::Group& group, int model,
+                         const std::vector<NamedParameter>& parameters) {
   std::vector<Layer> layers;
   for (const auto& [given_names, parameter, kind] : parameters) {
     std::vector<std::string> names;
@@ -77,11 +77,16 @@ std::string size_in_words(double bytes) {
 }  // namespace
 
 Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
-                 const std::vector<NamedParameter>& parameters)
+                 const std::vector<NamedParameter>& parameters, const Replica* earlier)
     : run_(std::move(run)),
       group_(std::move(group)),
-      layers_(enrol(*run_, *group_, parameters)),
+      model_(earlier != nullptr ? earlier->model_ : run_->models++),
+      layers_(enrol(*run_, *group_, model_, parameters)),
       second_moments_(layers_) {
+  if (earlier != nullptr) {
+    std::tie(round_, step_changes_, seed_) =
+        std::tie(earlier->round_, earlier->step_changes_, earlier->seed_);
+  }
   if (layers_.empty()) return;
   std::int64_t largest = 0;
   std::vector<group::TestBucket> buckets;
@@ -136,7 +141,8 @@ void Replica::begin_round() {
   // Only now are all of Fabric's models known.
   if (round_ < 0) group::with_torch_errors([&] { run_->rules.check_patterns(run_->names); });
   ++round_;
-  seed_ = codec::mix(step_changes_ == run_->step_changes ? seed_ : 0, run_->step);
+  seed_ = run_->ignores_steps ? codec::mix(0, round_)
+                              : codec::mix(step_changes_ == run_->step_changes ? seed_ : 0, run_->step);
   step_changes_ = run_->step_changes;
   finishes_.clear();
   run_->statistics->reach_step(round_ + 1);

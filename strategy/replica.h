@@ -23,6 +23,7 @@ struct Run {
   int models = 0;
   std::int64_t step = 0;  // the trainer's
   std::int64_t step_changes = 0;
+  bool ignores_steps = false;  // as ranks take different numbers of them under join()
 };
 
 // How a parameter's gradient arrives.
@@ -44,8 +45,9 @@ struct NamedParameter {
 // repeats an unbroken one. DDP calls this from one thread at a time.
 class Replica final : public torch::CustomClassHolder {
  public:
+  // If `earlier` is given, this takes its place, as the same model with other parameters to reduce.
   Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
-          const std::vector<NamedParameter>& parameters);
+          const std::vector<NamedParameter>& parameters, const Replica* earlier);
 
   group::WorkPtr reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                         std::int64_t bucket_index, bool is_last);
@@ -63,6 +65,7 @@ class Replica final : public torch::CustomClassHolder {
 
   const std::shared_ptr<Run> run_;
   const std::shared_ptr<group::Group> group_;
+  const int model_;  // its number in the run
   std::vector<Layer> layers_;
   std::unordered_map<const c10::TensorImpl*, Layer*> by_parameter_;
   SecondMoments second_moments_;

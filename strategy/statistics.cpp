@@ -15,6 +15,8 @@ std::optional<double> Statistics::Entry::error() const {
 
 std::size_t Statistics::add_entry(std::string name, std::int64_t bits) {
   const std::scoped_lock lock(mutex_);
+  const auto known = std::ranges::find(entries_, name, &Entry::name);
+  if (known != entries_.end()) return known - entries_.begin();
   entries_.push_back({std::move(name), bits});
   return entries_.size() - 1;
 }

@@ -36,7 +36,7 @@ class Statistics {
 
   using Metrics = std::vector<std::tuple<std::string, double>>;
 
-  // Returns the entry's number.
+  // Returns the entry's number, which is the old one if the name is known.
   std::size_t add_entry(std::string name, std::int64_t bits);
   void mark_exact(std::size_t entry);
 

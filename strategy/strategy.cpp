@@ -84,10 +84,12 @@ class Strategy final : public torch::CustomClassHolder {
   void restart() { run_ = std::make_shared<Run>(Run{run_->rules, run_->asks_for_mpi}); }
 
   c10::intrusive_ptr<Replica> bind(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
-                                   const std::vector<Use>& uses) {
+                                   const std::vector<Use>& uses,
+                                   const std::optional<c10::intrusive_ptr<Replica>>& earlier) {
     std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
     if (run_->asks_for_mpi) group->start_mpi();
-    return c10::make_intrusive<Replica>(run_, std::move(group), merge_tied(uses));
+    return c10::make_intrusive<Replica>(run_, std::move(group), merge_tied(uses),
+                                        earlier ? earlier->get() : nullptr);
   }
 
   void check_patterns() const {
@@ -99,6 +101,7 @@ class Strategy final : public torch::CustomClassHolder {
     if (step != run_->step) begin_step(step);
   }
   void end_step() { begin_step(run_->step + 1); }
+  void ignore_steps() { run_->ignores_steps = true; }
 
   // What Fabric's checkpoints hold of a run. The Trainer's hold nothing, since they have the step.
   std::vector<std::tuple<std::string, std::int64_t>> checkpoint_entry() const {
@@ -163,6 +166,7 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def("check_patterns", &Strategy::check_patterns)
       .def("follow_step", &Strategy::follow_step)
       .def("end_step", &Strategy::end_step)
+      .def("ignore_steps", &Strategy::ignore_steps)
       .def("checkpoint_entry", &Strategy::checkpoint_entry)
       .def("resume", &Strategy::resume)
       .def("metrics", &Strategy::metrics)

@@ -68,4 +68,8 @@ def shut_down() -> None:
     if isinstance(error, SystemExit) and not error.code:
         error = None
     failed = error is not None and dist.is_initialized() and not hasattr(sys, "ps1")
-    torch.ops.cgx._shut_down_groups(f"{type(error).__name__}: {error}".removesuffix(": ") if failed else None)
+    torch.ops.cgx._shut_down_groups(describe(error) if failed else None)
+
+
+def describe(error: BaseException | None) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

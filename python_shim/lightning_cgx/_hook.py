@@ -1,8 +1,9 @@
 """Puts the C++ Strategy between DDP's backward pass and the process group."""
 
+import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_cgx import _parameters
+from lightning_cgx import _ddp, _parameters
 from lightning_cgx._arguments import check_type
 from lightning_cgx._collectives import future_of
+from lightning_cgx._drift import Drift
 from lightning_cgx._own_group import cgx_group
+from lightning_cgx._purpose import purpose
 
-hooked_models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+hooks: "weakref.WeakKeyDictionary[torch.nn.Module, _Hook]" = weakref.WeakKeyDictionary()
 
 
 class GradientCompression:
@@ -65,33 +68,100 @@ class GradientCompression:
 
     def _attach(self, model: DistributedDataParallel, *, more_may_follow: bool = False) -> str:
         """Returns a summary of what will be sent."""
-        replica = self._native.bind(cgx_group(model.process_group).boxed(), _parameters.uses(model))
+        hooks[model] = hook = _Hook(model, self)
         if not more_may_follow:
             self._native.check_patterns()
-        # Compiled autograd would try to trace the hook.
-        model.register_comm_hook(_Hook(replica, self), torch.compiler.disable(_Hook.reduce))
-        hooked_models.add(model)
-        return replica.summary()
+        model.register_comm_hook(hook, _REDUCE)
+        model.register_forward_pre_hook(hook.before_forward, with_kwargs=True)
+        return hook.summary()
 
     def _find_optimizers(self) -> Iterable[Optimizer]:
         return ()
 
 
 class _Hook:
-    def __init__(self, replica: Any, owner: GradientCompression) -> None:
-        self._replica = replica
-        self._preconditioned = replica.preconditioned_parameters()
+    """Follows one DDP model."""
+
+    def __init__(self, model: DistributedDataParallel, owner: GradientCompression) -> None:
         # DDP hides a hook's state from the garbage collector, so a cycle through it would leak.
+        self.model: Callable[[], Any] = weakref.ref(model)
         self._owner = weakref.ref(owner)
-        self._last_index = sys.maxsize
+        self._native, self._group = owner._native, cgx_group(model.process_group)
+        self._replica: Any = None
+        self.reduced: set[int] = set()  # the ids of the parameters that DDP reduces
+        self._bind()
+        self.drift = Drift(model, self.reduced, weakref.WeakMethod(owner._find_optimizers))
+        self.counts_steps = False  # for a program whose optimizer steps go unseen
+        self._has_reduced = False
         self._backward_pass: int | None = None
 
+    def summary(self) -> str:
+        return self._replica.summary()
+
+    def before_forward(self, model: DistributedDataParallel, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled() and not _ddp.is_traced(model):
+            self._begin_batch((args, kwargs))
+
+    @torch.compiler.disable
+    def _begin_batch(self, batch: Any) -> None:
+        self._follow_unfreezing()
+        if self.counts_steps and self._has_reduced:
+            self._has_reduced = False
+            self.drift.end_step()
+        self.drift.see_batch(batch)
+
+    def before_backward(self, loss: torch.Tensor, *, prepare: bool) -> None:
+        """`prepare` says that DDP's forward pass has prepared its reducer for this one."""
+        model = self.model()
+        if self._follow_unfreezing() and prepare and model.require_backward_grad_sync:
+            model.reducer.prepare_for_backward([loss] if model.find_unused_parameters else [])
+
+    def _bind(self) -> None:
+        model = self.model()
+        self._replica = self._native.bind(self._group.boxed(), _parameters.uses(model), self._replica)
+        self._preconditioned = self._replica.preconditioned_parameters()
+        self._last_index = sys.maxsize
+        own = [
+            each for name, each in model.module.named_parameters() if name not in model.parameters_to_ignore
+        ]
+        self._frozen = [each for each in own if not each.requires_grad]
+        self.reduced.clear()
+        self.reduced.update(id(each) for each in own if each.requires_grad)
+
+    def _follow_unfreezing(self) -> bool:
+        """DDP reduces only what required a gradient when it was made. Returns whether that has grown."""
+        if not any(parameter.requires_grad for parameter in self._frozen):
+            return False
+        model = self.model()
+        # Where DDP can leave parameters out, it keeps those that are frozen for a while, as a GAN's are.
+        resting = [each for each in model.parameters() if id(each) in self.reduced and not each.requires_grad]
+        for parameter in resting if model.find_unused_parameters else ():
+            parameter.requires_grad_(True)
+        _ddp.rebuild_reducer(model, self, _REDUCE)
+        self._bind()
+        for parameter in resting:
+            parameter.requires_grad_(False)
+        return True
+
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        self._has_reduced = True
+        self.drift.native.count_reduction()
         if isinstance(bucket, tuple):
             return self._reduce_gradient(*bucket)
+        if _ddp.has_joined(self.model()):
+            self._native.ignore_steps()
         index = bucket.index()
         self._reach(index)
+        if _ddp.divides_by_active_ranks(self.model()):
+            self._weigh_by_active_ranks(bucket.buffer())
         return future_of(self._replica.reduce(bucket.buffer(), bucket.parameters(), index, bucket.is_last()))
+
+    def _weigh_by_active_ranks(self, gradients: torch.Tensor) -> None:
+        """The average is over all ranks, and those that have joined add zeros to it."""
+        active = torch.full((), float(_ddp.is_in_backward()), dtype=torch.float64, device=gradients.device)
+        with purpose("the count of the ranks that have not joined", "join"):
+            dist.all_reduce(active, group=self._group)
+        gradients.mul_(self._group.size() / active)
 
     def _reduce_gradient(self, gradient: torch.Tensor, parameter: torch.Tensor) -> Any:
         """With optimize_ddp="python_reducer", DDP hands over each gradient alone and waits for no future."""
@@ -108,6 +178,15 @@ class _Hook:
         self._last_index = index
 
 
+# Compiled autograd would try to trace it.
+_REDUCE = torch.compiler.disable(_Hook.reduce)
+
+
+def hooks_in(model: torch.nn.Module) -> list[_Hook]:
+    """Returns the hook of a DDP model, also one that is compiled or otherwise wrapped, or none."""
+    return list(itertools.islice((hooks[each] for each in model.modules() if each in hooks), 1))
+
+
 def register_hook(ddp_model: DistributedDataParallel, **compression_arguments: Any) -> GradientCompression:
     """Compresses the gradients of a plain PyTorch DDP model. All of its ranks must call this.
 
@@ -119,5 +198,6 @@ def register_hook(ddp_model: DistributedDataParallel, **compression_arguments: A
         raise TypeError(f"register_hook() got an unexpected keyword argument {min(unknown)!r}")
     compression = GradientCompression(**compression_arguments)
     compression._attach(ddp_model)
+    hooks[ddp_model].counts_steps = True
     torch.ops.cgx._keep_plain_calls_exact()  # metrics are never compressed, whatever the variables say
     return compression

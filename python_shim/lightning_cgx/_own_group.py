@@ -1,16 +1,18 @@
 """Finds a ``cgx`` group to work over, where another framework has made the program's groups."""
 
 import weakref
+from typing import Any
 
 import torch.distributed as dist
 
 from lightning_cgx import _backend
 
-_twins: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+_twins: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
-def cgx_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+def cgx_group(group: Any = None) -> dist.ProcessGroup:
     """Returns `group` if its backend is ours, and else a group of the same ranks. All of them must call."""
+    group = group or dist.group.WORLD
     if _backend.NAME in dist.get_backend(group):
         return group
     if group not in _twins:

@@ -31,7 +31,7 @@ def rename(monkeypatch, owner, name):
     for each in owner.__mro__:
         if name in vars(each):
             monkeypatch.delattr(each, name)
-        for method in filter(inspect.isfunction, vars(each).values()):
+        for _, method in inspect.getmembers(each, inspect.isfunction):
             code = inspect.unwrap(method).__code__
             if name in code.co_names:
                 names = tuple(f"{used}_renamed" if used == name else used for used in code.co_names)

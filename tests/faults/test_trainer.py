@@ -47,7 +47,7 @@ def fit_until_sigterm(rank, cases):
 def test_sigterm_on_any_rank_at_any_moment_stops_all_at_one_step(start):
     cases = [
         ({0: ("forward", 2)}, 3),
-        ({1: ("backward", 2)}, 3),
+        ({1: ("backward", 2)}, 4),  # after its ballot, and the other rank does not wait for the next
         ({0: ("backward", 1), 1: ("forward", 1)}, 2),
         ({1: ("validation", BATCHES)}, BATCHES),
         ({1: ("forward", 2 * BATCHES - 1)}, 2 * BATCHES),

@@ -3,14 +3,15 @@
 What is here has no public counterpart in Lightning 2.6. The other files use only its public names.
 """
 
+import atexit
 import functools
 import importlib
 import inspect
-import os
 import pkgutil
-import subprocess
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from lightning_cgx._lightning.children import await_children
 from lightning_cgx._lightning.environment import Environment
 
 if TYPE_CHECKING:
@@ -21,10 +22,13 @@ else:
 # Paths within a flavour's package. Methods end in (), and the rest are attributes of instances.
 _SCRIPT_LAUNCHER = "strategies.launchers.subprocess_script._SubprocessScriptLauncher"
 _SPAWN_LAUNCHER = "strategies.launchers.multiprocessing._MultiProcessingLauncher"
+_SIGNALS = "trainer.connectors.signal_connector._SignalConnector"
+_METRICS = "trainer.connectors.logger_connector"
 _SHARED_NAMES = (
     "strategies.DDPStrategy._configure_launcher()",
     "strategies.DDPStrategy._launcher",
     f"{_SCRIPT_LAUNCHER}._call_children_scripts()",
+    f"{_SCRIPT_LAUNCHER}.procs",
     f"{_SPAWN_LAUNCHER}.launch()",
 )
 FABRIC_NAMES = (
@@ -34,16 +38,43 @@ FABRIC_NAMES = (
 )
 TRAINER_NAMES = (
     *_SHARED_NAMES,
-    f"{_SCRIPT_LAUNCHER}.procs",
     f"{_SPAWN_LAUNCHER}.get_extra_results()",
     f"{_SPAWN_LAUNCHER}.update_main_process_results()",
     "trainer.trainer.Trainer._signal_connector",
-    "trainer.connectors.signal_connector._SignalConnector._sigterm_notifier_fn()",
-    "trainer.connectors.signal_connector._SignalConnector.received_sigterm",
+    "trainer.trainer.Trainer._logger_connector",
+    "trainer.trainer.Trainer._results",
+    "loops._TrainingEpochLoop._val_check_time_interval",
+    f"{_SIGNALS}._sigterm_notifier_fn()",
+    f"{_SIGNALS}._slurm_sigusr_handler_fn()",
+    f"{_SIGNALS}.received_sigterm",
+    f"{_METRICS}.logger_connector._LoggerConnector.on_batch_start()",
+    f"{_METRICS}.logger_connector._LoggerConnector.on_epoch_end()",
+    f"{_METRICS}.result._ResultCollection.update_metrics()",
+    f"{_METRICS}.result._ResultCollection.valid_items()",
+    f"{_METRICS}.result._ResultCollection._forked_name()",
+    f"{_METRICS}.result._ResultCollection._computed",
+    f"{_METRICS}.result._ResultCollection._forward_cache",
     "loops._FitLoop.on_advance_end()",
+    "loops._FitLoop._should_accumulate()",
+    "loops._TrainingEpochLoop.on_run_start()",
+    "loops._TrainingEpochLoop.on_advance_end()",
     "loops._TrainingEpochLoop._broadcast_sigterm_tensor()",
     "loops._TrainingEpochLoop._batches_that_stepped",
+    "loops._TrainingEpochLoop._is_training_done",
+    "loops._TrainingEpochLoop._last_val_time",
+    "loops._TrainingEpochLoop._results",
 )
+
+# Methods that a run wraps, as paths from the Trainer. Lightning has no hooks at these places.
+ON_SIGTERM = "_signal_connector._sigterm_notifier_fn"
+ON_REQUEUE_SIGNAL = "_signal_connector._slurm_sigusr_handler_fn"
+BROADCAST_SIGTERM = "fit_loop.epoch_loop._broadcast_sigterm_tensor"
+BEGIN_EPOCH = "fit_loop.epoch_loop.on_run_start"
+END_BATCH = "fit_loop.epoch_loop.on_advance_end"
+VALIDATE = "fit_loop.epoch_loop.val_loop.run"
+END_EPOCH = "fit_loop.on_advance_end"
+BEGIN_BATCH_OF_METRICS = "_logger_connector.on_batch_start"
+END_EPOCH_OF_METRICS = "_logger_connector.on_epoch_end"
 
 
 def _exists(path: str) -> bool:
@@ -85,6 +116,7 @@ class StrategyBase(_Base):
         else:
             launcher_class = _extend(self._lightning_class(_SCRIPT_LAUNCHER))
             self._launcher = launcher_class(self.cluster_environment, self.num_processes, self.num_nodes)
+            self._launcher.time_for_children = self._group_timeout
 
 
 class FabricBase(StrategyBase):
@@ -100,18 +132,6 @@ class FabricBase(StrategyBase):
 
 class TrainerBase(StrategyBase):
     _private_names = TRAINER_NAMES
-    _saved_for_requeue = False
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        super().save_checkpoint(checkpoint, filepath, storage_options)
-        self._saved_for_requeue = os.path.basename(filepath).startswith("hpc_ckpt_")
-
-    def barrier(self, name: str | None = None) -> None:
-        # Lightning saves for a requeue inside a signal handler, which interrupts each rank somewhere else. A
-        # barrier there would meet another rank's all-reduce. Only rank 0 writes, and it needs none.
-        skip, self._saved_for_requeue = self._saved_for_requeue and name == "Trainer.save_checkpoint", False
-        if not skip:
-            super().barrier(name)
 
 
 class _LauncherExtension(_Base):
@@ -121,6 +141,7 @@ class _LauncherExtension(_Base):
         if isinstance(self.cluster_environment, Environment):
             self.cluster_environment._begin_self_launch()
         super()._call_children_scripts()
+        atexit.register(await_children, self.procs, self.time_for_children)
 
     def get_extra_results(self, trainer: Any) -> dict[str, Any]:
         return {**super().get_extra_results(trainer), "cgx_stats": trainer.strategy.stats()}
@@ -143,45 +164,79 @@ def _blank_launcher(launcher_class: type) -> Any:
     return object.__new__(_extend(launcher_class))
 
 
-def child_scripts(launcher: Any) -> list[subprocess.Popen[bytes]]:
-    """Returns the processes that this one has started by running the script again."""
-    return [child for child in getattr(launcher, "procs", []) if isinstance(child, subprocess.Popen)]
-
-
 def logger_step(trainer: Any) -> int:
     """Unlike `global_step`, this counts a batch once, however many optimizers step in it."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-class SigtermPatch:
-    """Calls a subclass's `_on_signal` for SIGTERM, and its `_agree` where a fit looks for that signal."""
+def has_stepped(trainer: Any) -> bool:
+    """Whether the latest batch left no accumulated gradients."""
+    return not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
 
-    _on_signal: Any
-    _agree: Any
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._replacements = [
-            (trainer._signal_connector, "_sigterm_notifier_fn", self._on_signal),
-            (trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", self._before_batch),
-            (trainer.fit_loop, "on_advance_end", self._end_epoch),
-        ]
-        for owner, name, replacement in self._replacements:
-            setattr(owner, name, replacement)
+def is_epoch_done(trainer: Any) -> bool:
+    return trainer.fit_loop.epoch_loop._is_training_done
+
+
+def set_received_sigterm(trainer: Any) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def sigterm_exception(trainer: Any) -> BaseException:
+    return trainer.strategy._lightning_class("utilities.exceptions.SIGTERMException")()
+
+
+def validation_clock(trainer: Any) -> tuple[float | None, float]:
+    """Returns `val_check_interval` in seconds, if it is a time, and when validation last ended."""
+    return trainer._val_check_time_interval, getattr(trainer, "_last_val_time", 0.0)
+
+
+def set_last_validation(trainer: Any, time: float) -> None:
+    trainer._last_val_time = time
+
+
+def metric_collections(trainer: Any) -> list[Any]:
+    training = trainer.fit_loop.epoch_loop
+    return [loop._results for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop)]
+
+
+def active_metrics(trainer: Any) -> Any:
+    return trainer._results
+
+
+def is_computed(metric: Any) -> bool:
+    return metric._computed is not None
+
+
+def set_synced(metric: Any, value: Any, *, of_epoch: bool) -> None:
+    if of_epoch:
+        metric._computed = value
+    else:
+        metric._forward_cache = value
+
+
+def epoch_names(results: Any, metric: Any) -> tuple[str, str]:
+    """Returns the names that callbacks and loggers know a metric by."""
+    return results._forked_name(metric, False)
+
+
+def lookup(owner: Any, path: str) -> Any:
+    return functools.reduce(getattr, filter(None, path.split(".")), owner)
+
+
+class Patches:
+    """Wraps methods of single objects, for a while."""
+
+    def __init__(self) -> None:
+        self._patched: list[tuple[Any, str, Any]] = []
+
+    def wrap(self, owner: Any, path: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` is called with the method, and then with its arguments."""
+        owner_path, _, name = path.rpartition(".")
+        owner = lookup(owner, owner_path)
+        self._patched.append((owner, name, vars(owner).get(name)))
+        setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
     def remove(self) -> None:
-        for owner, name, _ in self._replacements:
-            delattr(owner, name)
-
-    def _stop_trainer(self) -> None:
-        self._trainer._signal_connector.received_sigterm = True
-
-    def _before_batch(self) -> None:
-        self._agree()
-        if self._trainer.received_sigterm:
-            loop = self._trainer.fit_loop.epoch_loop
-            type(loop)._broadcast_sigterm_tensor(loop)  # raises the flavour's SIGTERMException
-
-    def _end_epoch(self) -> None:
-        self._agree()
-        type(self._trainer.fit_loop).on_advance_end(self._trainer.fit_loop)
+        for owner, name, earlier in reversed(self._patched):
+            setattr(owner, name, earlier) if earlier else delattr(owner, name)

@@ -1,16 +1,19 @@
 """CgxStrategy, less its base class: joins its parts, and tells the compression what the run is doing."""
 
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch.optim import Optimizer
 
-from lightning_cgx._hook import GradientCompression, hooked_models
+from lightning_cgx._hook import GradientCompression, hooks, hooks_in
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.launch import Launch
-from lightning_cgx._lightning.stopping import Stopping, TrainerStopping
+from lightning_cgx._lightning.running import Running
+from lightning_cgx._lightning.saving import Saving
+from lightning_cgx._purpose import purpose, users_call
 
 _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
 _CHECKPOINT_KEY = "lightning_cgx"
@@ -28,7 +31,7 @@ class _OnlyHook(private.StrategyBase):
         super().__init__(**kwargs)
 
 
-class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBase, TrainerStopping):
+class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBase, Running):
     _spawned_stats: dict[str, Any] | None = None  # from the process that ran the fit, if this one did not
 
     def stats(self) -> dict[str, Any]:
@@ -53,7 +56,7 @@ class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBas
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
-        if hooked_models.isdisjoint(self.model.modules()):
+        if not self._hooks():
             raise RuntimeError(
                 "The model did not get CgxStrategy's hook, so its gradients would not be compressed. "
                 "CgxStrategy.configure_ddp() must be what wraps it in DistributedDataParallel: an override "
@@ -74,7 +77,7 @@ class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBas
         return self.optimizers
 
 
-class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricBase, Stopping):
+class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricBase, Saving):
     _optimizer_references: tuple[weakref.ref[Optimizer], ...] = ()
 
     def setup_module(self, module: torch.nn.Module) -> Any:
@@ -90,9 +93,32 @@ class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricBase,
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         result = super().optimizer_step(optimizer, **kwargs)
         self._native.end_step()
+        firsts = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
+        for hook in list(hooks.values()):
+            if not hook.reduced.isdisjoint(firsts):
+                hook.drift.end_step()
         return result
 
+    def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
+        with _at_users_line():
+            return super().all_reduce(*args, **kwargs)
+
+    def all_gather(self, *args: Any, **kwargs: Any) -> Any:
+        with _at_users_line():
+            return super().all_gather(*args, **kwargs)
+
+    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
+        with _at_users_line():
+            return super().broadcast(*args, **kwargs)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        with _at_users_line():
+            super().barrier(*args, **kwargs)
+
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        for module in (each for each in state.values() if isinstance(each, torch.nn.Module)):
+            for hook in hooks_in(module):
+                hook.drift.compare(f"in fabric.save at {users_call()[0]}")
         ours = dict(self._native.checkpoint_entry())
         with self._saving(path) as target:
             super().save_checkpoint(target, {**state, _CHECKPOINT_KEY: ours}, *args, **kwargs)
@@ -105,3 +131,8 @@ class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricBase,
 
     def _find_optimizers(self) -> list[Optimizer]:
         return [each for reference in self._optimizer_references if (each := reference()) is not None]
+
+
+def _at_users_line() -> AbstractContextManager[None]:
+    """Fabric has no hook for exceptions, so its calls say beforehand where they come from."""
+    return purpose("{1}() at {0}".format(*users_call()))

@@ -1,0 +1,43 @@
+"""What the hook needs of DistributedDataParallel that has no public name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def has_joined(model: DistributedDataParallel) -> bool:
+    """Whether the model is or was under ``join()``, where ranks take different numbers of steps."""
+    return model._join_config.enable
+
+
+def divides_by_active_ranks(model: DistributedDataParallel) -> bool:
+    return has_joined(model) and not model._divide_by_initial_world_size
+
+
+def is_in_backward() -> bool:
+    """A rank that has joined calls the hook without a backward pass."""
+    return torch._C._current_graph_task_id() >= 0
+
+
+def is_traced(model: DistributedDataParallel) -> bool:
+    """Whether torch.compile is putting DDP itself into a graph, which must not be broken."""
+    return model._use_python_reducer and torch.compiler.is_compiling()
+
+
+def rebuild_reducer(model: DistributedDataParallel, state: Any, hook: Callable[..., Any]) -> None:
+    """Makes DDP reduce the parameters that require a gradient now. It keeps its settings and its identity."""
+    model.reducer._remove_autograd_hooks()
+    parameters, expect_sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, expect_sparse, names, model.static_graph)
+    dist._register_comm_hook(model.reducer, state, hook)
+    if model.static_graph:
+        model.static_graph = False
+        model._set_static_graph()
+    if model._use_python_reducer:
+        while model._accum_grad_hooks:
+            model._accum_grad_hooks.pop().remove()
+        model._register_accum_grad_hook()

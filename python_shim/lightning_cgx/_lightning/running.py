@@ -1,0 +1,112 @@
+"""The part of the Trainer's CgxStrategy that keeps the ranks of a run in step, and ends it well."""
+
+import contextlib
+import re
+import sys
+import traceback
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_cgx import _ending
+from lightning_cgx._hook import hooks_in
+from lightning_cgx._lightning.saving import Saving
+from lightning_cgx._lightning.voting import Voting
+from lightning_cgx._own_group import cgx_group
+from lightning_cgx._purpose import purpose, users_call
+
+_HOOK = re.compile(r"on_\w+|(training|validation|test|predict)_step|\w+_dataloader|backward")
+
+
+class Running(Saving):
+    _voting: Voting | None = None  # during a run
+    _has_failed = False
+
+    def setup(self, trainer: Any) -> None:
+        _ending.watch_for_interrupts()  # an earlier run's teardown has set the signal handlers anew
+        self._has_failed = False
+        self._voting = Voting(trainer, cgx_group(), self._after_step)
+        super().setup(trainer)
+
+    def teardown(self) -> None:
+        if self._voting:
+            self._voting.patches.remove()
+            self._voting = None
+        super().teardown()
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self._voting:
+            self._voting.decide("before training")
+
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        is_automatic = self.lightning_module.automatic_optimization
+        for hook in self._hooks():
+            hook.before_backward(closure_loss, prepare=is_automatic)
+            # Under manual optimization, ranks may make different numbers of passes that are not synced.
+            if self._voting and (is_automatic or hook.model().require_backward_grad_sync):
+                self._voting.before_backward()
+        super().pre_backward(closure_loss)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        for hook in self._hooks():
+            hook.drift.compare("at the end of the fit")
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self._voting and not self._voting.is_requeueing_alone and not self._is_failing():
+            for hook in self._hooks():
+                hook.drift.compare("in save_checkpoint")
+        with self._saving(filepath) as target:
+            super().save_checkpoint(checkpoint, target, storage_options)
+
+    def barrier(self, name: str | None = None) -> None:
+        if self._voting and self._voting.is_requeueing_alone:
+            return
+        # What a callback does about an exception must not replace it with the fault that it has caused.
+        faults = (dist.DistBackendError,) if self._is_failing() else ()
+        with contextlib.suppress(*faults), purpose(name or "strategy.barrier()"):
+            super().barrier(name)
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        self._is_failing()
+
+    def _hooks(self) -> list[Any]:
+        return hooks_in(self.model)
+
+    def _after_step(self) -> None:
+        for hook in self._hooks():
+            hook.drift.end_step()
+
+    def _is_failing(self) -> bool:
+        """Whether the run is ending with an exception. The first to ask tells the other ranks of it."""
+        exception = sys.exc_info()[1]
+        if not (self._voting and exception and self.lightning_module.trainer.interrupted):
+            return False
+        if not self._has_failed:
+            self._has_failed = True
+            group = cgx_group().boxed()
+            # The library is asked, since DDP's backward pass does not keep the error's type.
+            if torch.ops.cgx._fault() == "mismatch":
+                metrics = [f"{name!r} ({line})" for name, line in self._voting.metrics.lines.items()]
+                explanation = torch.ops.cgx._explain_mismatch(group, self._site_of(exception), metrics)
+                exception.args = (f"{exception}{explanation}",)
+            with contextlib.suppress(dist.DistBackendError):
+                torch.ops.cgx._announce_failure(group, _ending.describe(exception))
+        return True
+
+    def _site_of(self, exception: BaseException) -> list[str]:
+        """Returns the fields of a C++ Site."""
+        frames = list(traceback.walk_tb(exception.__traceback__))[::-1]
+        owners = self._lightning_class("Callback"), self._lightning_class("LightningModule")
+        hook = monitor = ""
+        for frame, _ in frames:
+            owner, name = frame.f_locals.get("self"), frame.f_code.co_name
+            if isinstance(owner, owners) and _HOOK.fullmatch(name):
+                hook, monitor = f"{type(owner).__name__}.{name}", str(getattr(owner, "monitor", None) or "")
+                break
+        trainer = self.lightning_module.trainer
+        progress = f"epoch {trainer.current_epoch}, step {trainer.global_step}"
+        return [hook, *users_call(frames), monitor, progress if trainer.state.fn == "fit" else ""]

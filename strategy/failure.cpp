@@ -1,0 +1,166 @@
+// What a run does when it fails: it tells the other ranks, explains a mismatch in Lightning's terms, and sets
+// the job's exit code.
+
+#include <torch/library.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <set>
+
+#include "base/record.h"
+#include "base/thread.h"
+#include "ops/c10d/bindings.h"
+#include "ops/c10d/torch_store.h"
+#include "ops/group/description.h"
+
+namespace cgx::strategy {
+namespace {
+
+constexpr std::size_t kLongestError = 600;
+constexpr std::size_t kMostSites = 6;
+constexpr std::chrono::seconds kWaitForSites(3);
+
+// Does not wait, and leaves the group usable if all ranks do the same. See kFailureSignature.
+void announce_failure(const adapter::ProcessGroupPtr& process_group, const std::string& error) {
+  const std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
+  if (group->is_broken() || !group->checks_agreement()) return;
+  group->run({.call = {.text = "ended with " + printable(error, kLongestError),
+                       .signature = control::kFailureSignature},
+              .issue = [](c10d::Backend&, group::Staging&) { return group::WorkPtr(); }});
+}
+
+// Where a rank was when it learnt of a mismatch. Any part may be empty.
+struct Site {
+  std::string hook;     // as in "Model.on_train_epoch_end"
+  std::string line;     // the program's innermost, as in "train.py:31"
+  std::string callee;   // the function of Lightning or torch that this line called
+  std::string monitor;  // the metric that the hook's callback follows
+  std::string progress;
+  std::vector<std::string> metrics;  // each synced one, as in "'loss' (train.py:20)"
+
+  auto fields() { return std::tie(hook, line, callee, monitor, progress, metrics); }
+
+  std::string describe() const {
+    return (hook.empty() ? "between hooks" : "in " + hook) + (progress.empty() ? "" : " (" + progress + ")") +
+           (line.empty() ? "" : ", calling " + callee + " at " + line);
+  }
+};
+
+using Sites = std::map<int, Site>;  // by rank
+
+// The group is broken, so this goes through the store. A rank that is slow to notice is left out.
+Sites exchange_sites(Store& store, int rank, int size, const Site& own) {
+  std::vector<std::string> keys(size);
+  for (int each = 0; each < size; ++each) keys[each] = concat("cgx/site/", each);
+  store.set(keys[rank], to_record(own));
+  const std::vector<std::string> all = store.get_all(keys, kWaitForSites);
+  Sites sites;
+  for (int each = 0; each < size; ++each) {
+    const std::optional<std::string> bytes = all.empty() ? store.get(keys[each]) : all[each];
+    if (bytes) sites[each] = from_record<Site>(*bytes);
+  }
+  // The store may end with rank 0.
+  store.add("cgx/sites read", 1);
+  const auto all_have_read = [&] { return store.add("cgx/sites read", 0) >= std::ssize(sites); };
+  if (rank == 0) poll_until(Deadline(std::chrono::seconds(1)), all_have_read);
+  return sites;
+}
+
+std::string likely_cause(const Sites& sites, const control::Membership& membership) {
+  // The ranks of which something holds, unless it holds of all or of none.
+  const auto only = [&](const auto& holds) {
+    std::vector<int> ranks;
+    for (const auto& [rank, site] : sites) {
+      if (holds(site)) ranks.push_back(rank);
+    }
+    return ranks.empty() || std::ssize(ranks) == membership.size() ? ""
+                                                                   : "only " + membership.describe(ranks);
+  };
+  for (const auto& [rank, site] : sites) {
+    const std::string& monitor = site.monitor;
+    const std::string who = only([&](const Site& each) { return each.monitor == monitor; });
+    if (monitor.empty() || who.empty()) continue;
+    return who + " acted on the metric '" + monitor + "'. Log it on every rank, with sync_dist=True";
+  }
+  bool has_line = false;
+  for (const auto& [rank, site] : sites) {
+    const std::string& line = site.line;
+    if (line.empty() || site.callee.starts_with("log") || site.callee.ends_with("backward")) continue;
+    has_line = true;
+    if (const std::string who = only([&](const Site& each) { return each.line == line; }); !who.empty()) {
+      return who + " called " + site.callee + " at " + line +
+             ". Every rank must make that call, so keep it out of any branch that depends on the rank or its "
+             "data";
+    }
+  }
+  if (has_line) return "the ranks made that call with arguments that differ, as shown above";
+  for (const auto& [rank, site] : sites) {
+    for (const std::string& metric : site.metrics) {
+      const std::string who =
+          only([&](const Site& each) { return std::ranges::count(each.metrics, metric) > 0; });
+      if (who.empty() || std::ssize(sites) < membership.size()) continue;
+      return who + " logged " + metric + " with sync_dist=True. Log it on every rank, or without sync_dist";
+    }
+  }
+  return "the ranks have different numbers of batches, or different models, callbacks or settings";
+}
+
+// All ranks should call this. Returns lines to add to the error.
+std::string explain_mismatch(const adapter::ProcessGroupPtr& process_group, std::vector<std::string> place,
+                             std::vector<std::string> metrics) {
+  const control::Membership membership = adapter::group_of(*process_group)->membership();
+  const Site own{place.at(0), place.at(1), place.at(2), place.at(3), place.at(4), std::move(metrics)};
+  Sites sites = {{membership.rank, own}};
+  const auto exchanged = std::make_shared<Sites>();
+  AbandonableThread thread;
+  thread.start([=, store = process_group->getStore()] {
+    TorchStore adapter(store);
+    *exchanged = exchange_sites(adapter, membership.rank, membership.size(), own);
+  });
+  std::string text = "\nIn Lightning's terms:";
+  try {
+    if (thread.wait(3 * kWaitForSites)) sites = *exchanged;
+  } catch (const std::runtime_error& error) {  // must not hide the mismatch
+    text = "\nThe other ranks could not be asked where they were (" + message_of(error) + ")." + text;
+  }
+
+  std::map<std::string, std::vector<int>> ranks_at;
+  for (int rank = 0; rank < membership.size(); ++rank) {
+    ranks_at[sites.contains(rank) ? sites[rank].describe() : "busy, and did not say where"].push_back(rank);
+  }
+  std::set<std::string> lines;
+  for (const auto& [where, ranks] : ranks_at)
+    lines.insert("\n  " + membership.describe(ranks) + ": " + where);
+  return text + join({lines.begin(), lines.end()}, "", kMostSites) +
+         "\nThe likely cause: " + likely_cause(sites, membership);
+}
+
+// Python has chosen its exit code before its exit handlers run. This changes it once Python has shut down.
+void fail_at_exit() {
+  on_exit(
+      [](int status, void*) {
+        if (status != 0) return;
+        (void)std::fflush(nullptr);
+        _exit(1);
+      },
+      nullptr);
+}
+
+// For the calls that the shim makes. `end_purpose` must follow, on the same thread.
+thread_local std::vector<std::unique_ptr<group::Purpose>> shim_purposes;
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(cgx, library) {
+  library.def("_announce_failure", announce_failure);
+  library.def("_explain_mismatch", explain_mismatch);
+  library.def("_fail_at_exit", fail_at_exit);
+  library.def("_begin_purpose", [](std::string text, const std::string& kind) {
+    shim_purposes.push_back(std::make_unique<group::Purpose>(std::move(text), kind));
+  });
+  library.def("_end_purpose", [] { shim_purposes.pop_back(); });
+}
+
+}  // namespace cgx::strategy
