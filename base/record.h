@@ -9,19 +9,24 @@
 // The bytes may come from anybody, so reading trusts nothing, and makes every string printable.
 
 #include <array>
+#include <cstddef>
 #include <stdexcept>
 #include <tuple>
 #include <variant>
+#include <vector>
 
 #include "base/text.h"
 
 namespace cgx {
 
 // Counts the changes to any record, and to the keys in the store.
-inline constexpr int kProtocolVersion = 2;
+inline constexpr int kProtocolVersion = 3;
 
 // A longer string is cut off.
 inline constexpr std::size_t kLongestText = 4000;
+
+// Travels as it is, unlike a string.
+using Blob = std::vector<std::byte>;
 
 struct MalformedRecord : std::runtime_error {
   MalformedRecord() : std::runtime_error("a malformed record") {}
@@ -43,6 +48,9 @@ void write(std::string& bytes, const T& value) {
   } else if constexpr (std::is_same_v<T, std::string>) {
     write(bytes, value.size());
     bytes += value;
+  } else if constexpr (std::is_same_v<T, Blob>) {
+    write(bytes, value.size());
+    bytes.append(reinterpret_cast<const char*>(value.data()), value.size());
   } else if constexpr (requires { value.size(); }) {
     write(bytes, value.size());
     for (const auto& element : value) write(bytes, element);
@@ -78,6 +86,12 @@ void read(std::string_view& bytes, T& value) {
     const auto size = read_number<std::size_t>(bytes);
     require(size <= bytes.size());
     value = printable(bytes.substr(0, size), kLongestText);
+    bytes.remove_prefix(size);
+  } else if constexpr (std::is_same_v<T, Blob>) {
+    const auto size = read_number<std::size_t>(bytes);
+    require(size <= bytes.size());
+    const auto* const first = reinterpret_cast<const std::byte*>(bytes.data());
+    value.assign(first, first + size);
     bytes.remove_prefix(size);
   } else if constexpr (requires { value.size(); }) {
     for (auto left = read_number<std::size_t>(bytes); left > 0; --left) read(bytes, value.emplace_back());

@@ -2,11 +2,13 @@
 
 #include <fcntl.h>
 #include <ifaddrs.h>
+#include <linux/sockios.h>
 #include <net/if.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -88,6 +90,7 @@ Socket::Socket(int descriptor) : descriptor_(descriptor) {
 Socket& Socket::operator=(Socket&& other) noexcept {
   const Socket previous(std::move(*this));
   descriptor_ = std::exchange(other.descriptor_, -1);
+  error_ = other.error_;
   return *this;
 }
 
@@ -126,7 +129,7 @@ Socket Socket::listen_on_all_addresses(int port) {
 
 // The kernel may give this socket the very port that it calls, if nobody listens there yet. It then connects
 // to itself, which is no answer, and it must not keep the listener from binding that port.
-Socket Socket::connect(const Endpoint& endpoint, Duration timeout) {
+Socket Socket::dial(const Endpoint& endpoint) {
   const AddressList address = look_up(endpoint.address, endpoint.port);
   if (!address) fail(EINVAL, "reach", endpoint);
   Socket connection(socket(address->ai_family, SOCK_STREAM | kSocketFlags, 0));
@@ -135,6 +138,11 @@ Socket Socket::connect(const Endpoint& endpoint, Duration timeout) {
   if (::connect(connection.descriptor_, address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS) {
     fail(errno, "reach", endpoint);
   }
+  return connection;
+}
+
+Socket Socket::connect(const Endpoint& endpoint, Duration timeout) {
+  Socket connection = dial(endpoint);
   pollfd writable{connection.descriptor_, POLLOUT, 0};
   const auto ready = TEMP_FAILURE_RETRY(poll(&writable, 1, static_cast<int>(timeout.count())));
   int error = ETIMEDOUT;
@@ -162,16 +170,31 @@ Socket Socket::accept() const {
 }
 
 bool Socket::read(std::string& into, std::size_t limit) const {
-  std::array<char, 16384> buffer;
+  std::array<char, 65536> buffer;
   const ssize_t count = recv(descriptor_, buffer.data(), std::min(limit, buffer.size()), 0);
   if (count > 0) into.append(buffer.data(), count);
-  return count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR));
+  if (count >= 0) return count > 0;
+  if (errno == EAGAIN || errno == EINTR) return true;
+  if (error_ == 0) error_ = errno;
+  return false;
 }
 
 std::size_t Socket::write(std::string_view bytes) const {
   const ssize_t count = send(descriptor_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
   if (count >= 0) return count;
-  return errno == EAGAIN || errno == EINTR ? 0 : bytes.size();
+  if (errno == EAGAIN || errno == EINTR) return 0;
+  if (error_ == 0) error_ = errno;
+  return bytes.size();
+}
+
+bool Socket::is_delivered() const {
+  int unacknowledged = 0;
+  return ioctl(descriptor_, SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
+}
+
+void Socket::never_time_out() const {
+  constexpr Duration kNearlyTheLongest = std::chrono::days(20);
+  set_option(descriptor_, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(kNearlyTheLongest.count()));
 }
 
 std::string host_name() {

@@ -27,7 +27,7 @@ class Socket {
  public:
   Socket() = default;
   explicit Socket(int descriptor);  // takes it over
-  Socket(Socket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
+  Socket(Socket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)), error_(other.error_) {}
   Socket& operator=(Socket&& other) noexcept;
   ~Socket();
 
@@ -35,6 +35,8 @@ class Socket {
   static Socket listen(const Endpoint& endpoint);
   static Socket listen_on_all_addresses(int port);
   static Socket connect(const Endpoint& endpoint, Duration timeout);
+  // Does not wait for the answer. Until that comes the socket takes no bytes, and `read` reports a refusal.
+  static Socket dial(const Endpoint& endpoint);
 
   explicit operator bool() const { return descriptor_ >= 0; }
   int descriptor() const { return descriptor_; }
@@ -52,8 +54,19 @@ class Socket {
   // Returns how many bytes were taken. A connection that has ended takes them all; `read` reports it.
   std::size_t write(std::string_view bytes) const;
 
+  // The errno with which the connection ended, or 0 if the other end closed it.
+  int error() const { return error_; }
+
+  // Whether the other host has acknowledged all that was written. Closing any earlier can lose the rest.
+  bool is_delivered() const;
+
+  // Keeps the kernel from giving up on a connection that does not answer, for an owner that judges that
+  // itself.
+  void never_time_out() const;
+
  private:
   int descriptor_ = -1;
+  mutable int error_ = 0;  // the kernel reports it only once
 };
 
 // Two processes are on one host if both of these are equal: machines can share a name, and containers a

@@ -1,5 +1,5 @@
 add_library(cgx_control STATIC
-  agreement.cpp call_order.cpp handshake.cpp interrupts.cpp liveness.cpp membership.cpp mesh.cpp monitor.cpp
-  process.cpp transfers.cpp wait_for_graph.cpp)
+  agreement.cpp call_order.cpp directory.cpp gossip.cpp handshake.cpp interrupts.cpp liveness.cpp membership.cpp
+  mesh.cpp monitor.cpp process.cpp transfers.cpp tree.cpp wait_for_graph.cpp)
 target_link_libraries(cgx_control PUBLIC cgx_base)
 set_target_properties(cgx_control PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

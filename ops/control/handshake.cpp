@@ -3,8 +3,8 @@
 #include <poll.h>
 
 #include <algorithm>
-#include <cstring>
 #include <list>
+#include <set>
 #include <system_error>
 
 #include "base/gather.h"
@@ -13,6 +13,7 @@
 #include "base/variables.h"
 #include "ops/codec/settings.h"
 #include "ops/control/interrupts.h"
+#include "ops/control/tree.h"
 
 namespace cgx::control {
 namespace {
@@ -26,7 +27,7 @@ constexpr Duration kConnectTimeout = 60s;
 struct Introduction {
   std::string group;
   std::string settings;
-  std::string token;  // which a peer must present, so that a stray connection is not taken for one
+  std::string token;  // see Directory
   std::string host;
   std::string machine;
   Endpoint endpoint;
@@ -74,13 +75,13 @@ class Handshake {
 
   Connections run(Store& store, const std::string& settings) {
     const Introduction own{membership_.describe_group(), settings, random_token(), host_name(), machine_id(),
-                           listener_.own_end()};
+                           sockets_.listener.own_end()};
     store.set(version_key(membership_.rank), version_line());
     Gather gather(store, membership_.rank, membership_.size(), version_line() + '\n' + to_record(own));
     for (const std::string& entry : await_entries(store, gather)) read_introduction(entry);
     check_introductions();
-    connect();
-    gather.finish();  // a rank says hello only after it has read the entries
+    connect(Tree(membership_));
+    gather.finish();
     store.erase(version_key(membership_.rank));
     return {std::move(membership_), std::move(sockets_), introductions_[0].token};
   }
@@ -155,6 +156,7 @@ class Handshake {
     }
     membership_.members[rank].host = introductions_[rank].host;
     membership_.members[rank].machine = introductions_[rank].machine;
+    sockets_.directory.entries.push_back({introductions_[rank].endpoint, introductions_[rank].token});
   }
 
   // Every rank sees the same introductions, so all of them refuse alike.
@@ -191,52 +193,62 @@ class Handshake {
         "gives the host's name a loopback address");
   }
 
-  // A hello is the receiver's token and the sender's rank.
-  void say_hello(int rank, const Socket& socket) const {
-    socket.write(introductions_[rank].token +
-                 std::string(reinterpret_cast<const char*>(&membership_.rank), sizeof(int)));
-  }
-
   // Returns false while there is more to read. A stranger's connection is dropped.
   bool read_hello(Unverified& connection) {
     auto& [socket, called, hello] = connection;
-    const std::string& token = introductions_[membership_.rank].token;
-    const std::size_t size = token.size() + sizeof(int);
+    const std::size_t size = sockets_.directory.hello_size();
     if (socket.read(hello, size - hello.size()) && hello.size() < size) return false;
-    int rank = -1;
-    if (hello.size() == size && hello.starts_with(token))
-      std::memcpy(&rank, &hello[token.size()], sizeof rank);
-    if (called && rank != *called) throw Refusal(membership_.describe(*called), " did not answer");
-    if (!called && (rank <= membership_.rank || rank >= membership_.size() || sockets_[rank])) return true;
-    if (!called) say_hello(rank, socket);
-    sockets_[rank] = std::move(socket);
-    --missing_;
+    const std::optional<int> rank = sockets_.directory.sender_of(hello);
+    if (called && rank != called) throw Refusal(membership_.describe(*called), " did not answer");
+    if (rank && (called || *rank > membership_.rank) && unheard_.erase(*rank) > 0) {
+      sockets_.links[*rank] = std::move(socket);
+    }
     return true;
   }
 
+  // A hello on a branch of the tree speaks for all the ranks behind its sender. So a rank that has heard all
+  // its peers knows that every member has read the entries in the store.
+  void say_hellos(const Tree& tree, const std::list<Unverified>& unverified) {
+    const auto greet = [&](int peer, const Socket& socket) {
+      const auto comes_first = [&](int other) { return tree.passes(other, peer); };
+      if (std::ranges::none_of(unheard_, comes_first) && ungreeted_.erase(peer) > 0) {
+        socket.write(sockets_.directory.hello_to(peer));
+      }
+    };
+    for (const Unverified& each : unverified) {
+      if (each.called) greet(*each.called, each.socket);
+    }
+    for (const auto& [peer, socket] : sockets_.links) greet(peer, socket);
+  }
+
   // All connections are served together, so a stranger that connects and says nothing holds nobody up.
-  void connect() {
+  void connect(const Tree& tree) {
     const Duration timeout = std::min(timeout_, kConnectTimeout);
+    const std::vector<int> peers = tree.peers();
+    unheard_ = ungreeted_ = {peers.begin(), peers.end()};
     std::list<Unverified> unverified;
-    for (int rank = 0; rank < membership_.rank; ++rank) {
+    for (const int rank : peers) {
+      if (rank > membership_.rank) continue;
       try {
         unverified.push_back({Socket::connect(introductions_[rank].endpoint, timeout), rank});
       } catch (const std::system_error& error) {
         throw unreachable(rank, error.what());
       }
-      say_hello(rank, unverified.back().socket);
     }
-    for (const Deadline deadline(timeout); missing_ > 0;) {
+    say_hellos(tree, unverified);
+    for (const Deadline deadline(timeout); !unheard_.empty();) {
       throw_if_hopeless();
       if (deadline.has_passed()) {
-        throw unreachable(membership_.rank,
-                          "nothing came from " + describe_those([&](int rank) { return !sockets_[rank]; }));
+        throw unreachable(membership_.rank, "nothing came from " + describe_those([&](int rank) {
+                                              return unheard_.contains(rank);
+                                            }));
       }
-      std::vector<pollfd> readable = {{listener_.descriptor(), POLLIN, 0}};
+      std::vector<pollfd> readable = {{sockets_.listener.descriptor(), POLLIN, 0}};
       for (const Unverified& each : unverified) readable.push_back({each.socket.descriptor(), POLLIN, 0});
       poll(readable.data(), readable.size(), 100);
-      if (Socket socket = listener_.accept()) unverified.push_back({std::move(socket)});
+      if (Socket socket = sockets_.listener.accept()) unverified.push_back({std::move(socket)});
       unverified.remove_if([this](Unverified& each) { return read_hello(each); });
+      say_hellos(tree, unverified);
     }
   }
 
@@ -244,10 +256,10 @@ class Handshake {
   Membership membership_;
   const Duration timeout_;
   const unsigned interrupts_ = interrupt_count();
-  const Socket listener_ = Socket::listen({gloo_address(), 0});
+  Sockets sockets_{.listener = Socket::listen({gloo_address(), 0}), .directory = {membership_.rank}};
   std::vector<Introduction> introductions_;
-  std::vector<Socket> sockets_ = std::vector<Socket>(membership_.size());
-  int missing_ = membership_.size() - 1;
+  std::set<int> unheard_;  // both hold peers in the tree
+  std::set<int> ungreeted_;
 };
 
 }  // namespace

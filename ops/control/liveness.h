@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +10,8 @@
 #include "ops/control/fault.h"
 #include "ops/control/interrupts.h"
 #include "ops/control/membership.h"
+#include "ops/control/messages.h"
+#include "ops/control/tree.h"
 
 namespace cgx::control {
 
@@ -23,59 +26,79 @@ struct Wait {
   unsigned interrupts = interrupt_count();  // one more ends the wait
 };
 
-// What is known of each peer, and whether a wait can still end well. A peer's state matters only to a wait
-// that needs it, so ranks may finish in any order. All times are on the monitor's clock, which stands still
-// while this process is suspended. A method that returns a cause has found a fault.
+// What is known of each member, and whether a wait can still end well. A member's state matters only to a
+// wait that needs it, so ranks may finish in any order.
+//
+// This rank observes its peers, which are the members that it has a connection to, and is told of the rest.
+// All times are on the monitor's clock, which stands still while this process is suspended. A method that
+// returns a cause has found a fault.
 class Liveness {
  public:
-  // Unless `calls_are_announced`, a peer's count of calls is exact only in its goodbye.
-  Liveness(const Membership& membership, Duration timeout, bool calls_are_announced)
-      : membership_(membership),
-        timeout_(timeout),
-        calls_are_announced_(calls_are_announced),
-        peers_(membership.size()) {}
+  Liveness(const Membership& membership, const Tree& tree, Duration timeout);
 
-  void heard(int peer, Duration now) { peers_[peer].heard = now; }
-  void reached(int peer, std::uint64_t calls) { peers_[peer].calls = calls; }
-  void said_goodbye(int peer, std::string reason);
-  void disconnected(int peer, Duration now);
+  // The peer's connection has carried something, or it has answered on a new one.
+  void heard(int peer, Duration now);
+  void answered(int peer, Duration now);
 
-  // Has a peer ended without making this call?
+  // Makes a member a peer. Returns whether a connection has to be made.
+  bool follow(int member, Duration now);
+
+  // The peers whose heartbeats are overdue.
+  std::vector<int> quiet_peers(Duration now) const;
+
+  // The peers that have fallen silent or come back since the last look.
+  std::vector<PresenceChanged> observe(Duration now);
+
+  void record(const PresenceChanged& news, Duration now);
+  bool is_present(int member) const { return states_[member].presence == Presence::kPresent; }
+  bool has_ended(int member) const { return states_[member].has_ended(); }
+
+  // Whether a rank that relays has said goodbye, so that there may be no more news of others.
+  bool has_relay_left() const;
+
+  // Whether that is so, and the member has never been connected either.
+  bool is_out_of_sight(int member) const;
+
+  // Has a member ended without making this call?
   std::optional<Cause> check_departures(std::uint64_t call) const;
 
   std::optional<Cause> check(const Wait& wait, Duration since, Duration now) const;
 
-  // For a wait that has failed: has a peer that it needed ended?
+  // For a wait that has failed: has a member that it needed ended?
   std::optional<Cause> explain(const Wait& wait) const;
 
   // In the default group: see Process::MemberCheck.
   std::optional<Cause> check_members(const std::vector<int>& ranks, bool failed, Duration now) const;
 
-  // The peers that have not made the call, or the one of a send or receive.
-  std::vector<int> awaited(const Wait& wait) const;
-
-  // As in "rank 1 (node0), which has not made the call".
-  std::string describe_awaited(const Wait& wait) const;
-
  private:
-  enum class Presence : std::uint8_t { kPresent, kLeft, kDied };
-
-  struct Peer {
+  struct MemberState {
     Presence presence = Presence::kPresent;
-    Duration heard{};
-    std::uint64_t calls = 0;
+    Duration since{};
+    std::uint64_t calls = PresenceChanged::kUnknown;
     std::string reason;
+
+    bool has_ended() const { return presence == Presence::kLeft || presence == Presence::kDied; }
+  };
+
+  struct Observation {
+    Duration heard{};
+    Duration answered{};
+    bool is_connected = true;
+    Presence presence = Presence::kPresent;
   };
 
   template <typename Predicate>
-  std::vector<int> peers_of(const Wait& wait, Predicate predicate) const;
+  std::vector<int> needed_by(const Wait& wait, Predicate predicate) const;
   std::optional<Cause> describe_ending(const std::vector<int>& ranks) const;
   std::optional<Cause> check_silence(const Wait& wait, Duration now) const;
+  bool any_relay_is(Presence presence) const;
+  bool is_cut_off(Duration now) const;
 
   const Membership& membership_;
+  const Tree& tree_;
   const Duration timeout_;
-  const bool calls_are_announced_;
-  std::vector<Peer> peers_;
+  std::vector<MemberState> states_;
+  std::map<int, Observation> peers_;
   int ended_ = 0;
 };
 

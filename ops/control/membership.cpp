@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "base/record.h"
 #include "base/text.h"
 
 namespace cgx::control {
@@ -11,6 +12,22 @@ namespace {
 constexpr std::size_t kMostListed = 8;
 
 }  // namespace
+
+void RankList::add(const RankList& others) {
+  lowest.insert(lowest.end(), others.lowest.begin(), others.lowest.end());
+  std::ranges::sort(lowest);
+  lowest.resize(std::min(lowest.size(), kMostListed));
+  count += others.count;
+}
+
+void Membership::require(int member) const {
+  record::require(member >= 0 && member < size());
+}
+
+void Membership::require(const RankList& ranks) const {
+  record::require(!ranks.lowest.empty() && std::ssize(ranks.lowest) <= ranks.count && ranks.count <= size());
+  for (const int member : ranks.lowest) require(member);
+}
 
 std::vector<int> Membership::global_ranks() const {
   std::vector<int> ranks(members.size());
@@ -30,15 +47,22 @@ std::vector<std::vector<int>> Membership::hosts() const {
   return hosts;
 }
 
-// Every one is spelt "rank N", which is what people search their logs for.
 std::string Membership::describe(std::span<const int> ranks) const {
+  RankList list;
+  for (const int each : ranks) list.add(RankList::of(each));
+  return describe(list);
+}
+
+// Every one is spelt "rank N", which is what people search their logs for.
+std::string Membership::describe(const RankList& ranks) const {
   std::vector<std::string> names;
-  for (const int each : ranks) {
+  for (const int each : ranks.lowest) {
     const Member& member = members[each];
     names.push_back("rank " + std::to_string(member.global_rank) +
                     (member.host.empty() ? "" : " (" + member.host + ")"));
   }
-  return join(names, ", ", kMostListed);
+  const std::int64_t unnamed = ranks.count - std::ssize(names);
+  return join(names) + (unnamed > 0 ? concat(" and ", unnamed, " more") : "");
 }
 
 std::string Membership::describe_group() const {

@@ -1,31 +1,59 @@
 #pragma once
 
-// What one rank's monitor tells another's, each as a record. No tensor data travels this way.
+// What one rank's monitor tells another's, each as a record. The ranks "behind" a sender are itself and those
+// whose way to the receiver leads through it. See Tree.
 
 #include <cstdint>
 #include <string>
 #include <tuple>
 #include <variant>
+#include <vector>
 
+#include "base/record.h"
 #include "ops/control/fault.h"
+#include "ops/control/membership.h"
 #include "ops/control/wait_for_graph.h"
 
 namespace cgx::control {
 
-// The sender has made a collective call. See Call.
-struct CallMade {
-  std::uint64_t number = 0;
-  std::uint64_t position = 0;  // see CallOrder
+// One form of a call, and the ranks that made it. See Call.
+struct CallForm {
   std::uint64_t signature = 0;
   std::uint64_t fingerprint = 0;
-  std::int64_t sent = 0;  // values for the receiver and expected from it, in an all-to-all
-  std::int64_t expected = 0;
+  std::uint64_t turn = 0;  // see CallOrder
   std::string text{};
+  RankList ranks{};
 
-  auto fields() { return std::tie(number, position, signature, fingerprint, sent, expected, text); }
+  auto fields() { return std::tie(signature, fingerprint, turn, text, ranks); }
 };
 
-// The call of this number threw on the sender.
+// All ranks behind the sender have made their next call. See Agreement.
+struct Tally {
+  std::vector<CallForm> forms{};
+  std::uint64_t imbalance = 0;  // of an all-to-all: zero over all ranks if each expects what it is sent
+  Blob values{};
+
+  auto fields() { return std::tie(forms, imbalance, values); }
+  bool is_valid() const { return !forms.empty(); }
+};
+
+// All ranks have made the next call, and made it alike.
+struct Agreed {
+  Blob values{};
+
+  auto fields() { return std::tie(values); }
+};
+
+// An all-to-all does not add up, and this rank sends so many values to each.
+struct Splits {
+  std::uint64_t call = 0;
+  int rank = 0;
+  std::vector<std::int64_t> sent{};
+
+  auto fields() { return std::tie(call, rank, sent); }
+};
+
+// The call of this number threw on one more rank.
 struct CallFailed {
   std::uint64_t number = 0;
 
@@ -40,23 +68,57 @@ struct SendBegun {
   auto fields() { return std::tie(tag, contents); }
 };
 
-// The sender is alive, has made so many calls, and may be blocked.
-struct Heartbeat {
+// Of some ranks, those that have made the fewest calls.
+struct Laggards {
   std::uint64_t calls = 0;
-  WaitEdge wait;
+  RankList ranks{};
+  std::uint64_t serial = 0;  // of the lowest one's WaitEdge at the time
 
-  auto fields() { return std::tie(calls, wait); }
+  bool operator==(const Laggards&) const = default;
+  auto fields() { return std::tie(calls, ranks, serial); }
 };
 
-// The sender leaves the group, after so many calls.
-struct Goodbye {
-  std::uint64_t calls = 0;
-  std::string reason;  // its process's first fault, if any
+struct RankEdge {
+  int global_rank = 0;
+  WaitEdge edge{};
 
-  auto fields() { return std::tie(calls, reason); }
+  bool operator==(const RankEdge&) const = default;
+  auto fields() { return std::tie(global_rank, edge); }
+};
+
+// The sender is alive, and this is how the ranks behind it stand. See Gossip.
+struct Heartbeat {
+  Laggards laggards{};
+  std::vector<int> awaited{};     // the global ranks that any of them waits for
+  std::vector<RankEdge> edges{};  // of those of them that any rank waits for
+
+  bool operator==(const Heartbeat&) const = default;
+  auto fields() { return std::tie(laggards, awaited, edges); }
+};
+
+enum class Presence : std::uint8_t {
+  kPresent,
+  kSilent,   // frozen or cut off
+  kStalled,  // answers on a new connection, but its own carries nothing
+  kLeft,
+  kDied,
+};
+
+// What has become of a rank. Of the sender itself, this is its goodbye.
+struct PresenceChanged {
+  static constexpr std::uint64_t kUnknown = UINT64_MAX;
+
+  int rank = 0;
+  Presence presence = Presence::kPresent;
+  std::uint64_t calls = kUnknown;  // once it has ended: no later call can be agreed
+  std::string reason{};            // in a goodbye: its process's first fault, if any
+
+  auto fields() { return std::tie(rank, presence, calls, reason); }
+  bool is_valid() const { return presence <= Presence::kDied; }
 };
 
 // A Cause says that the group is broken.
-using ControlMessage = std::variant<CallMade, CallFailed, SendBegun, Heartbeat, Goodbye, Cause>;
+using ControlMessage =
+    std::variant<Tally, Agreed, Splits, CallFailed, SendBegun, Heartbeat, PresenceChanged, Cause>;
 
 }  // namespace cgx::control

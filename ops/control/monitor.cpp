@@ -1,6 +1,7 @@
 #include "ops/control/monitor.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/log.h"
 #include "base/record.h"
@@ -17,6 +18,13 @@ constexpr Duration kTick = 200ms;
 
 // How long a failed call waits to learn the cause from its peers.
 constexpr Duration kTimeToSettle = 3s;
+
+// How often a quiet peer is dialled. TCP repeats the attempt after a second, so a peer is heard within about
+// a second of an outage's end, however long that lasted.
+constexpr Duration kDialInterval = 2s;
+
+// How long a broken group tries to deliver its last messages.
+constexpr Duration kTimeToLeave = 1s;
 
 // Peers that send as fast as we read must not keep us from the rest.
 constexpr int kMostReadsInARow = 256;
@@ -49,16 +57,17 @@ Monitor::Blocking::~Blocking() {
   monitor_.blocked_.erase(entry_);
 }
 
-Monitor::Monitor(Membership membership, std::vector<Socket> sockets, std::shared_ptr<Process> process,
-                 Options options)
+Monitor::Monitor(Membership membership, Sockets sockets, std::shared_ptr<Process> process, Options options)
     : membership_(std::move(membership)),
+      tree_(membership_),
       process_(std::move(process)),
       order_(process_->order_for(membership_)),
       options_(options),
       mesh_(std::move(sockets)),
-      agreement_(membership_, *order_),
+      agreement_(membership_, tree_, std::bind_front(&Mesh::send, &mesh_)),
       transfers_(membership_),
-      liveness_(membership_, options.liveness_timeout, options.check_agreement) {
+      liveness_(membership_, tree_, options.liveness_timeout),
+      gossip_(membership_, tree_) {
   process_->waits().set_time_to_confirm(options.liveness_timeout / 4);
 }
 
@@ -71,17 +80,26 @@ void Monitor::start(std::function<void()> on_fault) {
 void Monitor::leave() {
   {
     const Lock lock(mutex_);
-    if (std::exchange(leaving_, true)) return;
+    if (left_) return;
+    left_ = now_;
     const auto faults = process_->faults();
-    send_to_all(Goodbye{calls_, faults.empty() ? "" : faults[0].second.text});
+    mesh_.send_to_all(PresenceChanged{membership_.rank, Presence::kLeft, calls_,
+                                      faults.empty() ? "" : faults[0].second.text});
   }
   if (membership_.is_default) process_->set_member_check(nullptr);
-  alarm_.notify_one();
+  mesh_.wake();
   if (thread_.joinable()) thread_.join();
   const Lock lock(mutex_);
-  for (int peer = 0; peer < membership_.size(); ++peer) mesh_.close(peer);
+  mesh_.close_all();
   if (!fault_) fault_ = {FaultKind::kLeft, "the group has been destroyed"};
   end_waits();
+}
+
+// Others may still need what this rank has sent last, such as the result of an all-reduce.
+bool Monitor::has_said_goodbye() const {
+  if (!left_) return false;
+  const auto is_told = [this](int peer) { return mesh_.is_delivered(peer) || !liveness_.is_present(peer); };
+  return (fault_ && now_ - *left_ > kTimeToLeave) || std::ranges::all_of(mesh_.peers(), is_told);
 }
 
 std::uint64_t Monitor::announce(Call call) {
@@ -90,22 +108,43 @@ std::uint64_t Monitor::announce(Call call) {
   ++calls_;
   process_->note_call();
   if (options_.check_agreement) {
-    const std::uint64_t position =
+    const std::uint64_t turn =
         process_->has_several_callers() ? CallOrder::kUnordered : order_->record(call.signature);
-    for (int peer = 0; peer < membership_.size(); ++peer) {
-      mesh_.send(peer, CallMade{calls_, position, call.signature, call.fingerprint,
-                                call.sent.empty() ? 0 : call.sent[peer],
-                                call.expected.empty() ? 0 : call.expected[peer], call.text});
-    }
-    break_group(agreement_.record_own(std::move(call), position));
+    break_group(agreement_.record_own(std::move(call), turn));
   }
   break_group(liveness_.check_departures(calls_));
+  publish_agreement();
   return calls_;
+}
+
+void Monitor::contribute(std::uint64_t call, Blob values) {
+  const Lock lock(mutex_);
+  if (fault_) return;
+  break_group(agreement_.contribute(call, std::move(values)));
+  publish_agreement();
+}
+
+Blob Monitor::take_result(std::uint64_t call) {
+  const Lock lock(mutex_);
+  return agreement_.take_result(call);
+}
+
+// A call may be over once it is agreed, and the process may then end at once. So it counts as agreed only
+// when the kernel has taken all that the others need from this rank.
+void Monitor::publish_agreement() {
+  const std::uint64_t agreed = options_.check_agreement ? agreement_.agreed() : calls_;
+  if (agreed == agreed_) return;
+  const auto has_backlog = [this](int peer) { return mesh_.has_backlog(peer); };
+  if (options_.check_agreement && std::ranges::any_of(tree_.branches(), has_backlog)) return;
+  agreed_ = agreed;
+  changed_.notify_all();
 }
 
 void Monitor::announce_send(const Transfer& transfer) {
   const Lock lock(mutex_);
-  mesh_.send(transfer.peer, SendBegun{transfer.tag, transfer.contents});
+  follow(transfer.peer);
+  if (liveness_.has_ended(transfer.peer) || transfer.peer == membership_.rank) return;
+  mesh_.send({&transfer.peer, 1}, SendBegun{transfer.tag, transfer.contents});
 }
 
 void Monitor::record_receive(const Transfer& transfer) {
@@ -118,47 +157,27 @@ void Monitor::record_source(const Transfer& transfer, int source) {
   transfers_.record_source(transfer, source);
 }
 
-bool Monitor::has_agreed(std::uint64_t call) const {
-  return !options_.check_agreement || agreement_.agreed() >= call;
-}
-
-bool Monitor::is_agreed(std::uint64_t call) {
+bool Monitor::is_agreed(std::uint64_t call) const {
   const Lock lock(mutex_);
-  if (!has_agreed(call)) catch_up();
-  return has_agreed(call);
-}
-
-// One waiter at a time reads the sockets itself, which saves it a change of thread.
-template <typename Predicate>
-void Monitor::listen_until(Lock& lock, const Deadline& deadline, Predicate done) {
-  while (!fault_ && !done() && !deadline.has_passed()) {
-    if (has_listener_) {
-      changed_.wait_for(lock, kTick);
-      continue;
-    }
-    has_listener_ = true;
-    lock.unlock();
-    const std::vector<int> ready = mesh_.wait(kTick);
-    lock.lock();
-    has_listener_ = false;
-    for (const int peer : ready) serve(peer);
-    changed_.notify_all();
-  }
+  return agreed_ >= call;
 }
 
 void Monitor::await_agreement(const Wait& wait) {
   Lock lock(mutex_);
-  listen_until(lock, Deadline(Duration::max()), [&] { return has_agreed(wait.call); });
+  changed_.wait(lock, [&] { return fault_ || agreed_ >= wait.call; });
   throw_if_broken(lock, wait.text);
 }
 
 void Monitor::settle(const Wait& wait, const std::string& error) {
   Lock lock(mutex_);
-  if (wait.call != 0) send_to_all(CallFailed{wait.call});
+  throw_if_broken(lock, wait.text);
+  if (wait.call != 0) mesh_.send(tree_.branches(), CallFailed{wait.call});
   const auto failed_everywhere = [&] {
     return wait.call != 0 && failures_[wait.call] == membership_.size() - 1;
   };
-  listen_until(lock, Deadline(kTimeToSettle), [&] { return failed_everywhere() || liveness_.explain(wait); });
+  follow_all_if_tree_is_cut();
+  changed_.wait_for(lock, kTimeToSettle,
+                    [&] { return fault_ || failed_everywhere() || liveness_.explain(wait); });
   if (!fault_ && failed_everywhere()) {
     failures_.erase(wait.call);
     return;
@@ -193,6 +212,7 @@ void Monitor::throw_if_broken(const Lock& /*lock*/, const std::string& call) con
 std::optional<Cause> Monitor::check_members(const std::vector<int>& ranks, bool failed) {
   const Lock lock(mutex_);
   catch_up();
+  follow_all_if_tree_is_cut();
   return fault_ ? fault_ : liveness_.check_members(ranks, failed, now_);
 }
 
@@ -201,46 +221,42 @@ void Monitor::break_group(const std::optional<Cause>& cause) {
   if (!cause || fault_) return;
   fault_ = {cause->kind, printable(cause->text, kLongestText)};
   order_->end();
-  send_to_all(*fault_);
+  mesh_.send_to_all(*fault_);
   if (process_->record_fault(membership_.name, *fault_)) {
     log_line(membership_.describe(membership_.rank) + " found " + membership_.describe_group() +
              " broken: " + fault_->text);
   }
   end_waits();
-  alarm_.notify_one();
+  mesh_.wake();
 }
 
 void Monitor::end_waits() {
   for (const Watched& watched : watched_) {
     if (watched.cancel) watched.cancel();
   }
-  wake_waiters();
-}
-
-void Monitor::wake_waiters() {
   changed_.notify_all();
-  if (has_listener_) mesh_.wake();
-}
-
-void Monitor::send_to_all(const ControlMessage& message) {
-  for (int peer = 0; peer < membership_.size(); ++peer) mesh_.send(peer, message);
 }
 
 void Monitor::run() {
   Lock lock(mutex_);
   Clock::time_point next_tick = Clock::now();
   while (true) {
-    alarm_.wait_until(lock, next_tick, [this] { return leaving_ || (fault_ && on_fault_); });
     if (fault_ && on_fault_) {
       lock.unlock();
       std::exchange(on_fault_, nullptr)();
       lock.lock();
-    } else if (leaving_) {
-      return;
-    } else {
-      next_tick = std::max(next_tick + kTick, Clock::now() + kTick / 2);
-      tick();
     }
+    if (has_said_goodbye()) return;
+    // No event says that bytes have been delivered.
+    const Duration longest = left_ ? 10ms : kTick;
+    lock.unlock();
+    const std::vector<int> ready =
+        mesh_.wait(std::clamp(std::chrono::ceil<Duration>(next_tick - Clock::now()), Duration(0), longest));
+    lock.lock();
+    serve(ready);
+    if (Clock::now() < next_tick) continue;
+    next_tick = std::max(next_tick + kTick, Clock::now() + kTick / 2);
+    tick();
   }
 }
 
@@ -248,95 +264,195 @@ void Monitor::catch_up() {
   for (int reads = 0; reads < kMostReadsInARow; ++reads) {
     const std::vector<int> ready = mesh_.ready();
     if (ready.empty()) return;
-    for (const int peer : ready) serve(peer);
-    wake_waiters();
+    serve(ready);
   }
 }
 
-void Monitor::serve(int peer) {
-  std::vector<ControlMessage> messages;
-  bool open = false;
-  try {
-    open = mesh_.serve(peer, messages);
-  } catch (const MalformedRecord&) {
-    break_group(Cause{FaultKind::kFailed, membership_.describe(peer) + " sent a malformed control message"});
+void Monitor::serve(const std::vector<int>& descriptors) {
+  for (const int descriptor : descriptors) {
+    if (std::optional<Mesh::Arrival> arrival = mesh_.serve(descriptor)) handle(std::move(*arrival));
   }
-  for (ControlMessage& message : messages) receive(peer, std::move(message));
-  if (open) return;
-  mesh_.close(peer);
-  liveness_.disconnected(peer, now_);
-  break_group(liveness_.check_departures(calls_));
+  publish_agreement();
+}
+
+void Monitor::handle(Mesh::Arrival arrival) {
+  using Kind = Mesh::Arrival::Kind;
+  const int peer = arrival.peer;
+  try {
+    for (ControlMessage& message : arrival.messages) receive(peer, std::move(message));
+  } catch (const MalformedRecord&) {
+    arrival.kind = Kind::kMalformed;
+  }
+  switch (arrival.kind) {
+    case Kind::kHello:
+      return liveness_.answered(peer, now_);
+    case Kind::kBytes:
+      return liveness_.heard(peer, now_);
+    case Kind::kClosed: {
+      const bool is_counted = options_.check_agreement && tree_.is_branch(peer);
+      return learn(peer, {peer, Presence::kDied,
+                          is_counted ? agreement_.calls_from(peer) : PresenceChanged::kUnknown});
+    }
+    case Kind::kRefused:
+      // A firewall can refuse too. So this counts only where no link and no other rank can say more.
+      if (liveness_.is_out_of_sight(peer)) learn(peer, {peer, Presence::kLeft});
+      return;
+    case Kind::kTimedOut:
+      return break_group(
+          Cause{FaultKind::kUnresponsive, membership_.describe(peer) + " is cut off from " +
+                                              membership_.describe(membership_.rank) +
+                                              ": their connection timed out. Check the network"});
+    case Kind::kMalformed:
+      return break_group(
+          Cause{FaultKind::kFailed, membership_.describe(peer) + " sent a malformed control message"});
+  }
 }
 
 void Monitor::receive(int peer, ControlMessage message) {
-  liveness_.heard(peer, now_);
+  if (const auto* news = std::get_if<PresenceChanged>(&message)) return learn(peer, *news);
   if (fault_) return;
-  if (auto* call = std::get_if<CallMade>(&message)) {
-    liveness_.reached(peer, call->number);
-    break_group(agreement_.record(peer, std::move(*call)));
+  if (auto* tally = std::get_if<Tally>(&message)) {
+    break_group(agreement_.record(peer, std::move(*tally)));
+  } else if (auto* agreed = std::get_if<Agreed>(&message)) {
+    agreement_.record(peer, std::move(*agreed));
+  } else if (const auto* splits = std::get_if<Splits>(&message)) {
+    relay(peer, message);
+    break_group(agreement_.record(*splits));
   } else if (const auto* failed = std::get_if<CallFailed>(&message)) {
+    relay(peer, message);
     ++failures_[failed->number];
+    changed_.notify_all();
   } else if (const auto* send = std::get_if<SendBegun>(&message)) {
     transfers_.record_send({send->tag, peer, send->contents});
-  } else if (const auto* heartbeat = std::get_if<Heartbeat>(&message)) {
-    liveness_.reached(peer, heartbeat->calls);
-    process_->waits().hear(membership_.members[peer].global_rank, heartbeat->wait);
-  } else if (const auto* goodbye = std::get_if<Goodbye>(&message)) {
-    liveness_.reached(peer, goodbye->calls);
-    liveness_.said_goodbye(peer, goodbye->reason);
-    break_group(liveness_.check_departures(calls_));
+  } else if (auto* heartbeat = std::get_if<Heartbeat>(&message)) {
+    for (const auto& [global_rank, edge] : heartbeat->edges) process_->waits().hear(global_rank, edge);
+    gossip_.record(peer, std::move(*heartbeat));
   } else {
     break_group(std::get<Cause>(message));
   }
 }
 
+void Monitor::relay(int source, const ControlMessage& message) {
+  std::vector<int> peers = mesh_.peers();
+  std::erase_if(peers, [&](int peer) { return !tree_.passes(source, peer); });
+  mesh_.send(peers, message);
+}
+
+// What this rank observes of a peer counts as news from that peer.
+void Monitor::learn(int source, const PresenceChanged& news) {
+  liveness_.record(news, now_);
+  relay(source, news);
+  // Its link may still hold messages, unless the news came that way.
+  if (news.rank == source && liveness_.has_ended(source)) {
+    mesh_.close(source);
+    gossip_.forget(source);
+  }
+  if (!left_) break_group(liveness_.check_departures(calls_));
+  changed_.notify_all();
+}
+
+void Monitor::follow(int member) {
+  if (!left_ && liveness_.follow(member, now_)) mesh_.dial(member);
+}
+
+// Ranks may go on after those between them have finished, and then nothing is heard of them but directly.
+void Monitor::follow_all_if_tree_is_cut() {
+  if (fault_ || !liveness_.has_relay_left()) return;
+  for (int member = 0; member < membership_.size(); ++member) follow(member);
+}
+
 void Monitor::tick() {
   now_ += kTick;
   catch_up();
+  const std::vector<int> quiet = liveness_.quiet_peers(now_);
+  if (now_ >= next_dial_) {
+    next_dial_ = now_ + kDialInterval;
+    mesh_.drop_unanswered();
+    if (!fault_) std::ranges::for_each(quiet, std::bind_front(&Mesh::dial, &mesh_));
+  }
   if (fault_) return;
+  for (const int peer : quiet) gossip_.doubt(peer);
+  for (const PresenceChanged& news : liveness_.observe(now_)) learn(news.rank, news);
+  if (left_) return;
   for (Blocked& blocked : blocked_) review(blocked);
   break_group(process_->deadlock());
   break_group(transfers_.check());
   for (Watched& watched : watched_) review(watched);
-  if (now_ >= next_heartbeat_) send_heartbeats();
+  send_heartbeats();
 }
 
+// News moves on at every tick, and without any a heartbeat is still due at intervals.
 void Monitor::send_heartbeats() {
-  next_heartbeat_ = now_ + std::min<Duration>(options_.liveness_timeout / 10, 1s);
-  const ControlMessage heartbeat = Heartbeat{calls_, process_->waits().own()};
-  for (int peer = 0; peer < membership_.size(); ++peer) {
-    if (!mesh_.has_backlog(peer)) mesh_.send(peer, heartbeat);
+  const bool is_due = now_ >= next_heartbeat_;
+  if (is_due) next_heartbeat_ = now_ + std::min<Duration>(options_.liveness_timeout / 10, 1s);
+  const WaitEdge edge = process_->waits().own();
+  for (const int peer : mesh_.peers()) {
+    if (mesh_.has_backlog(peer)) continue;
+    Heartbeat heartbeat = gossip_.heartbeat_for(peer, calls_, edge);
+    Heartbeat& last = last_heartbeats_[peer];
+    if (!is_due && (heartbeat == last || !tree_.is_branch(peer))) continue;
+    mesh_.send({&peer, 1}, heartbeat);
+    last = std::move(heartbeat);
   }
+}
+
+std::optional<Laggards> Monitor::laggards_of(const Wait& wait) const {
+  if (wait.call != 0) return wait.call <= agreement_.agreed() ? std::nullopt : gossip_.short_of(wait.call);
+  if (wait.peer == Wait::kAnyPeer) return std::nullopt;
+  return Laggards{.ranks = RankList::of(wait.peer)};
+}
+
+// As in "rank 1 (node0), which has not made the call".
+std::string Monitor::describe_awaited(const Wait& wait) const {
+  const std::optional<Laggards> laggards = laggards_of(wait);
+  if (!laggards) return wait.call == 0 ? "any rank" : "the transfer, which every rank has started";
+  const std::string ranks = membership_.describe(laggards->ranks);
+  if (wait.call == 0) return ranks;
+  return ranks + (laggards->ranks.count > 1 ? ", which have" : ", which has") + " not made the call";
 }
 
 void Monitor::review(Watched& watched) {
+  const Wait& wait = watched.wait;
+  const Duration waited = now_ - watched.since;
+  const auto self = [this] { return membership_.describe(membership_.rank); };
   // A call that ends within a tick of Ctrl-C leaves the group whole, for a program that catches it.
-  if (std::exchange(watched.interrupted, watched.wait.interrupts != interrupt_count())) {
-    break_group(Cause{FaultKind::kInterrupted,
-                      membership_.describe(membership_.rank) + " was interrupted by SIGINT"});
+  if (std::exchange(watched.interrupted, wait.interrupts != interrupt_count())) {
+    break_group(Cause{FaultKind::kInterrupted, self() + " was interrupted by SIGINT"});
   }
-  break_group(liveness_.check(watched.wait, watched.since, now_));
-  if (fault_ || now_ - watched.since < watched.next_log) return;
-  const std::vector<int> awaited = liveness_.awaited(watched.wait);
+  if (wait.peer != Wait::kAnyPeer) {
+    follow(wait.peer);
+  } else if (waited > options_.liveness_timeout / 4) {
+    follow_all_if_tree_is_cut();
+  }
+  break_group(liveness_.check(wait, watched.since, now_));
+  // However short the timeout, the news of who has made the call must have had time to arrive.
+  if (waited > std::max(wait.timeout, tree_.hops() * kTick)) {
+    break_group(Cause{FaultKind::kTimeout, "the timeout of " + describe_duration(wait.timeout) +
+                                               " ran out while " + self() + " waited for " +
+                                               describe_awaited(wait) +
+                                               ". If that is only slow, give the group a longer timeout"});
+  }
+  if (fault_ || waited < watched.next_log) return;
+  const std::optional<Laggards> laggards = laggards_of(wait);
   const std::string reason =
-      awaited.empty() ? "" : process_->waits().describe(membership_.members[awaited[0]].global_rank);
-  log_line(membership_.describe(membership_.rank) + " has waited " + describe_duration(watched.next_log) +
-           " in " + watched.wait.text + " for " + liveness_.describe_awaited(watched.wait) +
-           (reason.empty() ? "" : "; " + reason));
+      laggards ? process_->waits().describe(membership_.members[laggards->ranks.lowest[0]].global_rank) : "";
+  log_line(self() + " has waited " + describe_duration(watched.next_log) + " in " + wait.text + " for " +
+           describe_awaited(wait) + (reason.empty() ? "" : "; " + reason));
   watched.next_log *= 2;
 }
 
 void Monitor::review(Blocked& blocked) {
-  // Without announcements, a peer's count of calls is too far behind to accuse it by.
+  // Without agreement, a call need not wait for every rank.
   if (!options_.check_agreement || !blocked.is_caller) return;
-  const std::vector<int> awaited = liveness_.awaited(blocked.wait);
-  if (!awaited.empty()) {
-    process_->still_waiting(membership_, awaited[0],
-                            "in " + blocked.wait.text + " in " + membership_.describe_group());
+  const std::optional<Laggards> laggards = laggards_of(blocked.wait);
+  if (laggards) {
+    process_->still_waiting(membership_, laggards->ranks.lowest[0],
+                            "in " + blocked.wait.text + " in " + membership_.describe_group(),
+                            laggards->serial);
   } else if (blocked.reported) {
     process_->waits().stop_waiting();
   }
-  blocked.reported = !awaited.empty();
+  blocked.reported = laggards.has_value();
 }
 
 }  // namespace cgx::control

@@ -11,10 +11,12 @@
 #include <thread>
 
 #include "ops/control/agreement.h"
+#include "ops/control/gossip.h"
 #include "ops/control/liveness.h"
 #include "ops/control/mesh.h"
 #include "ops/control/process.h"
 #include "ops/control/transfers.h"
+#include "ops/control/tree.h"
 
 namespace cgx::control {
 
@@ -24,9 +26,8 @@ inline constexpr Duration kNeverTimesOut = std::chrono::days(24);
 // Watches over one group: that its ranks make the same calls, that they are alive, and that no wait outlasts
 // its timeout. The first fault that any member finds breaks the group for all, and for good.
 //
-// Every method is safe on any thread. The monitor's own thread never needs the GIL, so it keeps answering for
-// a rank that is merely busy. It wakes only at its ticks; in between, whoever waits for the peers reads what
-// they send.
+// Every method is safe on any thread. The monitor's own thread never needs the GIL, so a rank that is merely
+// busy keeps answering, and passes on what other ranks send through it.
 class Monitor {
   struct Watched {
     Wait wait;
@@ -75,8 +76,7 @@ class Monitor {
     std::list<Blocked>::iterator entry_;
   };
 
-  Monitor(Membership membership, std::vector<Socket> sockets, std::shared_ptr<Process> process,
-          Options options);
+  Monitor(Membership membership, Sockets sockets, std::shared_ptr<Process> process, Options options);
   ~Monitor() { leave(); }
 
   // `on_fault` must make every wait of the group throw. It runs once, on the monitor's thread.
@@ -86,17 +86,22 @@ class Monitor {
   void leave();
 
   const Membership& membership() const { return membership_; }
+  const Tree& tree() const { return tree_; }
   bool checks_agreement() const { return options_.check_agreement; }
 
   // Tells the peers of this rank's next call, and returns its number. Throws Fault.
   std::uint64_t announce(Call call);
+
+  // For a call with a `fold`: the values that it was announced without, and the result once it is agreed.
+  void contribute(std::uint64_t call, Blob values);
+  Blob take_result(std::uint64_t call);
 
   // See TransferMatcher.
   void announce_send(const Transfer& transfer);
   void record_receive(const Transfer& transfer);
   void record_source(const Transfer& transfer, int source);
 
-  bool is_agreed(std::uint64_t call);
+  bool is_agreed(std::uint64_t call) const;
 
   // Returns when every rank has made the same call. Throws Fault. Needs a Watch for its deadline.
   void await_agreement(const Wait& wait);
@@ -117,44 +122,51 @@ class Monitor {
   std::optional<Cause> check_members(const std::vector<int>& ranks, bool failed);
 
   // These need the lock.
-  template <typename Predicate>
-  void listen_until(Lock& lock, const Deadline& deadline, Predicate done);
-  bool has_agreed(std::uint64_t call) const;
+  void publish_agreement();
   void end_waits();
-  void wake_waiters();
   void catch_up();
-  void serve(int peer);
+  void serve(const std::vector<int>& descriptors);
+  void handle(Mesh::Arrival arrival);
   void receive(int peer, ControlMessage message);
+  void relay(int source, const ControlMessage& message);
+  void learn(int source, const PresenceChanged& news);
+  void follow(int member);
+  void follow_all_if_tree_is_cut();
   void tick();
   void send_heartbeats();
+  std::optional<Laggards> laggards_of(const Wait& wait) const;
+  std::string describe_awaited(const Wait& wait) const;
   void review(Watched& watched);
   void review(Blocked& blocked);
-  void send_to_all(const ControlMessage& message);
+  bool has_said_goodbye() const;
   void break_group(const std::optional<Cause>& cause);
   void throw_if_broken(const Lock& lock, const std::string& call) const;
 
   const Membership membership_;
+  const Tree tree_;
   const std::shared_ptr<Process> process_;
   const std::shared_ptr<CallOrder> order_;
   const Options options_;
   std::function<void()> on_fault_;
 
   mutable std::mutex mutex_;
-  std::condition_variable alarm_;    // for the monitor's thread
-  std::condition_variable changed_;  // for the waiters that are not the listener
-  bool has_listener_ = false;
+  std::condition_variable changed_;
   Mesh mesh_;
   Agreement agreement_;
   TransferMatcher transfers_;
   Liveness liveness_;
+  Gossip gossip_;
+  std::map<int, Heartbeat> last_heartbeats_;  // to each peer
   std::list<Watched> watched_;
   std::list<Blocked> blocked_;
-  std::map<std::uint64_t, int> failures_;  // of a call, on how many peers
+  std::map<std::uint64_t, int> failures_;  // of a call, on how many other ranks
   std::uint64_t calls_ = 0;
+  std::uint64_t agreed_ = 0;  // see publish_agreement
   Duration now_{};
   Duration next_heartbeat_{};
+  Duration next_dial_{};
   std::optional<Cause> fault_;
-  bool leaving_ = false;
+  std::optional<Duration> left_;  // when this rank said goodbye
   std::thread thread_;
 };
 

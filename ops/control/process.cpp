@@ -17,11 +17,13 @@ std::shared_ptr<CallOrder> Process::order_for(const Membership& membership) {
   return order;
 }
 
-void Process::still_waiting(const Membership& membership, int awaited, const std::string& where) {
+void Process::still_waiting(const Membership& membership, int awaited, const std::string& where,
+                            std::uint64_t awaited_serial) {
   if (has_several_callers()) return waits_.stop_waiting();
   waits_.wait_for(
       membership.members[awaited].global_rank,
-      membership.describe(membership.rank) + " waits for " + membership.describe(awaited) + " " + where);
+      membership.describe(membership.rank) + " waits for " + membership.describe(awaited) + " " + where,
+      awaited_serial);
   const std::optional<Cause> found = waits_.find_deadlock(membership.members[membership.rank].global_rank);
   const std::scoped_lock lock(mutex_);
   if (!deadlock_) deadlock_ = found;

@@ -41,8 +41,9 @@ class Process {
   WaitForGraph& waits() { return waits_; }
 
   // Confirms that the caller is blocked until that member of the group comes, and looks for a deadlock.
-  // `where` is as in "in barrier() in the default group".
-  void still_waiting(const Membership& membership, int awaited, const std::string& where);
+  // `where` is as in "in barrier() in the default group". See WaitEdge for `awaited_serial`.
+  void still_waiting(const Membership& membership, int awaited, const std::string& where,
+                     std::uint64_t awaited_serial = WaitEdge::kAnySerial);
 
   // A deadlock is no one group's fault: each breaks when its monitor next looks.
   std::optional<Cause> deadlock() const;
@@ -53,7 +54,7 @@ class Process {
   // The name of each group that has broken, and why, in the order in which they broke.
   std::vector<std::pair<std::string, Cause>> faults() const;
 
-  // The default group's monitor hears from every rank, so it answers for groups that do not exist yet.
+  // The default group's monitor hears of every rank, so it answers for groups that do not exist yet.
   void set_member_check(MemberCheck check);
   std::optional<Cause> check_members(const std::vector<int>& ranks, bool failed) const;
 

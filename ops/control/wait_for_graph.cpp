@@ -10,7 +10,7 @@ void WaitForGraph::set_time_to_confirm(Duration time) {
   time_to_confirm_ms_ = time.count();
 }
 
-void WaitForGraph::wait_for(int awaited, const std::string& text) {
+void WaitForGraph::wait_for(int awaited, const std::string& text, std::uint64_t awaited_serial) {
   constexpr Duration kLongestStep(200);  // a longer gap is time in which this process was suspended
   const std::scoped_lock lock(mutex_);
   const Clock::time_point now = Clock::now();
@@ -19,6 +19,7 @@ void WaitForGraph::wait_for(int awaited, const std::string& text) {
   } else {
     own_ = {own_.serial + 1, awaited, 0, text};
   }
+  own_.awaited_serial = awaited_serial;
   confirmed_ = now;
 }
 
@@ -54,6 +55,10 @@ std::optional<Cause> WaitForGraph::find_deadlock(int own_global_rank) {
     const auto next = others_.find(rank);
     if (next == others_.end() || !cycle.insert(*next).second) return std::nullopt;
     rank = next->second.awaited;
+  }
+  for (const auto& [rank, edge] : cycle) {
+    const bool is_proven = edge.awaited_serial == cycle.at(edge.awaited).serial;
+    if (!is_proven && edge.awaited_serial != WaitEdge::kAnySerial) return std::nullopt;
   }
   const auto unchanged = [](const auto& now, const auto& then) {
     return now.first == then.first && now.second.serial == then.second.serial;

@@ -9,6 +9,7 @@
 
 #include "base/record.h"
 #include "ops/control/agreement.h"
+#include "ops/control/gossip.h"
 #include "ops/control/liveness.h"
 #include "ops/control/messages.h"
 #include "ops/control/transfers.h"
@@ -25,54 +26,81 @@ void read_messages(const std::string& stream) {
   try {
     while (const auto message = take_record<ControlMessage>(bytes)) {
       const std::string again = to_record(*message);
-      require(again == printable(again, again.size()) &&
-              again == to_record(from_record<ControlMessage>(again)));
+      const bool has_values =
+          std::holds_alternative<Tally>(*message) || std::holds_alternative<Agreed>(*message);
+      require(has_values || again == printable(again, again.size()));
+      require(again == to_record(from_record<ControlMessage>(again)));
     }
   } catch (const MalformedRecord&) {
     return;  // refused, which breaks the group
   }
 }
 
+void fold_bytes(std::span<std::byte> into, std::span<const std::byte> from) {
+  for (std::size_t i = 0; i < into.size(); ++i) into[i] ^= from[i];
+}
+
 // Well-formed messages that say anything, in any order, between this rank's own calls.
 void act_on_messages(FuzzedDataProvider input) {
-  const Membership membership{"1", false, 0, {{0}, {1}, {2}}};
-  CallOrder order;
-  Agreement agreement(membership, order);
+  // Ranks 0 and 1 are roots, and rank 2 hangs below rank 0.
+  const Membership membership{"1", false, input.ConsumeIntegralInRange(0, 2), {{0, "a"}, {1, "b"}, {2, "a"}}};
+  const Tree tree(membership);
+  Agreement agreement(membership, tree, [](std::span<const int>, const ControlMessage&) {});
   TransferMatcher transfers(membership);
   WaitForGraph waits;
-  Liveness liveness(membership, Duration(5000), true);
+  Gossip gossip(membership, tree);
+  Liveness liveness(membership, tree, Duration(5000));
   Duration now{};
   const auto number = [&] {
     return input.ConsumeBool() ? input.ConsumeIntegral<std::int64_t>() : input.ConsumeIntegralInRange(-1, 3);
   };
+  const auto count = [&] { return static_cast<std::uint64_t>(number()); };
+  const auto rank = [&] { return static_cast<int>(number()); };
+  const auto ranks = [&] { return RankList{{rank()}, rank()}; };
+  const auto values = [&] { return Blob(input.ConsumeIntegralInRange(0, 2)); };
   while (input.remaining_bytes() > 0) {
-    const int peer = input.ConsumeIntegralInRange(1, 2);
-    CallMade call{.sent = number(), .expected = number(), .text = input.ConsumeRandomLengthString(2)};
-    for (std::uint64_t* field : {&call.number, &call.position, &call.signature, &call.fingerprint})
-      *field = number();
-    const std::array<std::function<void()>, 9> actions = {
-        [&] { agreement.record(peer, call); },
+    const int peer = (membership.rank + input.ConsumeIntegralInRange(1, 2)) % 3;
+    const std::string text = input.ConsumeRandomLengthString(2);
+    const std::array<std::function<void()>, 12> actions = {
         [&] {
-          agreement.record_own({call.text, 0, call.signature, {0, 1, 1}, {0, 1, 1}},
-                               order.record(call.signature));
+          agreement.record(peer, Tally{{{count(), count(), count(), text, ranks()}}, count(), values()});
+        },
+        [&] { agreement.record(peer, Agreed{values()}); },
+        [&] {
+          agreement.record(Splits{count(), rank(), {number(), number(), number()}});
         },
         [&] {
-          transfers.record_send({call.sent, peer, call.text});
+          agreement.record_own({text, 0, count(), {0, 1, 1}, {0, 1, 1}}, count());
+        },
+        [&] { agreement.record_own({.text = text, .fold = fold_bytes, .values = values()}, count()); },
+        [&] {
+          transfers.record_send({number(), peer, text});
         },
         [&] {
-          transfers.record_receive({call.sent, peer == 1 ? peer : Transfer::kAnyPeer, call.text});
+          transfers.record_receive({number(), peer == 1 ? peer : Transfer::kAnyPeer, text});
         },
         [&] {
-          waits.hear(peer, {call.position, static_cast<int>(call.expected), call.fingerprint, call.text});
+          waits.hear(rank(), {count(), rank(), count(), text, count()});
         },
-        [&] { waits.wait_for(peer, call.text); },
-        [&] { liveness.reached(peer, call.number); },
-        [&] { liveness.said_goodbye(peer, call.text); },
-        [&] { liveness.disconnected(peer, now); }};
-    actions[input.ConsumeIntegralInRange<std::size_t>(0, actions.size() - 1)]();
+        [&] { waits.wait_for(peer, text, count()); },
+        [&] {
+          gossip.record(peer, {{count(), ranks(), count()}, {rank()}});
+        },
+        [&] { liveness.heard(peer, now); },
+        [&] {
+          liveness.record({rank(), static_cast<Presence>(count() % 5), count(), text}, now);
+        }};
+    try {
+      actions[input.ConsumeIntegralInRange<std::size_t>(0, actions.size() - 1)]();
+    } catch (const MalformedRecord&) {
+      return;
+    }
     now += Duration(200);
     transfers.check();
-    waits.find_deadlock(0);
+    waits.find_deadlock(membership.rank);
+    gossip.heartbeat_for(peer, agreement.agreed(), waits.own());
+    if (const auto laggards = gossip.short_of(agreement.agreed() + 1)) membership.describe(laggards->ranks);
+    for (const PresenceChanged& news : liveness.observe(now)) liveness.record(news, now);
     liveness.check({"call", Duration(9000), agreement.agreed() + 1}, {}, now);
     liveness.check_members({0, 1}, false, now);
   }

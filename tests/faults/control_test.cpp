@@ -183,8 +183,8 @@ TEST(Control, APeerThatDiesFreezesOrGarblesIsNamed) {
       if (rank == 1) {
         control::Process process;
         control::Connections connections = join(store, rank, process);
-        if (fate == "died") connections.sockets.clear();
-        if (fate == "sent a malformed") connections.sockets[0].write(std::string(100, '\xff'));
+        if (fate == "died") connections.sockets = {};
+        if (fate == "sent a malformed") connections.sockets.links[0].write(std::string(100, '\xff'));
         return told.arrive_and_wait();
       }
       Member member(store, rank);

@@ -132,6 +132,32 @@ def test_a_rank_lost_while_a_group_is_made(start):
             )
 
 
+def go_on_without_the_leaders(rank, number):
+    """All that ranks 1 and 3 hear of each other has passed through ranks 0 and 2."""
+    dist.barrier()
+    if rank % 2 == 0:
+        dist.destroy_process_group()
+        mark(f"left{rank}")
+        return await_marks("told")
+    await_marks("left0", "left2")
+    time.sleep(LIVENESS + 1)
+    if rank == 3:
+        dist.send(torch.ones(1), 1)
+        suffer(number)
+    dist.recv(torch.ones(1), 3)
+    message = failure_of(dist.recv, torch.ones(1), 3)
+    mark("told")
+    return message
+
+
+def test_ranks_watch_each_other_when_those_between_them_have_finished(start):
+    fates = {signal.SIGKILL: "died", signal.SIGSTOP: "is frozen"}
+    for job, fate in [
+        (start(go_on_without_the_leaders, [2, 2], each, env=QUICK), fates[each]) for each in fates
+    ]:
+        assert f"{job.name(3)} {fate}" in job.value(1)
+
+
 def hold_the_gil(rank):
     dist.barrier()
     if rank == 1:

@@ -17,9 +17,23 @@ HERE = Path(__file__).parent
 pytestmark = pytest.mark.slow
 
 
-def test_a_cut_link():
+def require_a_firewall():
     require_namespaces()
     require(shutil.which("nft", path=os.environ["PATH"] + ":/usr/sbin:/sbin"), "nftables")
+
+
+def test_outages_and_stalls_that_end_in_time_are_survived():
+    """TCP tries again after about 3, 6 and 13 s, so after the longest it tries only past the timeout."""
+    require_a_firewall()
+    sweep = ["--kinds", "outage", "stall", "--seconds", 2, 4, 7, "--groups", 4]
+    result = run_to_end(
+        [sys.executable, HERE / "scripts" / "outages.py", *sweep], env={"CGX_LIVENESS_TIMEOUT": "12"}
+    )
+    assert result.returncode == 0 and result.stdout.count("survived") == 6, result.stdout + result.stderr
+
+
+def test_a_cut_link():
+    require_a_firewall()
     slow_link = [HERE.parent / "tools" / "slow-link", "10mbit", "1,1,1"]
     result = run_to_end(
         [*slow_link, sys.executable, HERE / "scripts" / "cut_link.py"],
