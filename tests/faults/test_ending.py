@@ -71,7 +71,7 @@ def test_a_rank_that_leaves_early_is_named(start):
 
 def holdings():
     gc.collect()
-    mappings = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/cgx-" in line]
+    mappings = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:cgx-" in line]
     return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), mappings
 
 
