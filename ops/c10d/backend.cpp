@@ -113,6 +113,7 @@ WorkPtr Backend::run(control::Call call, OpType type, Tensors inputs, const Tens
                      const CallOptions& options, Issue issue) {
   group::Operation operation{std::move(call), type, std::move(inputs), outputs};
   if constexpr (requires { options.reduceOp; }) operation.op = options.reduceOp;
+  if constexpr (requires { options.rootRank; }) operation.peer = static_cast<int>(options.rootRank);
   operation.timeout = options.timeout;
   operation.issue = [=](c10d::Backend& inner, Staging& staging) mutable {
     return issue(inner, staging, staging.options(options));

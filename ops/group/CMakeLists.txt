@@ -6,6 +6,7 @@ target_link_libraries(cgx PRIVATE cgx_group_core)
 
 # The GPU's engine needs no CUDA headers, so it shares the other files' one pass over torch's.
 cgx_add_torch_sources(cgx_group
-  description.cpp group.cpp host_engine.cpp registry.cpp rehearsal.cpp staging.cpp work.cpp ../transport/gloo.cpp
+  carried.cpp description.cpp group.cpp host_engine.cpp registry.cpp rehearsal.cpp staging.cpp work.cpp
+  ../transport/gloo.cpp
   gpu/gpu_engine.cpp gpu/gpu_device.cpp gpu/gpu_work.cpp gpu/kernel.cpp gpu/nccl.cpp gpu/nccl_engine.cpp
   gpu/nccl_transport.cpp gpu/nvlink.cpp gpu/stream_event.cpp)

@@ -118,6 +118,10 @@ WorkPtr Group::dispatch(Operation operation) {
 
 WorkPtr Group::run(Operation operation) {
   operation.route = route_for(class_of(operation), device_of(operation));
+  if (operation.type == c10d::OpType::BROADCAST && operation.outputs.size() == 1) {
+    const bool is_root = operation.peer == membership().rank;
+    operation.carried = if_small(CarriedValues::of_broadcast(operation.outputs[0], is_root));
+  }
   return dispatch(std::move(operation));
 }
 
@@ -140,8 +144,22 @@ void Group::monitored_barrier(c10d::BarrierOptions options, bool wait_all_ranks)
   with_torch_errors([&] { host_engine("monitored_barrier()")->monitored_barrier(options, wait_all_ranks); });
 }
 
+std::optional<CarriedValues> Group::if_small(std::optional<CarriedValues> values) const {
+  const std::size_t most = most_carried_bytes(context_.monitor->tree().most_remote_branches());
+  return checks_agreement() && values && values->bytes() <= most ? values : std::nullopt;
+}
+
 WorkPtr Group::all_reduce_exactly(const Tensors& tensors, const c10d::AllreduceOptions& options) {
   const ReduceOp& op = options.reduceOp;
+  if (auto values =
+          tensors.size() == 1 ? if_small(CarriedValues::of_all_reduce(tensors[0], op)) : std::nullopt) {
+    at::assert_no_internal_overlap(tensors[0]);
+    return dispatch({.call = describe_call("all_reduce", {describe(op), describe(tensors)}),
+                     .type = c10d::OpType::ALLREDUCE,
+                     .outputs = tensors,
+                     .timeout = options.timeout,
+                     .carried = std::move(values)});
+  }
   if (tensors.size() == 1 && can_compress(tensors[0]) &&
       (op.op_ == ReduceOp::SUM || op.op_ == ReduceOp::AVG)) {
     const Route route = route_for(Traffic::Class::kPlainSum, tensors[0].device());
@@ -178,13 +196,21 @@ WorkPtr Group::all_reduce(const at::Tensor& tensor, Compression compression,
     if (!parameter.settings.exact()) what = Traffic::Class::kCompressed;
   }
   const Route route = route_for(what, tensor.device(), compression.asks_for_mpi);
-  if (route.pipelined) return all_reduce_by(route, tensor, std::move(compression), timeout);
-  return all_reduce_exactly(
-      {tensor}, {.reduceOp = compression.average ? ReduceOp::AVG : ReduceOp::SUM, .timeout = timeout});
+  const ReduceOp op = compression.average ? ReduceOp::AVG : ReduceOp::SUM;
+  if (!route.pipelined) return all_reduce_exactly({tensor}, {.reduceOp = op, .timeout = timeout});
+  Operation operation = pipelined(route, tensor, std::move(compression), timeout);
+  if (!route.compressed && !route.uses(Link::kMpi))
+    operation.carried = if_small(CarriedValues::of_all_reduce(tensor, op));
+  return dispatch(std::move(operation));
 }
 
 WorkPtr Group::all_reduce_by(const Route& route, const at::Tensor& tensor, Compression compression,
                              std::chrono::milliseconds timeout) {
+  return dispatch(pipelined(route, tensor, std::move(compression), timeout));
+}
+
+Operation Group::pipelined(const Route& route, const at::Tensor& tensor, Compression compression,
+                           std::chrono::milliseconds timeout) const {
   collective::Reduction reduction{
       .dtype = dtype_of(tensor),
       .parameters = std::move(compression.parameters),
@@ -196,12 +222,12 @@ WorkPtr Group::all_reduce_by(const Route& route, const at::Tensor& tensor, Compr
     if (!route.compressed) parameter.settings = {};
   }
   control::Call call = describe_call(tensor, reduction, route.uses(Link::kMpi));
-  return dispatch({.call = std::move(call),
-                   .type = c10d::OpType::ALLREDUCE,
-                   .outputs = {tensor},
-                   .timeout = timeout,
-                   .route = route,
-                   .reduction = std::move(reduction)});
+  return {.call = std::move(call),
+          .type = c10d::OpType::ALLREDUCE,
+          .outputs = {tensor},
+          .timeout = timeout,
+          .route = route,
+          .reduction = std::move(reduction)};
 }
 
 WorkPtr Group::all_reduce_with_next_seed(const at::Tensor& tensor, Compression compression) {

@@ -46,7 +46,7 @@ class Group {
   WorkPtr transfer(Operation operation);
   void monitored_barrier(c10d::BarrierOptions options, bool wait_all_ranks);
 
-  // For any op and dtype.
+  // For any op and dtype. A small one on the CPU is carried by its agreement, and needs no other message.
   WorkPtr all_reduce_exactly(const Tensors& tensors, const c10d::AllreduceOptions& options);
 
   // For tensors that pass `can_compress`.
@@ -85,6 +85,9 @@ class Group {
   void shut_down();
 
  private:
+  std::optional<CarriedValues> if_small(std::optional<CarriedValues> values) const;
+  Operation pipelined(const Route& route, const at::Tensor& tensor, Compression compression,
+                      std::chrono::milliseconds timeout) const;
   WorkPtr dispatch(Operation operation);
   std::shared_ptr<HostEngine> host_engine(const std::string& call) const;
   std::shared_ptr<GpuEngine> gpu_engine(const at::Device& device, const std::string& call);

@@ -1,5 +1,6 @@
 #include "ops/group/host_engine.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/ThreadLocalState.h>
 
@@ -26,6 +27,12 @@ bool is_tiny(const Operation& operation) {
   return bytes <= 1024;
 }
 
+// From a dense tensor's first byte to its last.
+std::span<const std::byte> memory_of(const at::Tensor& tensor) {
+  return {static_cast<const std::byte*>(tensor.const_data_ptr()),
+          at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size())};
+}
+
 }  // namespace
 
 class HostEngine::HostTask final : public Worker::Task {
@@ -35,14 +42,20 @@ class HostEngine::HostTask final : public Worker::Task {
                                              operation.route.pipelined ? "cgx:all_reduce" : nullptr,
                                              operation.outputs)),
         route(operation.route),
+        carried(operation.carried),
         callbacks_(engine.callbacks_),
-        can_fail_cleanly_(can_fail_cleanly) {}
+        can_fail_cleanly_(can_fail_cleanly) {
+    for (const at::Tensor& tensor : operation.outputs) {
+      if (tensor.is_cpu() && tensor.layout() == at::kStrided) outputs.push_back(memory_of(tensor));
+    }
+  }
 
   void run() override {
     const at::ThreadLocalStateGuard as_the_caller(caller_);  // for inference mode, and the profiler
     const at::NoGradGuard no_grad;
     step();
   }
+  Blob read_values() override { return carried ? carried->read() : Blob(); }
   void complete(std::exception_ptr error) override { work->complete(error, callbacks_); }
   bool can_fail_cleanly(const std::exception& error) const override {
     // A lost connection. The type cannot be caught, as it is in a header that torch does not ship.
@@ -51,6 +64,7 @@ class HostEngine::HostTask final : public Worker::Task {
 
   const c10::intrusive_ptr<QueuedWork> work;
   const Route route;
+  const std::optional<CarriedValues> carried;
   std::function<void()> step;
   collective::Reduction reduction;  // on the CPU's pipeline; it has its data at once if it runs in place
 
@@ -90,7 +104,12 @@ c10::intrusive_ptr<QueuedWork> HostEngine::submit(const Operation& operation,
 
 WorkPtr HostEngine::run(Operation operation) {
   auto task = std::make_unique<HostTask>(*this, operation, !operation.route.pipelined);
-  if (operation.route.pipelined) {
+  if (operation.carried) {
+    operation.call.fold = operation.carried->fold();
+    task->step = [self = task.get(), size = gloo_->getSize()] {
+      self->carried->write(std::move(self->result), size);
+    };
+  } else if (operation.route.pipelined) {
     const at::Tensor& tensor = operation.outputs[0];
     task->reduction = std::move(operation.reduction);
     if (tensor.is_contiguous() && !tensor.is_neg())

@@ -9,6 +9,7 @@
 
 #include "ops/collective/reduction.h"
 #include "ops/control/agreement.h"
+#include "ops/group/carried.h"
 #include "ops/group/route.h"
 #include "ops/group/staging.h"
 
@@ -30,7 +31,7 @@ struct Operation {
   Tensors outputs{};
   std::optional<c10d::ReduceOp> op{};
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
-  int peer = 0;  // of a send or a receive
+  int peer = 0;  // of a send or a receive, or the root
   Route route{};
 
   // Unless the route is pipelined: makes the call on an inner backend, Gloo or NCCL. May return null if it
@@ -38,6 +39,8 @@ struct Operation {
   std::function<WorkPtr(c10d::Backend&, Staging&)> issue{};
   // If it is: the all-reduce of `outputs[0]`, without its data.
   collective::Reduction reduction{};
+  // In place of a route, for a small all-reduce or broadcast.
+  std::optional<CarriedValues> carried{};
 
   Tensors tensors() const {
     Tensors all = inputs;

@@ -1,5 +1,7 @@
 #include "ops/group/route.h"
 
+#include <algorithm>
+
 namespace cgx::group {
 
 Route choose_route(const Traffic& traffic, const Config& config, const Hardware& hardware) {
@@ -36,6 +38,12 @@ Route choose_route(const Traffic& traffic, const Config& config, const Hardware&
   route.within_host = inner_is_mpi ? Link::kMpi : Link::kSharedMemory;
   route.between_hosts = one_host ? route.within_host : outer_is_mpi ? Link::kMpi : Link::kGloo;
   return route;
+}
+
+// Within a host, shared memory is soon faster than sockets. Between hosts, carrying saves round trips but
+// sends more than a ring does, and the limit keeps that to 4 ms at 1 Gbit/s.
+std::size_t most_carried_bytes(int remote_branches) {
+  return remote_branches == 0 ? 16 << 10 : (512 << 10) / std::max(remote_branches, 2);
 }
 
 }  // namespace cgx::group

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <tuple>
 
@@ -48,5 +49,9 @@ struct Route {
 
 // The one place that decides it. All its arguments are the same on every rank, and so the route is.
 Route choose_route(const Traffic& traffic, const Config& config, const Hardware& hardware);
+
+// An exact all-reduce or a broadcast of up to so many bytes on the CPU takes no route: its agreement carries
+// it. The busiest host sends a copy on each of its `remote_branches`; see control::Tree.
+std::size_t most_carried_bytes(int remote_branches);
 
 }  // namespace cgx::group

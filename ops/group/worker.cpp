@@ -1,27 +1,56 @@
 #include "ops/group/worker.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 namespace cgx::group {
 
-std::uint64_t Worker::submit(const control::Call& call, std::chrono::milliseconds timeout,
+bool Worker::will_write(const Task& later) const {
+  const std::scoped_lock lock(mutex_);
+  const std::less<> before;
+  for (const QueuedTask& entry : queue_) {
+    for (const std::span<const std::byte> theirs : entry.task->outputs) {
+      for (const std::span<const std::byte> ours : later.outputs) {
+        if (before(theirs.data(), ours.data() + ours.size()) &&
+            before(ours.data(), theirs.data() + theirs.size())) {
+          return true;
+        }
+      }
+    }
+  }
+  return false;
+}
+
+std::uint64_t Worker::submit(control::Call call, std::chrono::milliseconds timeout,
                              std::unique_ptr<Task> task) {
+  const bool is_carried = call.fold != nullptr;
+  const bool awaits_input = is_carried && will_write(*task);
+  if (is_carried && !awaits_input) call.values = task->read_values();
   std::unique_lock lock(mutex_);
   if (stopping_) {
     throw control::Fault("cgx: " + call.text + " was called on a group that has been destroyed",
                          control::FaultKind::kLeft);
   }
-  const std::uint64_t number = monitor_->announce(call);
-  queue_.push_back({{call.text, timeout, number}, std::move(task)});
+  control::Wait wait{call.text, timeout};
+  const std::uint64_t number = wait.call = monitor_->announce(std::move(call));
+  queue_.push_back({std::move(wait), std::move(task), is_carried, awaits_input});
   lock.unlock();
   submitted_.notify_one();
   return number;
 }
 
-Worker::Task* Worker::upcoming() const {
-  const std::scoped_lock lock(mutex_);
-  return queue_.size() > 1 && monitor_->is_agreed(queue_[1].wait.call) ? queue_[1].task.get() : nullptr;
+// A carried call that overlaps an earlier one's output awaits its input, and so is not agreed yet.
+Worker::Task* Worker::upcoming() {
+  std::unique_lock lock(mutex_);
+  for (std::size_t next = 1; next < queue_.size() && monitor_->is_agreed(queue_[next].wait.call); ++next) {
+    QueuedTask& entry = queue_[next];
+    if (!entry.is_carried) return entry.task.get();
+    lock.unlock();
+    run_once(entry);
+    lock.lock();
+  }
+  return nullptr;
 }
 
 void Worker::await(std::uint64_t call) {
@@ -70,7 +99,7 @@ void Worker::run_first(std::unique_lock<std::mutex>& lock) {
 
   std::exception_ptr error;
   try {
-    execute(entry.wait, *entry.task);
+    execute(entry);
   } catch (...) {
     error = std::current_exception();
   }
@@ -87,11 +116,20 @@ void Worker::run_first(std::unique_lock<std::mutex>& lock) {
   lock.lock();
 }
 
-void Worker::execute(const control::Wait& wait, Task& task) {
+void Worker::run_once(QueuedTask& entry) {
+  if (std::exchange(entry.has_run, true)) return;
+  if (entry.is_carried) entry.task->result = monitor_->take_result(entry.wait.call);
+  entry.task->run();
+}
+
+void Worker::execute(QueuedTask& entry) {
+  const control::Wait& wait = entry.wait;
+  Task& task = *entry.task;
   const control::Monitor::Watch watch(*monitor_, wait);
-  monitor_->await_agreement(wait);
   try {
-    task.run();
+    if (entry.awaits_input) monitor_->contribute(wait.call, task.read_values());
+    monitor_->await_agreement(wait);
+    run_once(entry);
   } catch (const std::exception& error) {
     const std::string message = message_of(error);
     monitor_->settle(wait, message);

@@ -6,7 +6,9 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <thread>
+#include <vector>
 
 #include "base/text.h"
 #include "ops/control/monitor.h"
@@ -17,6 +19,9 @@ namespace cgx::group {
 // on them. So compressed and exact calls can be in flight together, and a barrier waits for all before it.
 // A caller that waits for a task before the worker has got to it runs it instead, to save two changes of
 // thread.
+//
+// A call with a `fold` is carried by its agreement. Its input is read when it is submitted, so any number of
+// them travel at once, unless an earlier call has yet to write to that input.
 class Worker {
  public:
   class Task {
@@ -27,6 +32,12 @@ class Worker {
     virtual void complete(std::exception_ptr error) = 0;
     // Whether the ranks are still in step after `run` has thrown this on all of them.
     virtual bool can_fail_cleanly(const std::exception& error) const = 0;
+
+    // For a carried call: its input, and its result before `run`.
+    virtual Blob read_values() { return {}; }
+    Blob result;
+
+    std::vector<std::span<const std::byte>> outputs;  // the memory that it may write to
   };
 
   explicit Worker(std::shared_ptr<control::Monitor> monitor)
@@ -34,11 +45,11 @@ class Worker {
   ~Worker() { stop(); }
 
   // Returns the call's number. Throws control::Fault if the group is broken.
-  std::uint64_t submit(const control::Call& call, std::chrono::milliseconds timeout,
-                       std::unique_ptr<Task> task);
+  std::uint64_t submit(control::Call call, std::chrono::milliseconds timeout, std::unique_ptr<Task> task);
 
-  // For the running task: the one after it, if all ranks have agreed on that.
-  Task* upcoming() const;
+  // For a running task that reads nothing but its outputs: the one after it, if all ranks have agreed on
+  // that. Carried calls in between are run here and now, so that they hold nothing up.
+  Task* upcoming();
 
   // Waits until that call is complete.
   void await(std::uint64_t call);
@@ -53,11 +64,16 @@ class Worker {
   struct QueuedTask {
     control::Wait wait;
     std::unique_ptr<Task> task;
+    bool is_carried = false;
+    bool awaits_input = false;
+    bool has_run = false;
   };
 
   void serve();
   void run_first(std::unique_lock<std::mutex>& lock);
-  void execute(const control::Wait& wait, Task& task);
+  void execute(QueuedTask& entry);
+  void run_once(QueuedTask& entry);
+  bool will_write(const Task& later) const;
 
   const std::shared_ptr<control::Monitor> monitor_;
   mutable std::mutex mutex_;

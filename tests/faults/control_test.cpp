@@ -22,13 +22,21 @@ using testing::HasSubstr;
 using namespace std::chrono_literals;
 
 constexpr int kRanks = 3;
+// On one host, ranks 8 and 9 of so many hang below rank 0, and all their news passes through it.
+constexpr int kRanksWithRelay = control::Tree::kFanOut + 2;
 
 using ProcessPtr = std::shared_ptr<control::Process>;
 
-control::Connections join(Memory& store, int rank, control::Process& process, const std::string& name = "0") {
+struct Meeting : Memory {
+  int ranks = kRanks;
+};
+
+control::Connections join(Meeting& store, int rank, control::Process& process,
+                          const std::string& name = "0") {
   MemoryStore connection(store);
-  return control::connect_members(connection, {name, name == "0", rank, {{0}, {1}, {2}}}, "the same terms",
-                                  60s, process);
+  control::Membership membership{name, name == "0", rank, {}};
+  for (int each = 0; each < store.ranks; ++each) membership.members.push_back({each});
+  return control::connect_members(connection, membership, "the same terms", 60s, process);
 }
 
 // One rank's part of a group.
@@ -39,7 +47,7 @@ class Member {
     std::future<std::string> error;  // empty on success
   };
 
-  Member(Memory& store, int rank, const ProcessPtr& process = std::make_shared<control::Process>(),
+  Member(Meeting& store, int rank, const ProcessPtr& process = std::make_shared<control::Process>(),
          const std::string& name = "0")
       : Member(join(store, rank, *process, name), process) {}
 
@@ -48,6 +56,19 @@ class Member {
     auto task = std::make_unique<Task>(*this, std::move(body));
     std::future<std::string> error = task->outcome->get_future();
     return {worker.submit({.text = text, .signature = hash_of(text)}, 60s, std::move(task)),
+            std::move(error)};
+  }
+
+  // Adds up all ranks' `value`, in place.
+  Pending sum(std::byte& value) {
+    auto task = std::make_unique<Task>(*this, nullptr);
+    task->body = [&value, self = task.get()] { value = self->result.at(0); };
+    task->outputs = {{&value, 1}};
+    std::future<std::string> error = task->outcome->get_future();
+    const auto add = [](std::span<std::byte> into, std::span<const std::byte> from) {
+      into[0] = static_cast<std::byte>(static_cast<int>(into[0]) + static_cast<int>(from[0]));
+    };
+    return {worker.submit({.text = "sum", .signature = 2, .fold = add}, 60s, std::move(task)),
             std::move(error)};
   }
 
@@ -72,6 +93,7 @@ class Member {
     Task(Member& member, std::function<void()> body) : member(member), body(std::move(body)) {}
 
     void run() override { body(); }
+    Blob read_values() override { return {outputs[0].begin(), outputs[0].end()}; }
     bool can_fail_cleanly(const std::exception& /*error*/) const override { return true; }
 
     void complete(std::exception_ptr error) override {
@@ -85,7 +107,7 @@ class Member {
     }
 
     Member& member;
-    const std::function<void()> body;
+    std::function<void()> body;
     const std::shared_ptr<std::promise<std::string>> outcome = std::make_shared<std::promise<std::string>>();
   };
 
@@ -98,14 +120,18 @@ class Member {
   }
 };
 
-void on_ranks(const std::function<void(int)>& body) {
+void on_ranks(int ranks, const std::function<void(int)>& body) {
   std::vector<std::jthread> threads;
-  threads.reserve(kRanks);
-  for (int rank = 0; rank < kRanks; ++rank) threads.emplace_back(body, rank);
+  threads.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(body, rank);
+}
+
+void on_ranks(const std::function<void(int)>& body) {
+  on_ranks(kRanks, body);
 }
 
 TEST(Control, TasksRunOneAtATimeAndInOrderWhoeverRunsThem) {
-  Memory store;
+  Meeting store;
   on_ranks([&](int rank) {
     Member member(store, rank);
     int next = 0;
@@ -124,7 +150,7 @@ TEST(Control, TasksRunOneAtATimeAndInOrderWhoeverRunsThem) {
 }
 
 TEST(Control, SeveralThreadsCallAtOnce) {
-  Memory store;
+  Meeting store;
   on_ranks([&](int rank) {
     Member member(store, rank);
     int runs = 0;
@@ -136,7 +162,7 @@ TEST(Control, SeveralThreadsCallAtOnce) {
 }
 
 TEST(Control, CallsThatDifferNeverRun) {
-  Memory store;
+  Meeting store;
   on_ranks([&](int rank) {
     Member member(store, rank);
     EXPECT_THAT(member.call(rank == 1 ? "odd" : "usual", [] { ADD_FAILURE(); }), HasSubstr("): odd"));
@@ -146,7 +172,7 @@ TEST(Control, CallsThatDifferNeverRun) {
 }
 
 TEST(Control, CallsAreComparedByTheirSignaturesAndNotTheirTexts) {
-  Memory store;
+  Meeting store;
   std::latch agreed(kRanks);
   on_ranks([&](int rank) {
     Member member(store, rank);
@@ -162,7 +188,7 @@ TEST(Control, CallsAreComparedByTheirSignaturesAndNotTheirTexts) {
 }
 
 TEST(Control, AnErrorBreaksTheGroupUnlessEveryRankHasIt) {
-  Memory store;
+  Meeting store;
   on_ranks([&](int rank) {
     Member member(store, rank);
     EXPECT_EQ(member.call("first", [] { throw std::runtime_error("unsupported"); }), "unsupported");
@@ -177,7 +203,7 @@ TEST(Control, AnErrorBreaksTheGroupUnlessEveryRankHasIt) {
 
 TEST(Control, APeerThatDiesFreezesOrGarblesIsNamed) {
   for (const std::string fate : {"died", "is frozen", "sent a malformed"}) {
-    Memory store;
+    Meeting store;
     std::latch told(kRanks);
     on_ranks([&](int rank) {
       if (rank == 1) {
@@ -195,7 +221,7 @@ TEST(Control, APeerThatDiesFreezesOrGarblesIsNamed) {
 }
 
 TEST(Control, ADeadlockAcrossGroupsIsFound) {
-  std::array<Memory, 3> stores;
+  std::array<Meeting, 3> stores;
   on_ranks([&](int rank) {
     const auto process = std::make_shared<control::Process>();
     Member world(stores[0], rank, process);
@@ -213,8 +239,9 @@ TEST(Control, ADeadlockAcrossGroupsIsFound) {
 
 TEST(Control, RanksLeaveInAnyOrderWithCallsInFlight) {
   for (int round = 0; round < 10; ++round) {
-    Memory store;
-    on_ranks([&](int rank) {
+    Meeting store;
+    store.ranks = round % 2 == 0 ? kRanks : kRanksWithRelay;
+    on_ranks(store.ranks, [&](int rank) {
       std::future<std::string> error;
       {
         Member member(store, rank);
@@ -223,6 +250,69 @@ TEST(Control, RanksLeaveInAnyOrderWithCallsInFlight) {
       EXPECT_EQ(error.get(), "");
     });
   }
+}
+
+TEST(Control, CarriedCallsSeeTheResultsOfEarlierOnesAndHoldUpNoOthers) {
+  Meeting store;
+  store.ranks = kRanksWithRelay;
+  on_ranks(store.ranks, [&](int rank) {
+    Member member(store, rank);
+    for (int round = 0; round < 20; ++round) {
+      std::byte twice{1};
+      std::byte once{2};
+      std::latch submitted(1);
+      member.submit("bucket", [&] {
+        submitted.wait();
+        poll_until(Deadline(60s), [&] { return member.worker.upcoming() != nullptr; });
+        EXPECT_EQ(once, std::byte{2 * kRanksWithRelay});
+      });
+      member.sum(once);
+      member.submit("next bucket");
+      member.sum(twice);
+      member.sum(twice);
+      submitted.count_down();
+      member.worker.drain();
+      EXPECT_EQ(twice, std::byte{kRanksWithRelay * kRanksWithRelay});
+    }
+  });
+}
+
+TEST(Control, ALostRankIsNamedToAllWhereverItIsInTheTree) {
+  const auto lose = [](int victim, const std::string& fate) {
+    Meeting store;
+    store.ranks = kRanksWithRelay;
+    std::latch told(store.ranks);
+    on_ranks(store.ranks, [&](int rank) {
+      if (rank == victim) {
+        control::Process process;
+        control::Connections connections = join(store, rank, process);
+        if (fate == "died") connections.sockets = {};
+        return told.arrive_and_wait();
+      }
+      Member member(store, rank);
+      EXPECT_THAT(member.call("barrier"),
+                  testing::ContainsRegex(concat(": rank ", victim, " \\([^)]*\\) ", fate)));
+      told.arrive_and_wait();
+    });
+  };
+  std::vector<std::jthread> cases;
+  for (const int victim : {0, kRanksWithRelay - 1}) {
+    for (const char* fate : {"died", "is frozen"}) cases.emplace_back(lose, victim, fate);
+  }
+}
+
+TEST(Control, ADeadlockOfRanksThatAreNotConnectedIsFound) {
+  std::array<Meeting, 2> stores;
+  for (Meeting& store : stores) store.ranks = kRanksWithRelay;
+  on_ranks(kRanksWithRelay, [&](int rank) {
+    const auto process = std::make_shared<control::Process>();
+    Member world(stores[0], rank, process);
+    Member other(stores[1], rank, process, "1");
+    const bool is_involved = rank == 1 || rank == kRanksWithRelay - 1;
+    if (!is_involved) other.submit("barrier");
+    const std::string error = (rank == 1 ? other : world).call("barrier");
+    EXPECT_THAT(error, testing::ContainsRegex("wait for each other:\n  rank 1 [^\n]*\n  rank 9 "));
+  });
 }
 
 TEST(AbandonableThread, GivesUpOnAJobThatIsStuck) {
