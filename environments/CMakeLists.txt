@@ -22,8 +22,8 @@ add_library(cgx_environments STATIC
   roll_call.cpp)
 target_link_libraries(cgx_environments PUBLIC cgx_base)
 # Runs once per job, so the time to compile it matters more than its speed.
-target_compile_options(cgx_environments PRIVATE -O1)
-set_target_properties(cgx_environments PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
+target_compile_options(cgx_environments PRIVATE -Og)
+set_target_properties(cgx_environments PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 target_sources(cgx PRIVATE environment.cpp)
 target_link_libraries(cgx PRIVATE cgx_environments)

@@ -19,4 +19,5 @@ message(STATUS "Building the MPI transport with ${MPI_CXX_LIBRARIES}")
 add_library(cgx_mpi MODULE companion.cpp group.cpp messages.cpp runtime.cpp)
 target_link_libraries(cgx_mpi PRIVATE cgx_base MPI::MPI_CXX)
 target_link_options(cgx_mpi PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL)
-set_target_properties(cgx_mpi PROPERTIES CXX_VISIBILITY_PRESET hidden)
+target_compile_options(cgx_mpi PRIVATE -O1) # MPI moves the bytes
+set_target_properties(cgx_mpi PROPERTIES CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
