@@ -12,9 +12,6 @@ endif()
 add_library(emulated_gpu MODULE EXCLUDE_FROM_ALL emulation/device.cpp emulation/nccl.cpp emulation/nvml.cpp
   emulation/streams.cpp)
 set_target_properties(emulated_gpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-# Optimising would double the time to compile it. As an interface, the option comes after cgx_torch's.
-add_library(unoptimised INTERFACE)
-target_compile_options(unoptimised INTERFACE -O0)
 target_link_libraries(emulated_gpu PRIVATE "${library}" cgx_torch unoptimised)
 # It is also NVML, for whoever asks for that by name once it is loaded.
 target_link_options(emulated_gpu PRIVATE LINKER:-soname,libnvidia-ml.so.1)

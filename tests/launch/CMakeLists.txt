@@ -1,5 +1,3 @@
-add_compile_options(-O1) # compiling these takes longer than running them
-
 cgx_add_test(launch_test
   SOURCES launchers_test.cpp layout_test.cpp parsers_test.cpp
   LIBRARIES cgx_environments)

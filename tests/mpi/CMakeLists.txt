@@ -4,6 +4,7 @@ endif()
 
 add_executable(mpi_transport_test transport_test.cpp)
 target_link_libraries(mpi_transport_test PRIVATE cgx_base GTest::gmock GTest::gtest_main Threads::Threads)
+target_compile_options(mpi_transport_test PRIVATE -O1)
 add_dependencies(mpi_transport_test cgx_mpi)
 add_dependencies(cgx_tests mpi_transport_test)
 # The loader looks for the companion beside itself.
