@@ -3,12 +3,13 @@
 #include <ATen/ATen.h>
 
 #include "ops/codec/combine.h"
+#include "strategy/error_estimate.h"
 
 namespace cgx::strategy {
 namespace {
 
-// A prime, so that the folds do not line up with a matrix's rows.
-constexpr std::int64_t kSketchSize = 509;
+constexpr std::int64_t kSketchSize = ProbeReading::kSketchSize;
+constexpr std::int64_t kSamples = ProbeReading::kSamples;
 
 void sum_with_signs(const at::Tensor& folds, const at::Tensor& signs, at::Tensor sum) {
   if (folds.is_cpu()) {
@@ -22,41 +23,76 @@ void sum_with_signs(const at::Tensor& folds, const at::Tensor& signs, at::Tensor
   folds.mul_(signs.unsqueeze(1));
 }
 
-at::Tensor sketches_of(const std::vector<at::Tensor>& gradients, const at::Tensor& signs) {
-  at::Tensor sketches = at::zeros({std::ssize(gradients), kSketchSize}, signs.options());
+void sketch(const at::Tensor& values, const at::Tensor& signs, const at::Tensor& into) {
+  const std::int64_t folds = values.numel() / kSketchSize;
+  const at::Tensor whole = values.slice(0, 0, folds * kSketchSize);
+  const at::Tensor rest = values.slice(0, folds * kSketchSize);
+  if (folds > 0) sum_with_signs(whole.view({folds, kSketchSize}), signs.narrow(0, 0, folds), into);
+  into.narrow(0, 0, rest.numel()).add_(rest);
+}
+
+at::Tensor samples_of(const at::Tensor& values, const at::Tensor& places) {
+  return values.index_select(0, places.remainder(values.numel()));
+}
+
+// A row for each gradient, laid out as ProbeReading::Digest.
+at::Tensor digests_of(const std::vector<at::Tensor>& gradients, const at::Tensor& signs,
+                      const at::Tensor& places) {
+  at::Tensor digests = at::zeros({std::ssize(gradients), kSketchSize + kSamples}, signs.options());
   for (std::int64_t i = 0; i < std::ssize(gradients); ++i) {
-    const std::int64_t folds = gradients[i].numel() / kSketchSize;
-    const at::Tensor whole = gradients[i].slice(0, 0, folds * kSketchSize);
-    const at::Tensor rest = gradients[i].slice(0, folds * kSketchSize);
-    if (folds > 0) sum_with_signs(whole.view({folds, kSketchSize}), signs.narrow(0, 0, folds), sketches[i]);
-    sketches[i].narrow(0, 0, rest.numel()).add_(rest);
+    sketch(gradients[i], signs, digests[i].slice(0, 0, kSketchSize));
+    digests[i].slice(0, kSketchSize).copy_(samples_of(gradients[i], places));
   }
-  return sketches;
+  return digests;
+}
+
+// Its values must lie in the order that the gradient's do in the bucket.
+bool lines_up_with(const at::Tensor& moment, const at::Tensor& parameter) {
+  if (!moment.defined() || !moment.is_floating_point() || moment.layout() != at::kStrided ||
+      moment.device() != parameter.device() || moment.sizes() != parameter.sizes() ||
+      moment.key_set().has(c10::DispatchKey::Python)) {
+    return false;
+  }
+  return parameter.is_contiguous()
+             ? moment.is_contiguous()
+             : moment.is_non_overlapping_and_dense() && moment.strides() == parameter.strides();
 }
 
 }  // namespace
 
-at::Tensor sketch_signs(std::int64_t numel) {
-  at::Tensor signs = at::empty({numel / kSketchSize}, at::TensorOptions(at::kCPU).dtype(at::kFloat));
-  auto* sign = signs.data_ptr<float>();
+ErrorProbe::ErrorProbe(std::int64_t numel, const at::Device& device) {
+  const at::Tensor signs = at::empty({numel / kSketchSize}, at::TensorOptions(at::kCPU).dtype(at::kFloat));
+  auto* const sign = signs.data_ptr<float>();
   for (std::int64_t i = 0; i < signs.numel(); ++i) sign[i] = codec::mix(0, i) % 2 == 0 ? 1 : -1;
-  return signs;
+  const at::Tensor places = at::empty({kSamples}, at::TensorOptions(at::kCPU).dtype(at::kLong));
+  auto* const place = places.data_ptr<std::int64_t>();
+  for (std::int64_t i = 0; i < kSamples; ++i) place[i] = static_cast<std::int64_t>(codec::mix(1, i) >> 2);
+  signs_ = signs.to(device);
+  places_ = places.to(device);
 }
 
-Finish probe_errors(std::span<const Gradient> gradients, const at::Tensor& signs,
-                    const SideReduce& side_reduce, std::shared_ptr<Statistics> statistics) {
+Finish ErrorProbe::start(std::span<const Gradient> gradients, std::int64_t round,
+                         const SideReduce& side_reduce, std::shared_ptr<Statistics> statistics) const {
   if (gradients.empty()) return {};
+  const at::Device device = gradients[0].bucket->device();
+  const at::Tensor signs = signs_.to(device);
+  const at::Tensor places = places_.to(device) + round;
+  const at::Tensor moments = at::zeros({std::ssize(gradients), kSamples}, signs.options());
   std::vector<at::Tensor> values;
   std::vector<std::size_t> entries;
   for (const Gradient& gradient : gradients) {
+    const at::Tensor moment = std::exchange(gradient.layer->second_moment, {});
+    if (lines_up_with(moment, gradient.layer->parameter)) {
+      moments[std::ssize(values)].copy_(samples_of(moment.as_strided({moment.numel()}, {1}), places));
+    }
     values.push_back(gradient.values());
     entries.push_back(gradient.layer->entry);
   }
-  const at::Tensor exact = sketches_of(values, signs);
+  const at::Tensor exact = digests_of(values, signs, places);
   return [=, statistics = std::move(statistics), averaged = side_reduce(exact, c10d::ReduceOp::AVG)] {
     averaged->wait();
-    const at::Tensor errors_and_norms = at::stack({sketches_of(values, signs).sub_(exact), exact}, 1);
-    statistics->add_errors(entries, HostCopy(errors_and_norms.to(at::kDouble).square_().sum(2)));
+    statistics->add_readings(entries,
+                             HostCopy(at::cat({exact, digests_of(values, signs, places), moments}, 1)));
   };
 }
 

@@ -1,9 +1,10 @@
 #pragma once
 
-// Measures the error of the whole compressed all-reduce without making an exact one. A gradient is folded,
-// with random signs, into a few hundred numbers. Such a sketch is linear and keeps squared norms to about 6
-// %, so the exact average of the ranks' sketches is the sketch of the exact result, and can be compared with
-// ours.
+// Measures the error of the whole compressed all-reduce without making an exact one. Each rank digests a
+// gradient into a few hundred numbers. A digest is linear, so the exact average of the ranks' digests is the
+// digest of the exact result, and can be compared with ours. It has two parts:
+//   - A sketch: the gradient folded with random signs, which keeps squared norms to about 6 %.
+//   - Samples: single values, which can be weighed by the optimizer's second moments.
 
 #include <memory>
 #include <span>
@@ -13,11 +14,19 @@
 
 namespace cgx::strategy {
 
-// Enough signs for a gradient of `numel` values, on the host.
-at::Tensor sketch_signs(std::int64_t numel);
+class ErrorProbe {
+ public:
+  ErrorProbe() = default;
+  // For gradients of up to `numel` values.
+  ErrorProbe(std::int64_t numel, const at::Device& device);
 
-// `signs` is on the gradients' device.
-Finish probe_errors(std::span<const Gradient> gradients, const at::Tensor& signs,
-                    const SideReduce& side_reduce, std::shared_ptr<Statistics> statistics);
+  // Each round samples other values. Takes the second moments out of the gradients' layers.
+  Finish start(std::span<const Gradient> gradients, std::int64_t round, const SideReduce& side_reduce,
+               std::shared_ptr<Statistics> statistics) const;
+
+ private:
+  at::Tensor signs_;   // of a sketch's folds
+  at::Tensor places_;  // of the samples, modulo a gradient's size
+};
 
 }  // namespace cgx::strategy

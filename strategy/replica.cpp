@@ -11,8 +11,7 @@
 #include "ops/group/description.h"
 #include "ops/group/rehearsal.h"
 #include "ops/group/work.h"
-#include "strategy/error_probe.h"
-#include "strategy/zero_rows.h"
+#include "strategy/scales.h"
 
 namespace cgx::strategy {
 namespace {
@@ -53,11 +52,11 @@ std::vector<Layer> enrol(Run& run, group::Group& group, int model,
              .compressed) {
       settings = {};
     }
+    const codec::Scales shape = settings.exact() ? codec::Scales() : matrix_shape_of(parameter);
     layers.push_back({.name = names.at(0),
                       .parameter = parameter,
-                      .packing = {parameter.numel(), settings, key_for(names[0])},
-                      .entry = run.statistics->add_entry(names[0], settings.bits),
-                      .row_width = kind == Kind::kTable ? protected_row_width(parameter, settings) : 0});
+                      .packing = {parameter.numel(), settings, key_for(names[0]), shape},
+                      .entry = run.statistics->add_entry(names[0], parameter.numel(), settings.bits)});
   }
   return layers;
 }
@@ -81,8 +80,7 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
     : run_(std::move(run)),
       group_(std::move(group)),
       model_(earlier != nullptr ? earlier->model_ : run_->models++),
-      layers_(enrol(*run_, *group_, model_, parameters)),
-      second_moments_(layers_) {
+      layers_(enrol(*run_, *group_, model_, parameters)) {
   if (earlier != nullptr) {
     std::tie(round_, step_changes_, seed_) =
         std::tie(earlier->round_, earlier->step_changes_, earlier->seed_);
@@ -97,7 +95,7 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
     if (!bucket.settings.exact() && std::ranges::count(buckets, bucket) == 0) buckets.push_back(bucket);
   }
   const at::Device device = layers_[0].parameter.device();
-  sketch_signs_ = sketch_signs(largest).to(device);
+  probe_ = ErrorProbe(largest, device);
   if (!device.is_cpu()) finishing_stream_ = group::side_stream(device);
   const group::Purpose purpose("the rehearsal before training");
   rehearsal_ = group::rehearse(*group_, device, buckets, run_->asks_for_mpi);
@@ -146,18 +144,37 @@ void Replica::begin_round() {
   step_changes_ = run_->step_changes;
   finishes_.clear();
   run_->statistics->reach_step(round_ + 1);
-  second_moments_.verify(round_, side_reduce());
+  if (const std::string warning = run_->statistics->take_warning(); !warning.empty()) TORCH_WARN(warning);
+}
+
+std::vector<at::Tensor> Replica::parameters_to_probe() const {
+  std::vector<at::Tensor> parameters;
+  if ((round_ + 1) % kRoundsBetweenProbes != 0) return parameters;
+  for (const Layer& layer : layers_) {
+    if (!layer.packing.settings.exact()) parameters.push_back(layer.parameter);
+  }
+  return parameters;
+}
+
+void Replica::assign_second_moments(const std::vector<std::optional<at::Tensor>>& moments) {
+  std::size_t next = 0;
+  for (Layer& layer : layers_) {
+    if (!layer.packing.settings.exact()) layer.second_moment = moments.at(next++).value_or(at::Tensor());
+  }
 }
 
 group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                                       std::vector<Finish>& finishes) {
   collective::Reduction plan{.dtype = group::Group::dtype_of(bucket), .parameters = {}};
+  plan.parameters.reserve(parameters.size());  // the gradients point into it
   std::vector<Gradient> compressed;
   std::int64_t offset = 0;
   for (const at::Tensor& parameter : parameters) {
-    const Layer& layer = layer_of(parameter);
+    Layer& layer = layer_of(parameter);
     plan.parameters.push_back(layer.packing);
-    if (!layer.packing.settings.exact()) compressed.push_back({&layer, &bucket, offset});
+    if (!layer.packing.settings.exact() && layer.packing.numel > 0) {
+      compressed.push_back({&layer, &plan.parameters.back(), &bucket, offset});
+    }
     offset += layer.packing.numel;
   }
   TORCH_CHECK(offset == bucket.numel(), "cgx expected a bucket of ", offset, " values, but DDP gave it ",
@@ -167,11 +184,9 @@ group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vecto
       static_cast<std::int64_t>(compressed.empty() ? plan.raw_bytes() : plan.packed_bytes()));
 
   if (round_ % kRoundsBetweenProbes == 0) {
-    finishes.push_back(
-        probe_errors(compressed, sketch_signs_.to(bucket.device()), side_reduce(), run_->statistics));
+    finishes.push_back(probe_.start(compressed, round_, side_reduce(), run_->statistics));
   }
-  finishes.push_back(keep_zero_rows(compressed, side_reduce()));
-  finishes.push_back(precondition(compressed));
+  finishes.push_back(share_scales(compressed, side_reduce()));
   return group_->all_reduce(bucket, {.parameters = std::move(plan.parameters),
                                      .average = true,
                                      .seed = seed_,
@@ -205,7 +220,7 @@ std::string Replica::summary() const {
   std::map<std::string, int> counts;
   double raw = 0;
   double sent = 0;
-  for (const auto& [name, parameter, packing, entry, row_width, moment] : layers_) {
+  for (const auto& [name, parameter, packing, entry, moment] : layers_) {
     ++counts[codec::describe(packing.settings)];
     const std::size_t bytes = parameter.numel() * parameter.element_size();
     raw += static_cast<double>(bytes);
@@ -213,7 +228,7 @@ std::string Replica::summary() const {
         packing.settings.exact()
             ? bytes
             : codec::packed_size(packing.settings, group::Group::dtype_of(parameter), packing.numel));
-    if (row_width > 0) sent += static_cast<double>(packing.numel) / static_cast<double>(row_width);
+    sent += static_cast<double>(packing.scales.size());
   }
   std::ostringstream text;
   text << "cgx: each step's " << size_in_words(raw) << " of gradients travel as " << size_in_words(sent)

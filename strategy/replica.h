@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "ops/group/group.h"
-#include "strategy/preconditioner.h"
+#include "strategy/error_probe.h"
 #include "strategy/rules.h"
 #include "strategy/statistics.h"
 
@@ -29,7 +29,6 @@ struct Run {
 // How a parameter's gradient arrives.
 enum class Kind : std::uint8_t {
   kDense,
-  kTable,  // dense, but rows are looked up, and most may be zero
   kSparse,
   kAbsent,  // frozen, or DDP is told to ignore it
 };
@@ -52,7 +51,11 @@ class Replica final : public torch::CustomClassHolder {
   group::WorkPtr reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                         std::int64_t bucket_index, bool is_last);
 
-  SecondMoments& second_moments() { return second_moments_; }
+  // The compressed parameters, if the next round measures their error, and otherwise none. The optimizer's
+  // second moments for those may then be assigned, in that order.
+  std::vector<at::Tensor> parameters_to_probe() const;
+  void assign_second_moments(const std::vector<std::optional<at::Tensor>>& moments);
+
   std::string summary() const;
 
  private:
@@ -68,8 +71,7 @@ class Replica final : public torch::CustomClassHolder {
   const int model_;  // its number in the run
   std::vector<Layer> layers_;
   std::unordered_map<const c10::TensorImpl*, Layer*> by_parameter_;
-  SecondMoments second_moments_;
-  at::Tensor sketch_signs_;
+  ErrorProbe probe_;
   std::string rehearsal_;  // its lines for the summary
   // torch would give each future's callback the next stream of its pool, and cache memory for every one.
   std::optional<c10::Stream> finishing_stream_;

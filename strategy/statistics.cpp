@@ -1,23 +1,25 @@
 #include "strategy/statistics.h"
 
 #include <algorithm>
-#include <cmath>
+#include <cstring>
+#include <iomanip>
 #include <utility>
 
+#include "base/text.h"
 #include "ops/codec/settings.h"
 
 namespace cgx::strategy {
 
 std::optional<double> Statistics::Entry::error() const {
   if (bits == codec::kExactBits) return 0;
-  return squared_norm > 0 ? std::optional(squared_error / squared_norm) : std::nullopt;
+  return last.weight > 0 ? std::optional(last.error) : std::nullopt;
 }
 
-std::size_t Statistics::add_entry(std::string name, std::int64_t bits) {
+std::size_t Statistics::add_entry(std::string name, std::int64_t numel, std::int64_t bits) {
   const std::scoped_lock lock(mutex_);
   const auto known = std::ranges::find(entries_, name, &Entry::name);
   if (known != entries_.end()) return known - entries_.begin();
-  entries_.push_back({std::move(name), bits});
+  entries_.push_back({std::move(name), bits, numel});
   return entries_.size() - 1;
 }
 
@@ -43,9 +45,9 @@ void Statistics::add_wait(Instant begin, Instant end) {
   collect_waits();
 }
 
-void Statistics::add_errors(std::vector<std::size_t> entries, HostCopy sums) {
+void Statistics::add_readings(std::vector<std::size_t> entries, HostCopy readings) {
   const std::scoped_lock lock(mutex_);
-  errors_.emplace_back(std::move(entries), std::move(sums));
+  errors_.emplace_back(std::move(entries), std::move(readings));
   collect_errors(false);
 }
 
@@ -56,9 +58,10 @@ Statistics::Totals Statistics::totals() {
   Entry all{.name = "", .bits = codec::kExactBits};
   for (const Entry& entry : entries_) {
     all.bits = std::min(all.bits, entry.bits);
-    all.squared_error += entry.squared_error;
-    all.squared_norm += entry.squared_norm;
+    all.last.error += entry.last.weight * entry.last.error;
+    all.last.weight += entry.last.weight;
   }
+  if (all.last.weight > 0) all.last.error /= all.last.weight;
   totals_.error = all.error();
   return totals_;
 }
@@ -75,6 +78,23 @@ Statistics::Metrics Statistics::take_metrics(std::int64_t step) {
   if (now.waits > before.waits)
     metrics.emplace_back("cgx/wait_seconds", growth(&Totals::wait_seconds) / growth(&Totals::waits));
   return metrics;
+}
+
+std::string Statistics::take_warning() {
+  const std::scoped_lock lock(mutex_);
+  collect_errors(false);
+  std::vector<std::string> errors;
+  std::vector<std::string> rules;
+  for (Entry& entry : entries_) {
+    if (entry.was_warned_of || entry.last.error <= harmful_error(entry.bits)) continue;
+    entry.was_warned_of = true;
+    errors.push_back(concat(std::setprecision(2), entry.last.error, " for '", entry.name, "'"));
+    rules.push_back("'" + entry.name + "': 32");
+  }
+  if (errors.empty()) return "";
+  return concat("cgx: compression adds enough noise to hurt training. In the optimizer's update, ",
+                "the squared error over the squared norm is ", join(errors),
+                ". To send such a gradient exactly, pass layers={", join(rules), "}");
 }
 
 std::vector<Statistics::Entry> Statistics::entries() {
@@ -96,12 +116,13 @@ void Statistics::collect_errors(bool wait) {
   for (; !errors_.empty(); errors_.pop_front()) {
     const auto& [numbers, copy] = errors_.front();
     if (!wait && !copy.has_arrived()) return;
-    const auto sums = copy.wait().accessor<double, 2>();
-    for (std::int64_t i = 0; i < std::ssize(numbers); ++i) {
-      // A step that overflowed, or did not use the parameter, says nothing about the codec.
-      if (!std::isfinite(sums[i][0] + sums[i][1]) || sums[i][1] == 0) continue;
-      entries_[numbers[i]].squared_error = sums[i][0];
-      entries_[numbers[i]].squared_norm = sums[i][1];
+    const at::Tensor& rows = copy.wait();
+    std::vector<ProbeReading> readings(numbers.size());
+    TORCH_INTERNAL_ASSERT(rows.nbytes() == readings.size() * sizeof(ProbeReading));
+    std::memcpy(readings.data(), rows.const_data_ptr(), rows.nbytes());
+    for (std::size_t i = 0; i < numbers.size(); ++i) {
+      Entry& entry = entries_[numbers[i]];
+      entry.last = estimate_error(readings[i], entry.numel).value_or(entry.last);
     }
   }
 }

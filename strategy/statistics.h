@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "strategy/error_estimate.h"
 #include "strategy/instant.h"
 
 namespace cgx::strategy {
@@ -28,8 +29,9 @@ class Statistics {
   struct Entry {
     std::string name;
     std::int64_t bits = 0;
-    double squared_error = 0;  // both from the last measurement
-    double squared_norm = 0;
+    std::int64_t numel = 0;
+    ErrorEstimate last{};  // with no weight, until there is one
+    bool was_warned_of = false;
 
     std::optional<double> error() const;
   };
@@ -37,21 +39,23 @@ class Statistics {
   using Metrics = std::vector<std::tuple<std::string, double>>;
 
   // Returns the entry's number, which is the old one if the name is known.
-  std::size_t add_entry(std::string name, std::int64_t bits);
+  std::size_t add_entry(std::string name, std::int64_t numel, std::int64_t bits);
   void mark_exact(std::size_t entry);
 
   // Several models count their steps side by side, and the largest count stands.
   void reach_step(std::int64_t steps);
   void add_bytes(std::int64_t raw, std::int64_t sent);
   void add_wait(Instant begin, Instant end);
-  // `sums` has a squared error and a squared norm for each entry.
-  void add_errors(std::vector<std::size_t> entries, HostCopy sums);
+  // `readings` has a row of floats for each entry, laid out as a ProbeReading.
+  void add_readings(std::vector<std::size_t> entries, HostCopy readings);
 
   // Never waits for a device: what is still on its way counts next time.
   Totals totals();
   // For loggers: covers what was reduced since the last metrics. Empty if nothing was, or if `step` has had
   // its.
   Metrics take_metrics(std::int64_t step);
+  // Names the parameters whose error is high enough to hurt, each once in a run. Empty if there are none.
+  std::string take_warning();
   // Waits for the measurements in flight.
   std::vector<Entry> entries();
 

@@ -14,7 +14,6 @@
 namespace cgx::strategy {
 namespace {
 
-constexpr std::int64_t kNarrowestUnknownTable = 32;
 constexpr std::int64_t kCheckpointVersion = 1;
 
 bool asks_for_mpi(const std::string& transport) {
@@ -26,19 +25,14 @@ bool asks_for_mpi(const std::string& transport) {
 // `module` is what the shim calls the module that holds the parameter.
 Kind kind_of(const at::Tensor& parameter, const std::string& module) {
   if (module == "ignored" || !parameter.requires_grad()) return Kind::kAbsent;
-  if (module == "sparse embedding") return Kind::kSparse;
-  if (module == "embedding") return Kind::kTable;
-  // An unknown module may index a matrix like an embedding. Protecting the rows costs a byte each.
-  const bool may_be_table =
-      module == "unknown" && parameter.dim() >= 2 && parameter.size(-1) >= kNarrowestUnknownTable;
-  return may_be_table ? Kind::kTable : Kind::kDense;
+  return module == "sparse embedding" ? Kind::kSparse : Kind::kDense;
 }
 
 // A parameter's name, the parameter, and its module. A tied parameter has several uses.
 using Use = std::tuple<std::string, at::Tensor, std::string>;
 
 std::vector<NamedParameter> merge_tied(const std::vector<Use>& uses) {
-  constexpr std::array kPrecedence = {Kind::kTable, Kind::kDense, Kind::kSparse, Kind::kAbsent};
+  constexpr std::array kPrecedence = {Kind::kDense, Kind::kSparse, Kind::kAbsent};
   std::vector<NamedParameter> merged;
   std::unordered_map<const c10::TensorImpl*, std::size_t> places;
   for (const auto& [name, parameter, module] : uses) {
@@ -145,17 +139,12 @@ class Strategy final : public torch::CustomClassHolder {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(cgx, library) {
-  using ReplicaPtr = c10::intrusive_ptr<Replica>;
   library.class_<Replica>("_Replica")
       .def("reduce", &Replica::reduce)
       .def("reduce_gradient", &reduce_gradient)
       .def("summary", &Replica::summary)
-      .def("preconditioned_parameters",
-           [](const ReplicaPtr& self) { return self->second_moments().parameters(); })
-      .def("assign_second_moments",
-           [](const ReplicaPtr& self, const std::vector<std::optional<at::Tensor>>& moments) {
-             self->second_moments().assign(moments);
-           });
+      .def("parameters_to_probe", &Replica::parameters_to_probe)
+      .def("assign_second_moments", &Replica::assign_second_moments);
   library.class_<Strategy>("Strategy")
       .def(torch::init<Strategy::Arguments>())
       // The spawn start method pickles the strategy, before it has a model.

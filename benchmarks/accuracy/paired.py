@@ -17,11 +17,10 @@ from typing import Any
 import lightning
 import torch._dynamo
 import torch.distributed as dist
-from tasks import STEPS, TASKS
+from tasks import TASKS
 from training import METHODS, train
 
-WORLD_SIZE = 2
-EVALUATED_STEPS = (STEPS * 2 // 5, STEPS * 3 // 5, STEPS * 4 // 5, STEPS)
+EVALUATED_FIFTHS = (2, 3, 4, 5)  # of a run
 
 
 class Evaluation(lightning.Callback):
@@ -29,17 +28,20 @@ class Evaluation(lightning.Callback):
         self.curve: list[dict[str, float]] = []
 
     def on_train_batch_end(self, trainer: lightning.Trainer, task: Any, *_: Any) -> None:
-        if trainer.is_global_zero and trainer.global_step in EVALUATED_STEPS:
+        steps = [trainer.max_steps * fifths // 5 for fifths in EVALUATED_FIFTHS]
+        if trainer.is_global_zero and trainer.global_step in steps:
             loss, accuracy = task.held_out()
             self.curve.append({"step": trainer.global_step, "loss": loss, "accuracy": accuracy})
 
 
-def rank_main(rank: int, port: int, task: str, method: str, seed: int, result: Path) -> None:
+def rank_main(
+    rank: int, port: int, task: str, method: str, seed: int, options: argparse.Namespace, result: Path
+) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    os.environ.update(WORLD_SIZE=str(WORLD_SIZE), LOCAL_WORLD_SIZE=str(WORLD_SIZE))
+    os.environ.update(WORLD_SIZE=str(options.ranks), LOCAL_WORLD_SIZE=str(options.ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     evaluation = Evaluation()
-    train(task, method, seed, STEPS, evaluation)
+    train(task, method, seed, options.steps, evaluation)
     dist.destroy_process_group()
     if rank == 0:
         result.write_text(
@@ -47,8 +49,8 @@ def rank_main(rank: int, port: int, task: str, method: str, seed: int, result: P
         )
 
 
-def run(task: str, method: str, seed: int, results: Path) -> None:
-    result = results / f"{task}_{method}_{seed}.json"
+def run(task: str, method: str, seed: int, options: argparse.Namespace) -> None:
+    result = options.results / f"{task}_{method}_{seed}.json"
     if result.exists():
         return
     TASKS[task].data()  # once, before the forks
@@ -57,8 +59,8 @@ def run(task: str, method: str, seed: int, results: Path) -> None:
         port = probe.getsockname()[1]
     fork = multiprocessing.get_context("fork").Process
     ranks = [
-        fork(target=rank_main, args=(rank, port, task, method, seed, result), daemon=True)
-        for rank in range(WORLD_SIZE)
+        fork(target=rank_main, args=(rank, port, task, method, seed, options, result), daemon=True)
+        for rank in range(options.ranks)
     ]
     for rank in ranks:
         rank.start()
@@ -77,13 +79,15 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
     parser.add_argument("--seeds", type=int, default=12)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=200)
     arguments = parser.parse_args()
     arguments.results.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     for seed in range(arguments.seeds):
         for task in arguments.tasks:
             for method in arguments.methods:
-                run(task, method, seed, arguments.results)
+                run(task, method, seed, arguments)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Prints the tables of docs/accuracy.md and draws its plots, from what paired.py and link.py have written.
 
-python benchmarks/accuracy/report.py RESULTS docs/images
+    python benchmarks/accuracy/report.py RESULTS docs/images
+
+The long runs are those in RESULTS/long.
 """
 
 import argparse
@@ -22,7 +24,6 @@ LABELS = {
     "ddp": "stock DDP",
     "cgx-4": "cgx, default",
     "cgx-2": "cgx, bits=2",
-    "cgx-2-plain": "cgx, bits=2, not preconditioned",
     "minmax-4": "minmax, 4 bits, blocks of 1024",
     "bf16": "bf16 hook",
     "powersgd": "PowerSGD, rank 4",
@@ -44,8 +45,8 @@ def pairs(runs: Runs, method: str) -> list[tuple[Curve, Curve]]:
     return [(curve, runs["ddp"][seed]) for seed, curve in runs[method].items() if seed in runs["ddp"]]
 
 
-def loss_changes(runs: Runs, method: str) -> list[float]:
-    return [100 * (ours[-1]["loss"] / stock[-1]["loss"] - 1) for ours, stock in pairs(runs, method)]
+def loss_changes(runs: Runs, method: str, index: int = -1) -> list[float]:
+    return [100 * (ours[index]["loss"] / stock[index]["loss"] - 1) for ours, stock in pairs(runs, method)]
 
 
 def mean_and_error(values: list[float]) -> tuple[float, float]:
@@ -88,6 +89,22 @@ def print_table(task: str, runs: Runs, link: dict[str, Any]) -> None:
         print("|", " | ".join(cells), "|")
 
 
+def print_long_table(task: str, runs: Runs) -> None:
+    """Shows whether the distance from stock DDP grows as training goes on."""
+    steps = [point["step"] for point in next(iter(runs["ddp"].values()))]
+    print(f"\n{TITLES[task]}, the long runs\n")
+    print("| Method | Seeds |", " | ".join(f"Step {step}" for step in steps), "|")
+    print("|---|--:|" + "--:|" * len(steps))
+    for method, curves in runs.items():
+        cells = [
+            f"{statistics.mean(curve[index]['loss'] for curve in curves.values()):.4f}"
+            if method == "ddp"
+            else "{:+.2f} ± {:.2f} %".format(*mean_and_error(loss_changes(runs, method, index)))
+            for index in range(len(steps))
+        ]
+        print("|", " | ".join([LABELS[method], str(len(curves)), *cells]), "|")
+
+
 def plot_changes(axes: Any, runs: Runs) -> None:
     methods = [method for method in runs if method != "ddp"]
     for row, method in enumerate(methods):
@@ -121,6 +138,8 @@ def main() -> None:
     for column, (task, title) in enumerate(TITLES.items(), 1):
         runs = load(arguments.results, task)
         print_table(task, runs, link[task])
+        if long_runs := load(arguments.results / "long", task):
+            print_long_table(task, long_runs)
         plot_changes(changes.add_subplot(1, 2, column, title=title), runs)
         plot_times(times.add_subplot(1, 2, column, title=title), runs, link[task])
     arguments.images.mkdir(exist_ok=True)

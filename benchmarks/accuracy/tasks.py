@@ -16,7 +16,6 @@ from torch import nn
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
-STEPS = 200
 WARM_UP_STEPS = 20
 
 
@@ -54,8 +53,10 @@ class Task(lightning.LightningModule):
         return F.cross_entropy(logits, labels).item(), (logits.argmax(1) == labels).float().mean().item()
 
     def configure_optimizers(self) -> Any:
+        steps = self.trainer.max_steps
+
         def rate(step: int) -> float:
-            return min((step + 1) / WARM_UP_STEPS, (1 + math.cos(math.pi * step / STEPS)) / 2)
+            return min((step + 1) / WARM_UP_STEPS, (1 + math.cos(math.pi * step / steps)) / 2)
 
         optimizer = self.optimizer()
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)

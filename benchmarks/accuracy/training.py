@@ -24,13 +24,6 @@ class Stock(DDPStrategy):
             self.model.register_comm_hook(self._ddp_comm_state, self._ddp_comm_hook)
 
 
-class Unpreconditioned(CgxStrategy):
-    """Shows what preconditioning is worth, by hiding the optimizer from the compression."""
-
-    def _find_optimizers(self) -> list[torch.optim.Optimizer]:
-        return []
-
-
 def bf16_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Under its own name DDP takes this hook only with NCCL."""
     return default_hooks.bf16_compress_hook(group, bucket)
@@ -45,7 +38,6 @@ METHODS: dict[str, Callable[[], DDPStrategy]] = {
     "ddp": Stock,
     "cgx-4": CgxStrategy,
     "cgx-2": lambda: CgxStrategy(bits=2),
-    "cgx-2-plain": lambda: Unpreconditioned(bits=2),
     "minmax-4": lambda: CgxStrategy(bits=4, codec="minmax", block_size=1024),
     "bf16": lambda: Stock(ddp_comm_hook=bf16_hook),
     "powersgd": power_sgd,

@@ -70,9 +70,9 @@ class PieceCombiner {
   void combine_plain() {
     std::byte* to = locate(destination_, piece_);
     const std::size_t bytes = piece_.numel * size_of(dtype_);
-    if (!unchanged_) {
-      std::int64_t begin =
-          kernels_.sum_plain ? kernels_.sum_plain(piece_, dtype_, sources_, divisor_, to) : 0;
+    if (!unchanged_ || has_scales()) {
+      const bool streams = kernels_.sum_plain != nullptr && !has_scales();
+      std::int64_t begin = streams ? kernels_.sum_plain(piece_, dtype_, sources_, divisor_, to) : 0;
       for (; begin < piece_.numel; begin += kChunk) {
         const int count = chunk_count(piece_.numel - begin);
         write_plain({begin, count, count});
@@ -177,12 +177,13 @@ class PieceCombiner {
     } else {
       kernels_.write(evaluate(chunk), chunk.count, dtype_, to);
     }
+    if (is_scaled(destination_)) rescale_chunk(chunk, Direction::kMultiply, to, to);
   }
 
   // Returns the chunk's result in float32, followed by zeros where the block is padded.
   const float* evaluate(const Chunk& chunk) {
     if (needs_no_buffer(chunk) && !holds_codes(sources_[0], piece_)) {
-      return reinterpret_cast<const float*>(values_at(sources_[0], chunk));
+      return reinterpret_cast<const float*>(read_plain(sources_[0], chunk));
     }
     // A padded block is decoded whole, and may be added to a plain source, which stops short.
     clear_padding(chunk);
@@ -196,7 +197,7 @@ class PieceCombiner {
 
   void add(const Source& source, const Chunk& chunk, Sum sum) {
     if (!holds_codes(source, piece_))
-      return kernels_.read(values_at(source, chunk), dtype_, chunk.count, sum);
+      return kernels_.read(read_plain(source, chunk), dtype_, chunk.count, sum);
     with_codec(settings_.codec, [&](auto codec) { this->decode(codec, source, chunk, sum); });
   }
 
@@ -211,6 +212,25 @@ class PieceCombiner {
   template <typename Byte>
   Byte* values_at(const Operand<Byte>& operand, const Chunk& chunk) const {
     return locate(operand, piece_) + chunk.begin * size_of(dtype_);
+  }
+
+  bool has_scales() const { return piece_.scales.codes != nullptr; }
+
+  template <typename Byte>
+  bool is_scaled(const Operand<Byte>& operand) const {
+    return operand.form == Form::kTensor && has_scales();
+  }
+
+  void rescale_chunk(const Chunk& chunk, Direction direction, const std::byte* from, std::byte* to) const {
+    const std::int64_t first = piece_.first_block * settings_.block_size + chunk.begin;
+    rescale(kernels_, piece_.scales, first, chunk.count, direction, dtype_, from, to);
+  }
+
+  const std::byte* read_plain(const Source& source, const Chunk& chunk) {
+    if (!is_scaled(source)) return values_at(source, chunk);
+    auto* const scaled = reinterpret_cast<std::byte*>(scaled_.data());
+    rescale_chunk(chunk, Direction::kDivide, values_at(source, chunk), scaled);
+    return scaled;
   }
 
   // A step's slack falls on the piece's later bytes, which are written later. At its end, a copy stands in.
@@ -236,6 +256,7 @@ class PieceCombiner {
   static constexpr int kMaxCodeSize = kChunk + kChunk / hadamard::kMinSize * hadamard::kHeaderBytes;
 
   alignas(64) std::array<float, kChunk> buffer_;
+  alignas(64) std::array<float, kChunk> scaled_;  // in the dtype
   std::array<std::byte, kMaxCodeSize + kCodeSlack> last_codes_;
   const Kernels& kernels_;
   const Piece& piece_;

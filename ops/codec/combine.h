@@ -8,6 +8,15 @@
 
 namespace cgx::codec {
 
+// A parameter as a matrix, with one byte for the scale of each row and then of each column. See scales.h.
+struct Scales {
+  std::uint8_t* codes = nullptr;  // null if values are packed as they are
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+
+  constexpr std::int64_t size() const { return rows + columns; }
+};
+
 // A run of blocks from one parameter, and where it lies in each form that values take. Only the last block
 // of a parameter can be short.
 struct Piece {
@@ -18,6 +27,9 @@ struct Piece {
   std::int64_t tensor_offset = 0;  // all three in bytes
   std::int64_t raw_offset = 0;
   std::int64_t packed_offset = 0;
+  // Values are divided by these as they are read from a tensor, and multiplied as they are written to one.
+  // Either result is rounded to the dtype.
+  Scales scales{};
 };
 
 enum class Form : std::uint8_t {

@@ -9,7 +9,7 @@
 #include <span>
 #include <string_view>
 
-#include "ops/codec/format.h"
+#include "ops/codec/scales.h"
 
 namespace cgx::codec {
 
@@ -42,6 +42,15 @@ struct HadamardRun {
   std::uint64_t seed_of(int block) const { return hadamard::block_seed(parameter_seed, first_block + block); }
 };
 
+// Consecutive values of one row of a matrix.
+struct RowPart {
+  std::int64_t count;
+  Dtype dtype;
+  Direction direction;
+  float row_factor;
+  const std::uint8_t* column_codes;  // from the first value's on
+};
+
 struct Kernels {
   std::string_view name;
 
@@ -63,6 +72,12 @@ struct Kernels {
                         std::byte* codes);
   void (*decode_minmax)(const std::byte* codes, int count, int bits, const minmax::BlockHeader& header,
                         Dtype dtype, Sum sum);
+
+  // These two take a row's magnitudes. One returns their sum, and the other adds them to the columns' sums.
+  float (*sum_row)(const std::byte* from, Dtype dtype, std::int64_t count);
+  void (*add_row)(const std::byte* from, Dtype dtype, std::int64_t count, float reciprocal, float* relative,
+                  float* squares);
+  void (*rescale)(const std::byte* from, const RowPart& part, std::byte* to);
 };
 
 extern const Kernels kScalarKernels;

@@ -163,10 +163,37 @@ void decode_minmax(const std::byte* codes, int count, int bits, const minmax::Bl
   }
 }
 
+float sum_row(const std::byte* from, Dtype dtype, std::int64_t count) {
+  std::array<float, scales::kRowSums> sums{};
+  for (std::int64_t i = 0; i < count; ++i)
+    sums[i % scales::kRowSums] += scales::magnitude(load_value(from, dtype, i));
+  for (int half = scales::kRowSums / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+  }
+  return sums[0];
+}
+
+void add_row(const std::byte* from, Dtype dtype, std::int64_t count, float reciprocal, float* relative,
+             float* squares) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    const float size = scales::magnitude(load_value(from, dtype, i));
+    relative[i] += size * reciprocal;
+    squares[i] += size * size;
+  }
+}
+
+void rescale_part(const std::byte* from, const RowPart& part, std::byte* to) {
+  const auto [count, dtype, direction, row, codes] = part;
+  for (std::int64_t i = 0; i < count; ++i) {
+    const float column = scales::factor(codes[i], direction);
+    store_value(scales::rescaled(load_value(from, dtype, i), row, column, direction, dtype), dtype, i, to);
+  }
+}
+
 }  // namespace
 
 const Kernels kScalarKernels = {
-    "scalar",        read,        write,         divide,       nullptr, encode_hadamard,
-    decode_hadamard, widen_range, encode_minmax, decode_minmax};
+    "scalar",    read,          write,         divide,  nullptr, encode_hadamard, decode_hadamard,
+    widen_range, encode_minmax, decode_minmax, sum_row, add_row, rescale_part};
 
 }  // namespace cgx::codec

@@ -24,14 +24,12 @@ struct CodecTraits {
   int max_block_size;
   bool power_of_two;  // so is every block's size: a short last block is padded with zeros
   int header_bytes;   // before each block's codes
-  // Up to this width, the noise is large enough to repay preconditioning's two passes over the gradient.
-  int most_preconditioned_bits;
 };
 
 // To add a codec, add an entry. The compiler then asks for its kernels wherever `with_codec` is called.
 inline constexpr std::array kCodecs = {
-    CodecTraits{"hadamard", 256, 32, 1024, true, 4, 2},
-    CodecTraits{"minmax", 512, 1, 1 << 30, false, 8, 0},
+    CodecTraits{"hadamard", 256, 32, 1024, true, 4},
+    CodecTraits{"minmax", 512, 1, 1 << 30, false, 8},
 };
 
 constexpr const CodecTraits& traits_of(Codec codec) {

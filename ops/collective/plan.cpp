@@ -30,7 +30,8 @@ void Plan::cut_pieces(std::span<const Slice> slices, codec::Dtype dtype) {
                          .first_block = blocks.begin,
                          .tensor_offset = slice.tensor_offset + first * value_bytes,
                          .raw_offset = next.raw,
-                         .packed_offset = next.packed});
+                         .packed_offset = next.packed,
+                         .scales = parameter.scales});
       ++next.piece;
       next.raw += numel * value_bytes;
       next.packed += codec::packed_size(parameter.settings, dtype, numel);

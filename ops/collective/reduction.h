@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/codec/settings.h"
+#include "ops/codec/combine.h"
 
 namespace cgx::collective {
 
@@ -25,6 +25,9 @@ struct Parameter {
   std::int64_t numel = 0;
   codec::Settings settings;
   std::uint64_t key = 0;
+  // Optional, and only for compressed values. The codes lie on the tensor's device. They must be the same on
+  // every rank from the time that the pipeline starts on this reduction, and are not read before.
+  codec::Scales scales{};
 
   std::int64_t blocks() const { return (numel + settings.block_size - 1) / settings.block_size; }
 };

@@ -101,9 +101,9 @@ control::Call describe_call(const at::Tensor& tensor, const collective::Reductio
   const c10d::ReduceOp op = reduction.divisor == 1 ? c10d::ReduceOp::SUM : c10d::ReduceOp::AVG;
   std::vector<Argument> arguments = {describe(op), describe(tensor)};
   std::uint64_t fingerprint = reduction.seed;
-  for (const auto& [numel, settings, key] : reduction.parameters) {
+  for (const auto& [numel, settings, key, scales] : reduction.parameters) {
     const std::uint64_t signature = signature_of(0, settings.codec, settings.bits, settings.block_size);
-    fingerprint = signature_of(fingerprint, numel, signature, key);
+    fingerprint = signature_of(fingerprint, numel, signature, key, scales.columns);
     if (settings.exact() || std::ranges::count(arguments, signature, &Argument::signature) > 0) continue;
     arguments.push_back({codec::describe(settings), signature});
   }

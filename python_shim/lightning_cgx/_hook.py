@@ -88,6 +88,7 @@ class _Hook:
         self._owner = weakref.ref(owner)
         self._native, self._group = owner._native, cgx_group(model.process_group)
         self._replica: Any = None
+        self._optimizers = _parameters.watch_optimizers()
         self.reduced: set[int] = set()  # the ids of the parameters that DDP reduces
         self._bind()
         self.drift = Drift(model, self.reduced, weakref.WeakMethod(owner._find_optimizers))
@@ -119,7 +120,6 @@ class _Hook:
     def _bind(self) -> None:
         model = self.model()
         self._replica = self._native.bind(self._group.boxed(), _parameters.uses(model), self._replica)
-        self._preconditioned = self._replica.preconditioned_parameters()
         self._last_index = sys.maxsize
         own = [
             each for name, each in model.module.named_parameters() if name not in model.parameters_to_ignore
@@ -171,10 +171,9 @@ class _Hook:
         self._replica.reduce_gradient(gradient, parameter, index)
 
     def _reach(self, index: int) -> None:
-        """Looks the moments up at a backward pass's first bucket, as loading a checkpoint replaces them."""
-        if index <= self._last_index and self._preconditioned and (owner := self._owner()):
-            moments = _parameters.second_moments(self._preconditioned, owner._find_optimizers())
-            self._replica.assign_second_moments(moments)
+        """Hands the optimizer's second moments over before a backward pass whose error is measured."""
+        if index <= self._last_index and (parameters := self._replica.parameters_to_probe()):
+            self._replica.assign_second_moments(_parameters.second_moments(parameters, self._optimizers))
         self._last_index = index
 
 

@@ -1,13 +1,17 @@
 """What only Python can see of parameters: their names, their modules and their optimizer's state."""
 
+import functools
+import weakref
 from collections.abc import Iterable
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-_NO_MOMENT_YET = torch.empty(0)
+# What Adam and its kin, RMSprop and Adagrad call the state by whose root they divide a gradient.
+_SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")
 
 
 def uses(model: DistributedDataParallel) -> list[tuple[str, torch.Tensor, str]]:
@@ -20,22 +24,27 @@ def uses(model: DistributedDataParallel) -> list[tuple[str, torch.Tensor, str]]:
 
 
 def _sort_of(module: nn.Module) -> str:
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return "sparse embedding" if module.sparse else "embedding"
-    is_dense = isinstance(module, nn.Linear | nn.modules.conv._ConvNd | nn.MultiheadAttention | nn.RNNBase)
-    return "dense" if is_dense else "unknown"
+    is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    return "sparse embedding" if is_sparse else "dense"
+
+
+@functools.cache
+def watch_optimizers() -> Iterable[Optimizer]:
+    """Returns a set that every optimizer joins when it takes a step. Plain DDP knows of no optimizer."""
+    optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+    register_optimizer_step_post_hook(torch.compiler.disable(lambda optimizer, *_: optimizers.add(optimizer)))
+    return optimizers
 
 
 def second_moments(
     parameters: list[torch.Tensor], optimizers: Iterable[Optimizer]
 ) -> list[torch.Tensor | None]:
-    """Returns each parameter's second moment, an empty tensor if it has yet to get one, or None."""
-    moments = {}
-    for optimizer in optimizers:
-        if hasattr(optimizer, "consolidate_state_dict"):  # sharded, as ZeroRedundancyOptimizer is
-            continue
-        for group in optimizer.param_groups:
-            for parameter in group["params"] if "betas" in group else ():
-                moment = optimizer.state.get(parameter, {}).get("exp_avg_sq")
-                moments[id(parameter)] = moment if isinstance(moment, torch.Tensor) else _NO_MOMENT_YET
+    """Returns each parameter's second moment, or None if no optimizer of this process keeps one."""
+    moments = {
+        id(parameter): state[name]
+        for optimizer in optimizers
+        for parameter, state in optimizer.state.items()
+        for name in _SECOND_MOMENTS
+        if isinstance(state, dict) and isinstance(state.get(name), torch.Tensor)
+    }
     return [moments.get(id(parameter)) for parameter in parameters]

@@ -38,7 +38,12 @@ class Weights(nn.Module):
         return sum((each.flatten() * noise(each.numel(), seed)).sum() for each in self.weights)
 
 
-def digest_of_results(rank):
+def digest_of(tensors):
+    return hashlib.sha256(b"".join(each.view(torch.uint8).numpy() for each in tensors)).hexdigest()[:16]
+
+
+def digests_of_results(rank):
+    """Of plain calls, and of the gradients under the hook."""
     results = []
     for dtype, numel, op, settings in CALLS:
         lightning_cgx.all_reduce(tensor := noise(numel, rank).to(dtype), op, **settings)
@@ -46,25 +51,26 @@ def digest_of_results(rank):
 
     model = nn.parallel.DistributedDataParallel(Weights(), bucket_cap_mb=0.01)
     lightning_cgx.register_hook(model, layers={"weights.2": 8})
+    gradients = []
     for step in range(2):  # before and after DDP rebuilds its buckets
         model(10 * step + rank).backward()
-        results += [each.grad.flatten().clone() for each in model.parameters()]
-    return hashlib.sha256(b"".join(each.view(torch.uint8).numpy() for each in results)).hexdigest()[:16]
+        gradients += [each.grad.flatten().clone() for each in model.parameters()]
+    return digest_of(results), digest_of(gradients)
 
 
 @pytest.mark.smoke
 @pytest.mark.parametrize(
-    ("layout", "variables", "digest"),
+    ("layout", "variables", "digests"),
     [
-        ([3], {}, "1b51c62497e76a9a"),
-        ([1, 1], {}, "7ca3783bd6c1286d"),
-        ([2, 2], {}, "5bc80205cc0cf531"),
-        ([3, 2], {}, "b66b34aeae8eae5e"),
-        ([1, 2, 2], {}, "835e046450b83d14"),
-        ([2, 2], {"CGX_INTRA_COMPRESS": "1"}, "d425e13867655880"),
-        ([2, 1], {"CGX_INTRA_BROADCAST": "0"}, "1b51c62497e76a9a"),
+        ([3], {}, ("e40bc3e824260e0d", "f18394065361ea95")),
+        ([1, 1], {}, ("795e0af454f3b06b", "0489fc436407d37c")),
+        ([2, 2], {}, ("64b37cecaec74dce", "76aaba77eb4b95af")),
+        ([3, 2], {}, ("70a6d34c1df2e521", "a65c0431550f683e")),
+        ([1, 2, 2], {}, ("10e36d08204025ae", "22481003bba2dcd2")),
+        ([2, 2], {"CGX_INTRA_COMPRESS": "1"}, ("5fde76111b0c1ecf", "25745d75a2a37cb1")),
+        ([2, 1], {"CGX_INTRA_BROADCAST": "0"}, ("e40bc3e824260e0d", "f18394065361ea95")),
     ],
     ids=str,
 )
-def test_results_are_as_recorded(layout, variables, digest):
-    assert set(run_on_hosts(digest_of_results, layout, env=variables)) == {digest}
+def test_results_are_as_recorded(layout, variables, digests):
+    assert set(run_on_hosts(digests_of_results, layout, env=variables)) == {digests}

@@ -11,5 +11,5 @@ endif()
 cgx_add_test(codec_test SOURCES vector_test.cpp LIBRARIES cgx_codec_cases)
 cgx_add_test(cuda_emulation_test
   SOURCES cuda_emulation_test.cpp
-  LIBRARIES cgx_codec_cases cgx_emulated_cuda cgx_strategy_core ${CMAKE_DL_LIBS})
+  LIBRARIES cgx_codec_cases cgx_emulated_cuda ${CMAKE_DL_LIBS})
 cgx_add_fuzzer(decoder_fuzzer SOURCES decoder_fuzzer.cpp LIBRARIES cgx_codec)

@@ -114,17 +114,27 @@ Bytes random_source(const Case& test, std::span<const Piece> pieces, Form form, 
 }
 
 // Processors differ in which NaN an operation gives.
-void unify_nans(const Case& test, std::span<const Piece> pieces, const Destination& destination) {
-  for (const Piece& piece : pieces) {
-    if (holds_codes(destination, piece)) continue;
-    std::byte* place = locate(destination, piece);
-    std::vector<float> values(piece.numel);
-    kScalarKernels.read(place, test.dtype, static_cast<int>(piece.numel), {values.data(), 1, false});
-    for (const float value : values) {
-      if (std::isnan(value)) std::memset(place, 0xff, size_of(test.dtype));
-      place += size_of(test.dtype);
-    }
+void unify_nans(std::byte* place, std::int64_t count, Dtype dtype) {
+  std::vector<float> values(count);
+  kScalarKernels.read(place, dtype, static_cast<int>(count), {values.data(), 1, false});
+  for (const float value : values) {
+    if (std::isnan(value)) std::memset(place, 0xff, size_of(dtype));
+    place += size_of(dtype);
   }
+}
+
+Measure measure_with(const Kernels& kernels) {
+  return [&kernels](std::span<const Matrix> matrices, Dtype dtype) {
+    for (const Matrix& matrix : matrices) measure_scales(kernels, matrix, dtype);
+  };
+}
+
+Rescale rescale_with(const Kernels& kernels) {
+  return [&kernels](std::span<const Matrix> matrices, Dtype dtype, Direction direction) {
+    for (const auto& [values, shape] : matrices) {
+      rescale(kernels, shape, 0, shape.rows * shape.columns, direction, dtype, values, values);
+    }
+  };
 }
 
 std::string describe_case(const Case& test) {
@@ -227,7 +237,9 @@ std::string compare_with_reference(const Case& test, const Combine& candidate) {
     if (test.in_place) sources[0].data = result.data();
     const Destination destination = {test.destination, result.data(), kOrigin, test.seed};
     run(pieces, test.dtype, sources, test.divisor, destination);
-    unify_nans(test, pieces, destination);
+    for (const Piece& piece : pieces) {
+      if (!holds_codes(destination, piece)) unify_nans(locate(destination, piece), piece.numel, test.dtype);
+    }
     return result;
   };
   const Bytes expected =
@@ -237,6 +249,46 @@ std::string compare_with_reference(const Case& test, const Combine& candidate) {
   if (difference == expected.end()) return "";
   return "byte " + std::to_string(difference - expected.begin()) + " of " + std::to_string(expected.size()) +
          " differs: " + describe_case(test);
+}
+
+std::string compare_scales_with_reference(const Measure& measure, const Rescale& rescale) {
+  const auto steps_of = [](const Measure& measure_all, const Rescale& rescale_all, Dtype dtype) {
+    Random random(static_cast<int>(dtype));
+    std::vector<Scales> shapes = {
+        {nullptr, 1, 1}, {nullptr, 1, 1100}, {nullptr, 260, 1}, {nullptr, 129, 131}};
+    for (int columns = 2; columns < 67; ++columns) shapes.push_back({nullptr, 1 + random.below(9), columns});
+    std::vector<Bytes> buffers;
+    std::vector<Matrix> matrices;
+    for (Scales shape : shapes) {
+      std::vector<float> values(shape.rows * shape.columns);
+      for (std::int64_t row = 0; row < shape.rows; ++row) {
+        fill_block(std::span(values).subspan(row * shape.columns, shape.columns), dtype, random);
+        if (shape.columns > 1) values[row * shape.columns + shape.columns / 2] = 0;
+      }
+      shape.codes = reinterpret_cast<std::uint8_t*>(buffers.emplace_back(shape.size()).data());
+      matrices.push_back({buffers.emplace_back(values.size() * size_of(dtype)).data(), shape});
+      kScalarKernels.write(values.data(), static_cast<int>(values.size()), dtype, matrices.back().values);
+    }
+    measure_all(matrices, dtype);
+    std::vector<std::vector<Bytes>> steps;
+    for (const Direction direction : {Direction::kDivide, Direction::kMultiply, Direction::kMultiply}) {
+      rescale_all(matrices, dtype, direction);
+      for (const auto& [values, shape] : matrices) unify_nans(values, shape.rows * shape.columns, dtype);
+      steps.push_back(buffers);
+    }
+    return steps;
+  };
+  for (const Dtype dtype : kDtypes) {
+    if (steps_of(measure, rescale, dtype) ==
+        steps_of(measure_with(kScalarKernels), rescale_with(kScalarKernels), dtype))
+      continue;
+    return "scales differ at dtype " + std::to_string(static_cast<int>(dtype));
+  }
+  return "";
+}
+
+std::string compare_scales_with_reference(const Kernels& kernels) {
+  return compare_scales_with_reference(measure_with(kernels), rescale_with(kernels));
 }
 
 }  // namespace cgx::codec::testing

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/codec/combine.h"
+#include "ops/codec/scales.h"
 
 namespace cgx::codec::testing {
 
@@ -39,5 +39,13 @@ std::vector<Case> random_cases(int count);
 // Runs the case with `candidate` and with the scalar reference, in buffers of exactly the right size, on
 // blocks that are dense, sparse, zero, constant, tiny, huge and non-finite. Returns "" if they agree.
 std::string compare_with_reference(const Case& test, const Combine& candidate);
+
+using Measure = std::function<void(std::span<const Matrix> matrices, Dtype dtype)>;
+using Rescale = std::function<void(std::span<const Matrix> matrices, Dtype dtype, Direction direction)>;
+
+// Has the candidates and the scalar reference measure, divide and multiply matrices of many shapes, with rows
+// of the kinds above. Returns "" if they agree at each step.
+std::string compare_scales_with_reference(const Measure& measure, const Rescale& rescale);
+std::string compare_scales_with_reference(const Kernels& kernels);
 
 }  // namespace cgx::codec::testing

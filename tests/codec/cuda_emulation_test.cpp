@@ -5,13 +5,12 @@
 #include <gtest/gtest.h>
 
 #include <numeric>
-#include <random>
 #include <stdexcept>
+#include <utility>
 
 #include "ops/codec/cuda/driver.h"
 #include "ops/codec/cuda/job.h"
 #include "ops/codec/kernels.h"
-#include "strategy/host_loops.h"
 #include "tests/codec/cases.h"
 
 namespace cgx::codec::testing {
@@ -106,48 +105,22 @@ TEST(CudaEmulation, CopiesKeepEveryBit) {
   }
 }
 
-std::vector<std::byte> in_dtype(const std::vector<float>& values, Dtype dtype) {
-  std::vector<std::byte> bytes(values.size() * size_of(dtype));
-  kScalarKernels.write(values.data(), static_cast<int>(values.size()), dtype, bytes.data());
-  return bytes;
-}
-
-void expect_the_hosts_scaling(int numel, int block_size, Dtype dtype, Dtype moment_dtype) {
-  std::mt19937 random(numel);
-  std::normal_distribution<float> normal;
-  std::vector<float> values(numel);
-  std::vector<float> squares(numel);
-  // Blocks of the last four kinds are left as they are.
-  constexpr std::array kSizes = {1.0F, 1e-3F, 1e-29F, 1e-35F, 0.0F, INFINITY, NAN};
-  for (int i = 0; i < numel; ++i) {
-    values[i] = normal(random);
-    squares[i] = std::exp(2 * normal(random)) * kSizes[i / block_size % kSizes.size()];
-  }
-  const std::vector<std::byte> moments = in_dtype(squares, moment_dtype);
-  std::vector<std::byte> on_host = in_dtype(values, dtype);
-  std::vector<std::byte> on_gpu = on_host;
-  for (const bool divides : {true, false}) {
-    CUstream_st& stream = emulation::stream = {};
-    driver.scale({on_gpu.data(), dtype, moments.data(), moment_dtype, numel, block_size, divides});
+TEST(CudaEmulation, AgreesOnScales) {
+  CUstream_st& stream = emulation::stream = {};
+  const auto measure = [&](std::span<const Matrix> matrices, Dtype dtype) {
+    std::int64_t count = 0;
+    for (const Matrix& matrix : matrices) count += scales::band_sum_count(matrix.scales);
+    std::vector<scales::ColumnSums> band_sums(count, {NAN, NAN});
+    driver.measure_scales(std::vector(matrices.begin(), matrices.end()), dtype, band_sums.data());
     cudaStreamSynchronize(&stream);
-    EXPECT_EQ(stream.launches, 1);
-    EXPECT_TRUE(on_gpu != on_host);
-    strategy::scale_by_moments(
-        {on_host.data(), dtype, moments.data(), moment_dtype, numel, block_size, divides});
-    EXPECT_TRUE(on_gpu == on_host) << numel << " values in blocks of " << block_size;
-  }
-}
-
-TEST(CudaEmulation, ScalesLikeTheHost) {
-  constexpr std::array kDtypes = {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16};
-  for (const Dtype dtype : kDtypes) {
-    for (const Dtype moment_dtype : kDtypes) {
-      for (int size = hadamard::kMinSize; size <= hadamard::kMaxSize; size *= 32) {
-        for (const int numel : {15, 2 * size + 16, 9 * size - 3})
-          expect_the_hosts_scaling(numel, size, dtype, moment_dtype);
-      }
-    }
-  }
+    EXPECT_EQ(std::exchange(stream.launches, 0), 3 * divide_up(std::ssize(matrices), 64));
+  };
+  const auto rescale = [&](std::span<const Matrix> matrices, Dtype dtype, Direction direction) {
+    driver.rescale(std::vector(matrices.begin(), matrices.end()), dtype, direction);
+    cudaStreamSynchronize(&stream);
+    EXPECT_EQ(std::exchange(stream.launches, 0), divide_up(std::ssize(matrices), 64));
+  };
+  EXPECT_EQ(compare_scales_with_reference(measure, rescale), "");
 }
 
 TEST(CudaEmulation, NamesTheFixForAGpuThatTheBuildLeftOut) {

@@ -16,7 +16,7 @@ from support.requirements import require
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates on x86")]
 
 ROOT = Path(__file__).parents[2]
-SOURCES = [f"ops/codec/{name}.cpp" for name in ("combine", "message", "scalar", "settings")]
+SOURCES = [f"ops/codec/{name}.cpp" for name in ("combine", "message", "scalar", "scales", "settings")]
 SOURCES += ["tests/codec/cases.cpp", "tests/codec/processors/check.cpp"]
 # Without optimisation or unrolling, these build in seconds.
 FLAGS = ["-std=c++20", "-O0", "-I.", "-ffp-contract=off", "-DCGX_SANITIZED"]

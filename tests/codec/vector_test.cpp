@@ -31,6 +31,10 @@ TEST_P(VectorPath, AgreesOnRandomMixtures) {
   expect_agreement(random_cases(2000));
 }
 
+TEST_P(VectorPath, AgreesOnScales) {
+  EXPECT_EQ(compare_scales_with_reference(*GetParam()), "");
+}
+
 TEST_P(VectorPath, ConvertsEveryHalfAndEveryTieLikeTheReference) {
   constexpr int kCount = 1 << 16;
   std::vector<std::uint16_t> halves(kCount);

@@ -176,5 +176,25 @@ TEST(Pipeline, ThreadsDoNotChangeTheResult) {
   EXPECT_TRUE(run(job).average == expected);
 }
 
+TEST(Pipeline, ScalesFollowTheirValuesThroughSegmentsAndThreads) {
+  constexpr std::int64_t kRows = 301;
+  constexpr std::int64_t kColumns = 1303;
+  std::vector<std::uint8_t> codes(kRows + kColumns);
+  for (std::size_t i = 0; i < codes.size(); ++i) codes[i] = 160 + codec::mix(0, i) % 3;
+  Job job{.hosts = {{0, 1}, {2}},
+          .limits = {8 << 20, 1 << 20},
+          .parameters = {{77, {}, 1}, {kRows * kColumns, {codec::Codec::kHadamard, 8, 256}, 2}}};
+  const Values unscaled = run(job).average;
+  job.parameters[1].scales = {codes.data(), kRows, kColumns};
+  const Values scaled = run(job).average;
+  EXPECT_FALSE(scaled == unscaled);
+  for (std::size_t i = 0; i < scaled.size(); ++i) ASSERT_NEAR(scaled[i], unscaled[i], 0.1) << i;
+
+  job.threads = 3;
+  EXPECT_TRUE(run(job).average == scaled);
+  job.limits = {1 << 16, 1 << 14};
+  EXPECT_TRUE(run(job).average == scaled);
+}
+
 }  // namespace
 }  // namespace cgx::collective

@@ -124,7 +124,8 @@ class Lookup(nn.Module):
 def reduce_an_embedding(rank, device):
     rows = torch.arange(rank, 100, 7)
     upstream = torch.randn(len(rows) * 40 + 90 * 16, generator=torch.Generator().manual_seed(rank))
-    for dtype in (torch.float32, torch.bfloat16):
+    upstream[-90 * 16 :].view(90, 16)[:, :3] *= torch.tensor([1000, 1e-3, 0])  # unlike columns
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
         gradients = []
         for place in ("cpu", device):
             model = nn.parallel.DistributedDataParallel(Lookup().to(place, dtype))
@@ -132,12 +133,13 @@ def reduce_an_embedding(rank, device):
             model(rows.to(place), upstream.to(place, dtype)).backward()
             gradients.append([each.grad.cpu() for each in (model.module.table.weight, model.module.matrix)])
         torch.testing.assert_close(*gradients, rtol=0, atol=0)
+        assert not gradients[1][1][:, 2].any() and gradients[1][1][:, 1].abs().max() < 0.01
         used = gradients[1][0].any(1).nonzero().flatten().tolist()
         assert used == [row for row in range(100) if row % 7 < dist.get_world_size()]
 
 
 @on_routes(EMULATED_2X2, CUDA_LOOPBACK, CUDA_2X2)
-def test_embeddings_and_bfloat16_get_the_cpus_gradients(route):
+def test_embeddings_and_half_precision_get_the_cpus_gradients(route):
     run_on_gpus(route, reduce_an_embedding)
 
 

@@ -1,4 +1,4 @@
-"""The error probe, the preconditioner and the flags for unused rows work in place on a GPU.
+"""The error probe and the scales of rows and columns work in place on a GPU.
 
 The emulation shows which tensors and operators they ask for, but not what CUDA's operators allocate inside.
 """
@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_cgx import CgxStrategy
 
-SHAPE = (2000, 200)  # rows that fill no whole blocks, so they are flagged
+SHAPE = (2000, 200)
 STEPS = 51  # the first and the last are probed
 # What ATen sends to cuBLAS is named after one of these.
 MATRIX_PRODUCTS = ("mm", "mv", "dot")
@@ -30,7 +30,8 @@ class Table(pl.LightningModule):
 
     def backward(self, _loss):
         gradient = torch.randn(SHAPE, generator=torch.Generator().manual_seed(self.global_rank))
-        gradient[::3] = 0
+        gradient[::3], gradient[:, 7] = 0, 0
+        gradient[:, 8] *= 100
         gradient = gradient.to(self.table.dtype).to(self.device)
         if self.table.grad is None:
             self.table.grad = torch.zeros_like(self.table)  # to be added to, and not copied
@@ -45,7 +46,7 @@ class Table(pl.LightningModule):
         self.result = self.table.grad.cpu().clone()
 
     def configure_optimizers(self):
-        optimizer = torch.optim.SGD([{"params": [self.table], "betas": (0.9, 0.999)}], lr=0, foreach=False)
+        optimizer = torch.optim.SGD([self.table], lr=0, foreach=False)
         moments = torch.rand(SHAPE, generator=torch.Generator().manual_seed(2)) ** 4
         optimizer.state[self.table]["exp_avg_sq"] = moments.to(self.table.dtype).to(self.device)
         return optimizer
@@ -66,12 +67,13 @@ def fit(accelerator, dtype):
 def compare_with_the_cpu(rank, device, dtype):
     on_gpu, error = fit(accelerator_for(device), dtype)
     assert max(on_gpu.peaks[2:]) < on_gpu.table.nbytes / 20, on_gpu.peaks
-    assert {"aten::any", "aten::sum"} <= {*on_gpu.operators}  # the last step flagged rows, and was probed
+    assert "aten::sum" in on_gpu.operators  # the last step was probed
     assert not [name for name in on_gpu.operators if any(word in name for word in MATRIX_PRODUCTS)]
 
     on_cpu, cpus_error = fit("cpu", dtype)
     assert torch.equal(on_gpu.result, on_cpu.result)
     assert on_gpu.result.any(1).tolist() == [row % 3 != 0 for row in range(SHAPE[0])]
+    assert not on_gpu.result[:, 7].any()
     assert error == pytest.approx(cpus_error, rel=1e-3)
 
 

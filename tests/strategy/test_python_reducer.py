@@ -73,7 +73,7 @@ def compare_with_buckets(rank):
     return alone
 
 
-def test_the_trainer_and_fabric_get_the_bits_that_buckets_give_preconditioning_included():
+def test_the_trainer_and_fabric_get_the_bits_that_buckets_give():
     assert_identical(launch(compare_with_buckets, 2))
 
 

@@ -17,7 +17,7 @@ from lightning_cgx import CgxStrategy, fabric
 
 RUNS = {
     "default": (Model, {}, {}),
-    "preconditioned": (Convolving, {"bits": 2, "bucket_cap_mb": 0.03}, {}),
+    "convolving": (Convolving, {"bits": 2, "bucket_cap_mb": 0.03}, {}),
     "accumulation": (Model, {"bits": 2}, {"accumulate_grad_batches": 3}),
     "two-optimizers": (TwoOptimizers, {"bits": 2, "find_unused_parameters": True}, {}),
 }
@@ -43,7 +43,7 @@ def break_and_resume(rank, name, folder):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_resumed_run_is_identical_to_an_unbroken_one(name, tmp_path):
-    launch(break_and_resume, 3 if name == "preconditioned" else 2, name, tmp_path)
+    launch(break_and_resume, 3 if name == "convolving" else 2, name, tmp_path)
 
 
 class DataByStep(Model):

@@ -8,9 +8,10 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
+#include "ops/codec/cuda/scales.cuh"
 #include "ops/codec/cuda/tile.cuh"
-#include "ops/codec/half.h"
 
 namespace cgx::codec::cuda {
 
@@ -18,36 +19,15 @@ cudaStream_t current_stream();  // torch's
 
 namespace {
 
-constexpr int kLaunchBlockSize = kWarpsPerLaunchBlock * kWarpSize;
-
 // Three blocks to a multiprocessor leave each thread 168 registers. With the 128 that four leave, it spills.
 __global__ void __launch_bounds__(kLaunchBlockSize, 3) combine_kernel(const __grid_constant__ Job job) {
   const auto tile = static_cast<int>(blockIdx.x * kWarpsPerLaunchBlock + threadIdx.x / kWarpSize);
   if (tile < job.tiles) combine_tile(job, tile);
 }
 
-// kMomentSums neighbouring threads take a block, and each keeps one of its partial sums.
-__global__ void scale_kernel(const Scaling job) {
-  const std::int64_t thread = std::int64_t{blockIdx.x} * kLaunchBlockSize + threadIdx.x;
-  const auto lane = static_cast<int>(threadIdx.x % kMomentSums);
-  const std::int64_t start = thread / kMomentSums * job.block_size;
-  const auto count = static_cast<int>(std::clamp<std::int64_t>(job.numel - start, 0, job.block_size));
-  const auto moment = [&](int i) { return load_value(job.moments, job.moment_dtype, start + i); };
-
-  const int dealt = count - count % kMomentSums;
-  float partial = 0;
-  float total = 0;
-  for (int i = lane; i < dealt; i += kMomentSums) partial += moment(i);
-  for (int i = dealt; i < count; ++i) total += moment(i);
-  for (int i = 0; i < kMomentSums; ++i)
-    total += __uint_as_float(__shfl_sync(kWholeWarp, __float_as_uint(partial), i, kMomentSums));
-
-  const float gain = gain_for(total, count);
-  if (gain == 0) return;
-  for (int i = lane; i < count; i += kMomentSums) {
-    const float value = load_value(job.values, job.dtype, start + i);
-    store_value(scaled(value, moment(i), gain, job.divides), job.dtype, start + i, job.values);
-  }
+template <void (*Step)(const MatrixJob&)>
+__global__ void matrix_kernel(const __grid_constant__ MatrixJob job) {
+  Step(job);
 }
 
 void check(cudaError_t error, const char* action) {
@@ -128,8 +108,37 @@ void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source>
   }
 }
 
-void scale(const Scaling& scaling) {
-  launch(scale_kernel, scaling, divide_up(scaling.numel, scaling.block_size) * kMomentSums);
+// `threads_for` says how many threads a matrix of some shape needs.
+template <typename Count>
+void launch_on_matrices(void (*kernel)(MatrixJob), MatrixJob job, std::span<const Matrix> matrices,
+                        scales::ColumnSums* band_sums, Count threads_for) {
+  std::int64_t blocks = 0;
+  for (const Matrix& matrix : matrices) {
+    job.entries[job.count++] = {matrix, band_sums, static_cast<unsigned>(blocks)};
+    blocks += divide_up(threads_for(matrix.scales), kLaunchBlockSize);
+    if (band_sums != nullptr) band_sums += scales::band_sum_count(matrix.scales);
+    if (job.count < MatrixJob::kRoom && &matrix != &matrices.back()) continue;
+    launch(kernel, job, std::exchange(blocks, 0) * kLaunchBlockSize);
+    job.count = 0;
+  }
+}
+
+void measure_matrices(std::span<const Matrix> matrices, Dtype dtype, scales::ColumnSums* band_sums) {
+  MatrixJob job{};
+  job.dtype = dtype;
+  launch_on_matrices(matrix_kernel<measure_row>, job, matrices, nullptr,
+                     [](const Scales& shape) { return shape.rows * kWarpSize; });
+  launch_on_matrices(matrix_kernel<sum_band>, job, matrices, band_sums, scales::band_sum_count);
+  launch_on_matrices(matrix_kernel<measure_column>, job, matrices, band_sums,
+                     [](const Scales& shape) { return shape.columns; });
+}
+
+void rescale_matrices(std::span<const Matrix> matrices, Dtype dtype, Direction direction) {
+  MatrixJob job{};
+  job.dtype = dtype;
+  job.direction = direction;
+  launch_on_matrices(matrix_kernel<rescale_strip>, job, matrices, nullptr,
+                     [](const Scales& shape) { return divide_up(shape.rows, kStripRows) * shape.columns; });
 }
 
 bool is_capturing() {
@@ -154,6 +163,7 @@ std::string pci_bus_id(int device) {
 
 }  // namespace
 
-extern "C" const Driver cgx_cuda_driver = {combine, scale, is_capturing, beside_captures, pci_bus_id};
+extern "C" const Driver cgx_cuda_driver = {combine,      measure_matrices, rescale_matrices,
+                                           is_capturing, beside_captures,  pci_bus_id};
 
 }  // namespace cgx::codec::cuda

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "base/companion.h"
-#include "ops/codec/scaling.h"
+#include "ops/codec/scales.h"
 
 namespace cgx::codec::cuda {
 
@@ -16,12 +16,17 @@ namespace cgx::codec::cuda {
 // these throw std::runtime_error.
 struct Driver {
   // codec::combine, with the same result bit for bit. Packed pieces must start on multiples of 4 bytes. It
-  // allocates nothing, and makes one launch for every `pieces_per_launch` (job.h).
+  // allocates nothing, and makes one launch for every `pieces_per_launch` (job.h). It has no registers left
+  // for scales, so pieces must have none.
   void (*combine)(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
                   const Destination& destination);
 
-  // One launch, with the same result as strategy::scale_by_moments.
-  void (*scale)(const Scaling& scaling);
+  // codec::measure_scales, in three launches for every 64 matrices. `band_sums` is scratch memory, with room
+  // for each matrix's `band_sum_count`.
+  void (*measure_scales)(std::span<const Matrix> matrices, Dtype dtype, scales::ColumnSums* band_sums);
+
+  // codec::rescale for whole matrices, in place, in one launch for every 64.
+  void (*rescale)(std::span<const Matrix> matrices, Dtype dtype, Direction direction);
 
   // Whether torch's current stream is being captured into a CUDA graph.
   bool (*is_capturing)();

@@ -14,6 +14,7 @@ namespace cgx::codec::cuda {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpsPerLaunchBlock = 4;
+inline constexpr int kLaunchBlockSize = kWarpsPerLaunchBlock * kWarpSize;
 inline constexpr int kThreadValues = 32;
 inline constexpr int kTileValues = kWarpSize * kThreadValues;
 

@@ -85,6 +85,10 @@ void store_float16(Floats values, std::byte* to) {
   store(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), to);
 }
 
+Words load_bytes(const std::uint8_t* from) {
+  return as<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(from))));
+}
+
 Words load_halfwords(const std::byte* from) {
   return as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(from)));
 }

@@ -102,6 +102,10 @@ void store_float16(Floats values, std::byte* to) {
   store(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT), to);
 }
 
+Words load_bytes(const std::uint8_t* from) {
+  return as<Words>(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+}
+
 Words load_halfwords(const std::byte* from) {
   return as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(from)));
 }

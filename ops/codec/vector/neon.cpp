@@ -83,6 +83,10 @@ void store_float16(Floats values, std::byte* to) {
   store(vcvt_f16_f32(values), to);
 }
 
+Words load_bytes(const std::uint8_t* from) {
+  return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<std::uint32_t>(from)))));
+}
+
 Words load_halfwords(const std::byte* from) {
   return vmovl_u16(load<uint16x4_t>(from));
 }

@@ -13,7 +13,8 @@ using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 
 // Rounds once.
 inline Floats multiply_add(Floats first, Floats second, Floats addend);
-// With a NaN, or with zeros of both signs, these may return either argument.
+// With zeros of both signs, or a NaN as the first, these may return either argument. A NaN as the second
+// passes.
 inline Floats minimum(Floats first, Floats second);
 inline Floats maximum(Floats first, Floats second);
 
@@ -41,6 +42,7 @@ inline void store_parts(Words bytes, int halfwords, std::byte* to);
 
 inline Floats load_float16(const std::byte* from);
 inline void store_float16(Floats values, std::byte* to);
+inline Words load_bytes(const std::uint8_t* from);
 inline Words load_halfwords(const std::byte* from);
 inline void store_halfwords(Words words, std::byte* to);
 

@@ -5,13 +5,14 @@
 #include "ops/codec/vector/hadamard.h"
 #include "ops/codec/vector/minmax.h"
 #include "ops/codec/vector/plain.h"
+#include "ops/codec/vector/scales.h"
 
 namespace cgx::codec {
 namespace {
 
 constexpr Kernels steps_named(std::string_view name) {
-  return {name,        read,          write,        divide, sum_plain, encode_hadamard<>, decode_hadamard<>,
-          widen_range, encode_minmax, decode_minmax};
+  return {name,        read,          write,         divide,  sum_plain, encode_hadamard<>, decode_hadamard<>,
+          widen_range, encode_minmax, decode_minmax, sum_row, add_row,   rescale_part};
 }
 
 }  // namespace

@@ -23,7 +23,9 @@ bool agrees_with_reference() {
       return false;
     }
   }
-  return true;
+  const std::string difference = compare_scales_with_reference(CGX_KERNELS);
+  std::fputs(difference.c_str(), stderr);
+  return difference.empty();
 }
 
 void decode_lines() {

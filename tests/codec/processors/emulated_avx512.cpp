@@ -71,6 +71,7 @@ __m512 shuffle(__m512 low, __m512 high, int choices) {
 #define _mm512_set1_epi16(value) LANES(__m512i, short, value)
 #define _mm512_broadcast_i32x4(part) LANES(__m512i, int, lane_of<int>(part, lane))
 #define _mm512_castsi512_si256(whole) LANES(__m256i, int, lane_of<int>(whole, lane))
+#define _mm512_cvtepu8_epi32(from) LANES(__m512i, int, lane_of<std::uint8_t>(from, lane))
 #define _mm512_cvtepu16_epi32(from) LANES(__m512i, int, lane_of<std::uint16_t>(from, lane))
 #define _mm512_cvtepi32_epi16(from) LANES(__m256i, short, lane_of<int>(from, lane))
 #define _mm512_cvtph_ps(from) LANES(__m512, float, _cvtsh_ss(lane_of<std::uint16_t>(from, lane)))

@@ -16,8 +16,8 @@
 #include <set>
 
 #include "ops/codec/cuda/job.h"
+#include "ops/codec/kernels.h"
 #include "ops/group/gpu/kernel.h"
-#include "strategy/host_loops.h"
 
 namespace emulated {
 namespace {
@@ -187,6 +187,8 @@ void combine(std::span<const cgx::codec::Piece> pieces, cgx::codec::Dtype dtype,
   };
   for (const cgx::codec::Source& source : sources) check(source);
   check(destination);
+  for (const cgx::codec::Piece& piece : pieces)
+    TORCH_CHECK(!piece.scales.codes, "the kernel was given scales");
   const int most = cgx::codec::cuda::pieces_per_launch(sources.size());
   for (auto left = std::ranges::count_if(pieces, &cgx::codec::Piece::numel); left > 0; left -= most)
     note("launch");
@@ -197,12 +199,35 @@ void combine(std::span<const cgx::codec::Piece> pieces, cgx::codec::Dtype dtype,
         });
 }
 
-void scale(const cgx::codec::Scaling& job) {
+template <typename Step>
+void launch_on(std::span<const cgx::codec::Matrix> matrices, Step step) {
+  if (matrices.empty()) return;
   use_current_device("a kernel was launched");
-  TORCH_CHECK(Memory::holds(job.values) && Memory::holds(job.moments),
-              "the kernel was given memory that a GPU cannot reach");
+  for (const cgx::codec::Matrix& matrix : matrices) {
+    TORCH_CHECK(Memory::holds(matrix.values) && Memory::holds(matrix.scales.codes),
+                "the kernel was given memory that a GPU cannot reach");
+  }
   note("launch");
-  queue(thread_stream, "kernel", [job] { cgx::strategy::scale_by_moments(job); });
+  queue(thread_stream, "kernel", [step, matrices = std::vector(matrices.begin(), matrices.end())] {
+    const cgx::codec::IeeeMode ieee_mode;
+    for (const cgx::codec::Matrix& matrix : matrices) step(*cgx::codec::supported_kernels().front(), matrix);
+  });
+}
+
+void measure_scales(std::span<const cgx::codec::Matrix> matrices, cgx::codec::Dtype dtype,
+                    cgx::codec::scales::ColumnSums* band_sums) {
+  TORCH_CHECK(Memory::holds(band_sums), "the kernel was given memory that a GPU cannot reach");
+  launch_on(matrices, [=](const auto& kernels, const auto& matrix) {
+    cgx::codec::measure_scales(kernels, matrix, dtype);
+  });
+}
+
+void rescale(std::span<const cgx::codec::Matrix> matrices, cgx::codec::Dtype dtype,
+             cgx::codec::Direction direction) {
+  launch_on(matrices, [=](const auto& kernels, const auto& matrix) {
+    const auto& [values, scales] = matrix;
+    cgx::codec::rescale(kernels, scales, 0, scales.rows * scales.columns, direction, dtype, values, values);
+  });
 }
 
 std::atomic<bool> capturing = false;
@@ -279,7 +304,7 @@ void start() {
   c10::impl::registerDeviceGuard(kType, new Streams);
   c10::SetAllocator(kType, &device_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  cgx::group::emulate_gpu({combine, scale, is_capturing, beside_captures, pci_bus_id});
+  cgx::group::emulate_gpu({combine, measure_scales, rescale, is_capturing, beside_captures, pci_bus_id});
   thread_device = kOwnDevice;
 }
 

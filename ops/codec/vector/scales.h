@@ -1,0 +1,107 @@
+#pragma once
+
+// Measuring the scales of rows and columns, and applying them. ops/codec/scales.h has the arithmetic.
+
+#include "ops/codec/vector/plain.h"
+
+namespace cgx::codec {
+namespace {
+
+template <Dtype Type>
+Floats load_magnitudes(const std::byte* from) {
+  const Floats sizes = magnitude_of(load_as<Type>(from));
+  return as<Ints>(sizes) < 0x7f800000 ? sizes : Floats{};
+}
+
+template <Dtype Type>
+float sum_row_of(const std::byte* from, std::int64_t count) {
+  constexpr int kVectors = scales::kRowSums / kLanes;
+  constexpr std::size_t kVectorBytes = kLanes * size_of(Type);
+  Floats sums[kVectors] = {};
+  for (; count >= scales::kRowSums; count -= scales::kRowSums) {
+    CGX_UNROLL
+    for (Floats& sum : sums) {
+      prefetch_beyond(from);
+      sum += load_magnitudes<Type>(from);
+      from += kVectorBytes;
+    }
+  }
+  CGX_UNROLL
+  for (Floats& sum : sums) {
+    if (count >= kLanes) {
+      sum += load_magnitudes<Type>(from);
+      from += kVectorBytes;
+    } else if (count > 0) {
+      std::array<std::byte, kVectorBytes> padded{};
+      std::memcpy(padded.data(), from, count * size_of(Type));
+      sum += load_magnitudes<Type>(padded.data());
+    }
+    count -= kLanes;
+  }
+  CGX_UNROLL
+  for (int half = kVectors / 2; half > 0; half /= 2) {
+    CGX_UNROLL
+    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+  }
+  return fold_lanes<plus>(sums[0]);
+}
+
+inline float sum_row(const std::byte* from, Dtype dtype, std::int64_t count) {
+  return dtype == Dtype::kFloat32   ? sum_row_of<Dtype::kFloat32>(from, count)
+         : dtype == Dtype::kFloat16 ? sum_row_of<Dtype::kFloat16>(from, count)
+                                    : sum_row_of<Dtype::kBFloat16>(from, count);
+}
+
+template <Dtype Type>
+void add_row_of(const std::byte* from, std::int64_t count, float reciprocal, float* relative,
+                float* squares) {
+  const std::size_t row_bytes = count * size_of(Type);
+  std::int64_t index = 0;
+  for (; index + kLanes <= count; index += kLanes, from += kLanes * size_of(Type)) {
+    prefetch(reinterpret_cast<std::uintptr_t>(from) + row_bytes + kChunk * sizeof(float));
+    const Floats sizes = load_magnitudes<Type>(from);
+    store(load(relative + index) + sizes * reciprocal, relative + index);
+    store(load(squares + index) + sizes * sizes, squares + index);
+  }
+  if (index < count)
+    kScalarKernels.add_row(from, Type, count - index, reciprocal, relative + index, squares + index);
+}
+
+inline void add_row(const std::byte* from, Dtype dtype, std::int64_t count, float reciprocal, float* relative,
+                    float* squares) {
+  (dtype == Dtype::kFloat32   ? add_row_of<Dtype::kFloat32>
+   : dtype == Dtype::kFloat16 ? add_row_of<Dtype::kFloat16>
+                              : add_row_of<Dtype::kBFloat16>)(from, count, reciprocal, relative, squares);
+}
+
+inline Floats powers_for(Words codes) {
+  const Words mantissas = (codes & 1) != 0 ? Words{} + scales::kRootOfTwo : Words{};
+  return as<Floats>(((codes >> 1) + scales::kExponentOffset) << 23 | mantissas);
+}
+
+template <Dtype Type>
+void rescale_as(const std::byte* from, RowPart part, std::byte* to) {
+  for (; part.count >= kLanes; part.count -= kLanes, part.column_codes += kLanes) {
+    const Words codes = load_bytes(part.column_codes);
+    const Floats values = load_as<Type>(from);
+    if (part.direction == Direction::kDivide) {
+      store_as<Type>(values * part.row_factor * powers_for(2 * scales::kOne - codes), to);
+    } else {
+      const Floats product = values * (codes != 0 ? powers_for(codes) : Floats{}) * part.row_factor;
+      const Floats limit = splat(largest_finite(Type));
+      store_as<Type>(minimum(limit, maximum(-limit, product)), to);
+    }
+    from += kLanes * size_of(Type);
+    to += kLanes * size_of(Type);
+  }
+  if (part.count > 0) kScalarKernels.rescale(from, part, to);
+}
+
+inline void rescale_part(const std::byte* from, const RowPart& part, std::byte* to) {
+  (part.dtype == Dtype::kFloat32   ? rescale_as<Dtype::kFloat32>
+   : part.dtype == Dtype::kFloat16 ? rescale_as<Dtype::kFloat16>
+                                   : rescale_as<Dtype::kBFloat16>)(from, part, to);
+}
+
+}  // namespace
+}  // namespace cgx::codec
