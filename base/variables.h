@@ -66,6 +66,12 @@ class Variables {
   std::optional<std::int64_t> hint(std::string_view name) const {
     return to_integer(text(name).value_or(""));
   }
+  std::optional<int> hint(std::string_view name, int low, int high) const {
+    const std::optional<std::int64_t> value = hint(name);
+    return value >= low && value <= high ? std::optional(static_cast<int>(*value)) : std::nullopt;
+  }
+  std::optional<int> index_hint(std::string_view name) const { return hint(name, 0, kMaxWorldSize - 1); }
+  std::optional<int> count_hint(std::string_view name) const { return hint(name, 1, kMaxWorldSize); }
 
   // The pieces of a list, as `split` gives them.
   std::vector<std::string> list(std::string_view name, std::string_view separators = ",") const {

@@ -14,12 +14,14 @@ add_library(cgx_environments STATIC
   launchers/plain_variables.cpp
   launchers/self_launch.cpp
   launchers/slurm.cpp
+  launchers/submitit.cpp
   launchers/torchrun.cpp
   layout.cpp
   libraries.cpp
   rendezvous.cpp
   report.cpp
-  roll_call.cpp)
+  roll_call.cpp
+  startup_monitor.cpp)
 target_link_libraries(cgx_environments PUBLIC cgx_base)
 # Runs once per job, so the time to compile it matters more than its speed.
 target_compile_options(cgx_environments PRIVATE -Og)

@@ -1,8 +1,9 @@
-// torch.classes.cgx.Environment: the launch and the roll call, as the Python shim sees them.
+// The launch, the roll call and the startup's monitor, as the Python shim sees them.
 
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -10,7 +11,9 @@
 #include "environments/libraries.h"
 #include "environments/rendezvous.h"
 #include "environments/report.h"
+#include "environments/startup_monitor.h"
 #include "ops/c10d/torch_store.h"
+#include "ops/group/registry.h"
 
 namespace cgx::environments {
 namespace {
@@ -28,6 +31,15 @@ std::shared_ptr<Store> open_store(const std::string& address, int port, std::opt
   options.timeout = std::chrono::seconds(30);
   return TorchStore::guarded(
       [&] { return std::make_shared<TorchStore>(c10::make_intrusive<c10d::TCPStore>(address, options)); });
+}
+
+// A wait on a TCPStore blocks every other user of that connection, so we make our own. Other stores are
+// shared: the end of a FileStore's clone counts as a rank's, and the last of those removes the file.
+std::shared_ptr<Store> connect_beside(const c10::intrusive_ptr<c10d::Store>& store) {
+  auto* const prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
+  const auto inner = prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store;
+  if (dynamic_cast<c10d::TCPStore*>(inner.get()) == nullptr) return std::make_shared<TorchStore>(store);
+  return TorchStore::guarded([&] { return std::make_shared<TorchStore>(store->clone()); });
 }
 
 Duration from_seconds(double seconds) {
@@ -63,12 +75,60 @@ Request parse_request(const Texts& arguments) {
     request.main_port = given.port("main_port");
     request.devices = given.integer("devices", 1, kMaxGpus).value_or(1);
     request.num_nodes = given.count("num_nodes").value_or(1);
+    request.has_group = given.has("has_group");
     request.after_group = given.has("after_group");
+    request.is_interactive = given.has("is_interactive");
+    request.self_launch = given.text("self_launch").value_or("");
     return request;
   } catch (const Refusal& refusal) {
     throw std::invalid_argument(refusal.what());
   }
 }
+
+// A StartupMonitor whose faults also end the handshake of the group that is being made.
+class Startup : public torch::CustomClassHolder {
+ public:
+  explicit Startup(StartupMonitor::Options options) : monitor_(with_liveness_timeout(std::move(options))) {}
+
+  // For a group that no roll call has come before. `carrier` has its store, and this rank's place in it.
+  Startup(const c10::intrusive_ptr<c10d::ProcessGroup>& carrier, std::int64_t global_rank)
+      : Startup({.rank = carrier->getRank(),
+                 .size = carrier->getSize(),
+                 .name = name_of(global_rank, host_name()),
+                 .store_owner = "the store's process (as a rule, rank 0)",
+                 .connect = [store = carrier->getStore()] { return connect_beside(store); }}) {}
+
+  static std::string name_of(std::int64_t rank, const std::string& host) {
+    return concat("rank ", rank, " (", host, ")");
+  }
+
+  // `failed` says that a step has just ended with an error, which another rank's fault may explain.
+  std::optional<std::string> fault(bool failed) {
+    std::optional<std::string> fault = failed ? monitor_.explain_error() : monitor_.fault();
+    if (fault) group::registry::abandon_creation(fault);
+    has_abandoned_ = has_abandoned_ || fault;
+    return fault;
+  }
+
+  void leave(const std::optional<std::string>& error) {
+    monitor_.leave(error);
+    if (has_abandoned_) group::registry::abandon_creation(std::nullopt);
+  }
+
+ private:
+  // A malformed CGX_ variable is one of the errors that the monitor must be there to report.
+  static StartupMonitor::Options with_liveness_timeout(StartupMonitor::Options options) {
+    try {
+      options.liveness_timeout = group::Config::read().liveness_timeout;
+    } catch (const std::invalid_argument&) {
+      options.liveness_timeout = group::Config().liveness_timeout;
+    }
+    return options;
+  }
+
+  StartupMonitor monitor_;
+  bool has_abandoned_ = false;
+};
 
 // One reading of this process's variables, and at most one roll call. Not for several threads.
 class Environment : public torch::CustomClassHolder {
@@ -109,7 +169,8 @@ class Environment : public torch::CustomClassHolder {
     place.insert("local_rank", own.local_rank);
     place.insert("local_world_size", local_size);
     place.insert("device_index", own.device == kNone ? c10::IValue() : own.device);
-    place.insert("main_address", launch.store.addresses.empty() ? "" : launch.store.addresses[0]);
+    const bool is_named = result_.main_host.empty() && !launch.store.addresses.empty();
+    place.insert("main_address", is_named ? launch.store.addresses[0] : result_.main_host);
     place.insert("main_port", launch.store.port);
     place.insert("starts_others", launch.starts_others);
     place.insert("local_devices", local_devices);
@@ -118,6 +179,7 @@ class Environment : public torch::CustomClassHolder {
     place.insert("summary", has_result() && launch.rank == 0
                                 ? describe(launch, request_, layout) + settings_.remarks
                                 : "");
+    place.insert("warning", launch.rank == 0 ? describe_idle_gpus(launch, layout) : "");
     return place;
   }
 
@@ -155,8 +217,7 @@ class Environment : public torch::CustomClassHolder {
         .serve = [](Socket listener, int port) { return open_store("127.0.0.1", port, listener.release()); },
         .connect = [](const std::string& address,
                       int port) { return open_store(address, port, std::nullopt); },
-        // A connection of our own: a wait blocks every other user of the one that it is made on.
-        .group_store = group ? std::make_shared<TorchStore>((*group)->getStore()->clone()) : nullptr};
+        .group_store = group ? connect_beside((*group)->getStore()) : nullptr};
     thread_.emplace().start(
         [options, shared = shared_] { shared->result = rendezvous(options, shared->progress); });
   }
@@ -177,6 +238,23 @@ class Environment : public torch::CustomClassHolder {
   void end_roll_call() {
     shared_->progress.abandon();
     thread_.reset();
+  }
+
+  // For the time from the roll call until the default group exists. Nothing if there is no such time.
+  std::optional<c10::intrusive_ptr<Startup>> monitor_startup() const {
+    if (!result_.store) return std::nullopt;
+    const JobLayout& layout = result_.layout;
+    std::vector<std::string> names;
+    for (const Placement& each : layout.placements)
+      names.push_back(Startup::name_of(std::ssize(names), layout.hosts[each.node]));
+    return c10::make_intrusive<Startup>(StartupMonitor::Options{
+        .rank = launch_.rank,
+        .size = launch_.world_size,
+        .name = names[launch_.rank],
+        .present = names,
+        .store_owner = layout.store_rank == kNone ? "the launcher's process" : names[layout.store_rank],
+        .prefix = result_.prefix + "/",
+        .connect = [store = result_.store] { return store; }});
   }
 
  private:
@@ -207,6 +285,10 @@ class Environment : public torch::CustomClassHolder {
 
 TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def("_free_port", [] { return std::int64_t{free_port()}; });
+  library.class_<Startup>("_Startup")
+      .def(torch::init<c10::intrusive_ptr<c10d::ProcessGroup>, std::int64_t>())
+      .def("fault", &Startup::fault)
+      .def("leave", &Startup::leave);
   library.class_<Environment>("Environment")
       .def(torch::init<Texts>())
       .def("is_refused", &Environment::is_refused)
@@ -216,7 +298,8 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def("for_libraries", &Environment::for_libraries)
       .def("start_roll_call", &Environment::start_roll_call)
       .def("poll_roll_call", &Environment::poll_roll_call)
-      .def("end_roll_call", &Environment::end_roll_call);
+      .def("end_roll_call", &Environment::end_roll_call)
+      .def("monitor_startup", &Environment::monitor_startup);
 }
 
 }  // namespace cgx::environments

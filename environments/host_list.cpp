@@ -100,6 +100,16 @@ class Expander {
   std::string_view rest_;
 };
 
+// Cuts off a comment, and the options that begin with the first "key=" or "key =".
+std::string_view without_options(std::string_view line) {
+  line = line.substr(0, line.find('#'));
+  const auto equals = line.find('=');
+  if (equals == std::string_view::npos) return line;
+  const std::string_view before = trim(line.substr(0, equals));
+  const auto key = before.find_last_of(" \t:,");
+  return key == std::string_view::npos ? line : before.substr(0, key);
+}
+
 }  // namespace
 
 std::string_view short_name(std::string_view host) {
@@ -117,6 +127,22 @@ Names listed_hosts(std::string_view name, const Names& words) {
       throw Refusal(name, " lists '", printable(word), "', which is not a host's name.");
   }
   return distinct(words);
+}
+
+Names hosts_in_file(std::string_view name, std::string_view text) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  Names words;
+  for (const std::string& line : split(text, "\r\n")) {
+    if (line.find("::") < line.find('#'))
+      throw Refusal(name, " lists '", printable(line), "', but must name its hosts.");
+    const std::size_t start = words.size();
+    for (const std::string& word : split(without_options(line), " \t,:")) {
+      const bool counts_slots = words.size() > start && to_integer(word);
+      if (!counts_slots) words.push_back(word.substr(word.find('@') + 1));  // Hydra and Open MPI take "user@"
+    }
+  }
+  return listed_hosts(name, words);
 }
 
 Names distinct(const Names& hosts) {

@@ -16,6 +16,10 @@ std::vector<std::string> expand_host_list(std::string_view name, std::string_vie
 // The distinct hosts of a list with one plain name per slot. Throws a Refusal for a word that is no name.
 std::vector<std::string> listed_hosts(std::string_view name, const std::vector<std::string>& words);
 
+// The distinct hosts of a host file, be it a scheduler's or one that was written for an MPI launcher: that
+// may have comments, and lines such as "node1 slots=2" or "node1:2". Throws a Refusal as `listed_hosts` does.
+std::vector<std::string> hosts_in_file(std::string_view name, std::string_view text);
+
 // Keeps the first mention of each host.
 std::vector<std::string> distinct(const std::vector<std::string>& hosts);
 

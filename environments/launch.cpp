@@ -19,7 +19,7 @@ struct Launcher {
 
 // The order of precedence. A launcher comes before those that it may run inside: under mpirun or torchrun,
 // Slurm's variables describe a daemon.
-constexpr std::array<Launcher, 14> kLaunchers = {{
+constexpr std::array<Launcher, 15> kLaunchers = {{
     {"self", read_self_launch},
     {"torchrun", read_torchrun},
     {"lsf", read_jsrun},
@@ -29,6 +29,7 @@ constexpr std::array<Launcher, 14> kLaunchers = {{
     {"pals", read_pals},
     {"flux", read_flux},
     {"lsf", read_blaunch},
+    {"submitit", read_submitit},
     {"slurm", read_slurm},
     {"pmi", read_pmi},
     {"kubeflow", read_kubeflow},
@@ -72,7 +73,8 @@ Detected find_launcher(const Variables& variables, const Request& request) {
     return {std::string(name), *info};
   }
   if (!request.launcher) {
-    check_srun_not_forgotten(variables);
+    // A notebook's server is often a batch job, whose tasks only stand for its processors.
+    if (!request.is_interactive) check_srun_not_forgotten(variables);
   } else if (*request.launcher != "self") {
     throw Refusal("CgxEnvironment(launcher=\"", *request.launcher,
                   "\") was given, but this process has none of that launcher's variables. Start it with that "
@@ -123,7 +125,6 @@ void plan_self_launch(LauncherInfo& info, const Request& request) {
   info.rank = product(*info.local_size, *info.node_rank);
   info.world_size = product(*info.local_size, *info.num_nodes);
   info.local_rank = 0;
-  info.job.clear();
 }
 
 int settle_world_size(const Detected& found, const Variables& variables, const Request& request) {
@@ -135,14 +136,26 @@ int settle_world_size(const Detected& found, const Variables& variables, const R
   if (info.num_nodes && info.local_size) return product(*info.local_size, *info.num_nodes);
   throw Refusal("The world size is unknown: the launcher (", found.launcher,
                 ") gives a rank but not the number of processes. Export WORLD_SIZE, or pass "
-                "CgxEnvironment(world_size=...).");
+                "CgxEnvironment(world_size=...).",
+                info.hosts.problem.empty() ? "" : " ", info.hosts.problem);
 }
 
 // A MASTER_ADDR from the job script that cannot be right for this launch, whose own hosts are known.
 bool is_stale(const Address& address, const LauncherInfo& info) {
-  if (info.hosts.size() > 1 && (address.host == "localhost" || is_loopback(address.host))) return true;
+  if (info.hosts.names.size() > 1 && (address.host == "localhost" || is_loopback(address.host))) return true;
   return std::ranges::any_of(info.unused_hosts,
                              [&](const auto& host) { return short_name(host) == short_name(address.host); });
+}
+
+// MASTER_ADDR, unless it is stale, or is malformed where the launch can do without it.
+std::optional<Address> exported_address(const Variables& variables, const LauncherInfo& info, bool one_host) {
+  try {
+    const auto address = variables.address("MASTER_ADDR");
+    return address && is_stale(*address, info) ? std::nullopt : address;
+  } catch (const Refusal&) {
+    if (!one_host && info.hosts.names.empty()) throw;
+    return std::nullopt;
+  }
 }
 
 // Below the ephemeral range, and clear of torchrun's defaults.
@@ -156,34 +169,36 @@ StoreEndpoint choose_store(const Launch& launch, const LauncherInfo& info, const
   const bool one_host = launch.local_size == launch.world_size;
   const bool lone = info.one_per_node && one_host;
   auto address = request.main_address;
-  if (!address && !lone) {
-    address = variables.address("MASTER_ADDR");
-    if (address && is_stale(*address, info)) address.reset();
-  }
+  if (!address && !lone) address = exported_address(variables, info, one_host);
 
   StoreEndpoint store;
   if (address) {
     store.addresses = {address->host};
     store.loopback_only = launch.launcher == "self" && one_host && address->host == "127.0.0.1";
-  } else if (one_host && (launch.launcher != "slurm" || info.hosts.empty())) {
+  } else if (one_host && (launch.launcher != "slurm" || info.hosts.names.empty())) {
     store.addresses = {"127.0.0.1"};
     store.on_main_host = store.loopback_only = true;
-  } else if (!info.hosts.empty()) {
-    store.addresses = {info.hosts[0]};
+  } else if (const auto& hosts = info.hosts.names; !hosts.empty()) {
+    store.addresses = {hosts[0]};
     store.stand_in = info.likely_main_address;
-    store.on_main_host = info.on_main_host;
+    store.on_main_host = info.may_skip_hosts ? launch.rank == 0 : info.on_main_host;
+    if (info.may_skip_hosts) store.other_hosts.assign(hosts.begin() + 1, hosts.end());
+  } else {
+    store.problem = info.hosts.problem;
+    if (!store.problem.empty() && !info.is_mpi) throw Refusal(store.problem);  // MPI may yet tell
   }
 
   auto port = request.main_port;
   if (!port && address) port = address->port;
   // A lone worker of torchrun finds MASTER_PORT taken by its agent.
   if (!port && !(lone && variables.has("TORCHELASTIC_RUN_ID"))) {
-    port = variables.port("MASTER_PORT");
+    // No firewall lies within one host, so there a port of our own choice is as good.
+    port = one_host ? variables.hint("MASTER_PORT", 1, kMaxPort) : variables.port("MASTER_PORT");
     if (port == info.ignored_port) port.reset();
   }
   store.port_is_given = port.has_value();
   store.port = port.value_or(lone ? 0 : info.port.value_or(port_for(launch.job)));
-  store.served_by_launcher = info.serves_store && store.port == variables.port("MASTER_PORT");
+  store.served_by_launcher = info.serves_store && store.port == variables.hint("MASTER_PORT");
   return store;
 }
 
@@ -194,9 +209,18 @@ LauncherInfo read_ranks(const Variables& variables, std::string_view rank, std::
   LauncherInfo info;
   info.rank = variables.index(rank);
   info.world_size = variables.count(world_size);
-  info.local_rank = variables.index(local_rank);
-  info.local_size = variables.count(local_size);
+  info.local_rank = variables.index_hint(local_rank);
+  info.local_size = variables.count_hint(local_size);
   return info;
+}
+
+Hosts Hosts::at(const Variables& variables, std::string_view name) {
+  if (!variables.has(name)) return {};
+  return read([&] { return std::vector{variables.address(name).value().host}; });
+}
+
+std::vector<std::string> command_line_of(std::int64_t process) {
+  return split(read_file(concat("/proc/", process, "/cmdline")), std::string_view("\0", 1));
 }
 
 int product(int per_node, int nodes) {
@@ -233,8 +257,12 @@ Launch detect(const Variables& variables, const Request& request) {
   launch.local_size = launch.world_size == 1 ? 1 : info.local_size;
   launch.node_rank = info.node_rank;
   launch.num_nodes = launch.local_size == launch.world_size ? 1 : info.num_nodes;
-  launch.store = choose_store(launch, info, variables, request);
-  launch.hosts = info.hosts;
+  try {
+    launch.store = choose_store(launch, info, variables, request);
+  } catch (const Refusal&) {
+    if (!request.has_group) throw;
+  }
+  if (!info.may_skip_hosts) launch.hosts = info.hosts.names;
   launch.advice = info.advice;
   launch.starts_others = info.one_per_node && info.local_size > 1;
   launch.ranks_set_by_hand = found.launcher == "variables" || found.launcher == "arguments";
@@ -247,14 +275,10 @@ std::optional<Launch> salvage(const Variables& variables, const Request& request
   try {
     const auto address = request.main_address ? request.main_address : variables.address("MASTER_ADDR");
     if (!address || !variables.has("RANK")) return std::nullopt;
-    const auto valid = [&](std::string_view name, int otherwise) {
-      const auto value = variables.hint(name);
-      return value >= 0 && value < kMaxWorldSize ? static_cast<int>(*value) : otherwise;
-    };
     Launch launch;
     launch.launcher = "variables";
-    launch.rank = valid("RANK", -1);
-    launch.world_size = std::max(valid("WORLD_SIZE", 2), 1);
+    launch.rank = variables.index_hint("RANK").value_or(-1);
+    launch.world_size = variables.count_hint("WORLD_SIZE").value_or(2);
     launch.store.addresses = {address->host};
     launch.store.port = request.main_port.value_or(
         address->port.value_or(variables.port("MASTER_PORT").value_or(kTorchPort)));

@@ -19,16 +19,23 @@ struct Request {
   std::optional<int> main_port;
   int devices = 1;
   int num_nodes = 1;
-  bool after_group = false;  // this process has had a process group, and has destroyed it
+
+  // What the process knows of itself.
+  bool has_group = false;       // of several processes, whose store then serves for the roll call
+  bool after_group = false;     // it has had a process group, and has destroyed it
+  bool is_interactive = false;  // it is a notebook's kernel, or has a prompt
+  std::string self_launch;      // the CGX_SELF_LAUNCH of the processes that it has started
 };
 
 // Where the job's store is. The first process of the main host serves it.
 struct StoreEndpoint {
-  std::vector<std::string> addresses;  // of the main host, best first; empty if nothing tells
-  std::string stand_in;                // tried while none of those resolves
-  int port = 0;                        // 0 if a self-launch has yet to choose one
-  bool port_is_given = false;          // by the user
-  std::optional<bool> on_main_host;    // unset: find out from the address
+  std::vector<std::string> addresses;    // of the main host, best first; empty if nothing tells
+  std::vector<std::string> other_hosts;  // of which one is the main host, if rank 0 is not on the first
+  std::string problem;                   // why a list of hosts gave no addresses
+  std::string stand_in;                  // tried while none of those resolves
+  int port = 0;                          // 0 if a self-launch has yet to choose one
+  bool port_is_given = false;            // by the user
+  std::optional<bool> on_main_host;      // unset: find out from the address
   bool loopback_only = false;
   bool served_by_launcher = false;
 };
@@ -64,7 +71,8 @@ void check_launcher_name(const std::string& name);
 // The variables that make processes part of a launch with `starts_others`, all but LOCAL_RANK.
 Variables::Map self_launch_variables(const Launch& launch);
 
-// Whether Slurm's warning signal would reach every process of the launch, and only once.
+// Whether Slurm's warning signal would reach every process of the launch, and only once, and Lightning would
+// resume the requeued job. Never throws.
 bool can_requeue(const Launch& launch, const Variables& variables);
 
 }  // namespace cgx::environments

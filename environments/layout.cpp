@@ -87,6 +87,17 @@ void hand_out_gpus(Reports group, JobLayout& layout) {
   }
 }
 
+int count_idle_gpus(const Reports& group, const JobLayout& layout) {
+  std::set<std::string_view> idle;
+  for (const Report* report : group) idle.insert(report->visible_gpus.begin(), report->visible_gpus.end());
+  for (const Report* report : group) {
+    const int device = layout.placements[report->rank].device;
+    if (device != kNone && device < std::ssize(report->visible_gpus))
+      idle.erase(report->visible_gpus[device]);
+  }
+  return static_cast<int>(idle.size());
+}
+
 void check_pair_for_nccl(const Report& one, const Report& other, JobLayout& layout) {
   const auto gpu_of = [&](const Report& report) {
     return *std::ranges::find(report.gpus, layout.placements[report.rank].device, &Gpu::index);
@@ -146,7 +157,8 @@ bool JobLayout::is_valid() const {
     if (node < 0 || node > nodes || local_rank < 0 || device < kNone || device >= kMaxGpus) return false;
     if (node == nodes) ++nodes;
   }
-  return nodes > 0 && nodes == std::ssize(hosts);
+  return nodes > 0 && nodes == std::ssize(hosts) && idle_gpus.size() <= hosts.size() && store_rank >= kNone &&
+         store_rank < std::ssize(placements);
 }
 
 std::vector<int> JobLayout::ranks_on(int node) const {
@@ -208,10 +220,12 @@ JobLayout arrange(std::vector<Report> reports) {
     groups[node->second].push_back(&report);
     layout.placements[report.rank].node = node->second;
     if (layout.outside_address.empty()) layout.outside_address = report.address;
+    if (layout.store_rank == kNone && report.serves_store) layout.store_rank = report.rank;
   }
   for (Reports& group : groups) {
     number_locally(group, layout);
     hand_out_gpus(group, layout);
+    layout.idle_gpus.push_back(count_idle_gpus(group, layout));
     check_pairs_for_nccl(group, layout);
   }
   return layout;

@@ -22,6 +22,8 @@ constexpr const char* kJobKey = "cgx/job";
 constexpr Duration kRivalTimeout = 5s;
 constexpr Duration kGuestTimeout = 30s;
 
+constexpr std::size_t kHostsAtATime = 8;
+
 // The ports at which this process has met its job, each with the store if it is served from here.
 class History {
  public:
@@ -97,7 +99,7 @@ class Rendezvous {
       : options_(std::move(options)), progress_(progress) {}
 
   RendezvousResult run() {
-    if (options_.group_store) return {call(*options_.group_store, true)};
+    if (options_.group_store) return meet_in_group();
     if (endpoint_.addresses.empty()) {
       throw Refusal(who_, " cannot tell where the job meets: the launcher (", launch_.launcher,
                     ") names no main host. Export MASTER_ADDR, the name of rank 0's host, to every "
@@ -109,17 +111,32 @@ class Rendezvous {
     const std::string address = find_store();
     const auto store = enter(address);
 
-    const auto own_address = route_to(address).value_or("");
-    if (!is_loopback(own_address)) self_.address = own_address;
+    note_own_address(address);
     RollCallResult roll = call(*store, met_before || endpoint_.served_by_launcher);
     History::instance().add(launch_, server_);
     auto interface = choose_interface(roll.layout);
-    return {std::move(roll), address, std::move(interface)};
+    return {std::move(roll), address, std::move(interface), main_host_, store};
   }
 
  private:
+  // Somebody else's group may need no interface of Gloo's, while a cgx group beside it does.
+  RendezvousResult meet_in_group() {
+    if (const auto addresses = addresses_of(endpoint_.addresses); !addresses.empty())
+      note_own_address(addresses[0]);
+    RollCallResult roll = call(*options_.group_store, true);
+    auto interface = roll.layout.outside_address.empty() ? "" : choose_interface(roll.layout);
+    return {std::move(roll), "", std::move(interface)};
+  }
+
+  void note_own_address(const std::string& main_address) {
+    const auto own_address = route_to(main_address).value_or("");
+    if (!is_loopback(own_address)) self_.address = own_address;
+  }
+
+  const std::string& main_host() const { return main_host_.empty() ? endpoint_.addresses[0] : main_host_; }
+
   std::string place() const {
-    const auto& host = endpoint_.addresses[0];
+    const auto& host = main_host();
     return concat(host.find(':') == std::string::npos ? host : "[" + host + "]", ":", endpoint_.port);
   }
 
@@ -145,6 +162,8 @@ class Rendezvous {
         if (!error) return true;
         obstacle = concat(address, ": ", error.message());
       }
+      found = look_on_other_hosts();
+      if (!found.empty()) return true;
       found = endpoint_.stand_in;
       if (addresses.empty() && !knock(found, endpoint_.port)) return true;
       if (deadline_.has_passed()) throw nobody_answers(obstacle, is_here);
@@ -158,16 +177,36 @@ class Rendezvous {
     return found;
   }
 
+  // Returns an address, or nothing. Tries only a few hosts at each call, so that the ranks of a large job do
+  // not flood the name server.
+  std::string look_on_other_hosts() {
+    const std::vector<std::string>& hosts = endpoint_.other_hosts;
+    if (hosts.empty()) return "";
+    if (launch_.rank == 0) {
+      main_host_ = self_.host;
+      return "127.0.0.1";
+    }
+    for (std::size_t tried = 0; tried < std::min(hosts.size(), kHostsAtATime); ++tried) {
+      const std::string& host = hosts[hosts_tried_++ % hosts.size()];
+      const std::vector<std::string> addresses = addresses_of({host});
+      if (addresses.empty() || knock(addresses[0], endpoint_.port)) continue;
+      main_host_ = host;
+      return addresses[0];
+    }
+    return "";
+  }
+
   Refusal nobody_answers(const std::string& obstacle, bool is_here) const {
     const auto* const cause =
         launch_.rank == 0 && !is_here
             ? "No process of the job runs on that host, or it cannot be reached."
             : "Either rank 0 never started, or it has left (see its output), or it cannot be "
               "reached at that address.";
-    return Refusal(who_, " found no roll call at ", place(), " in ", describe_duration(options_.timeout),
-                   " (", obstacle, "). ", cause, " Check MASTER_ADDR, MASTER_PORT and the firewall. ",
-                   launch_.advice, launch_.advice.empty() ? "" : " ",
-                   "To wait longer, pass CgxEnvironment(timeout=...).");
+    return Refusal(who_, " found no roll call at ", place(),
+                   endpoint_.other_hosts.empty() ? "" : ", or on the job's other hosts,", " in ",
+                   describe_duration(options_.timeout), " (", obstacle, "). ", cause,
+                   " Check MASTER_ADDR, MASTER_PORT and the firewall. ", launch_.advice,
+                   launch_.advice.empty() ? "" : " ", "To wait longer, pass CgxEnvironment(timeout=...).");
   }
 
   void serve(bool is_here, const std::vector<std::string>& addresses) {
@@ -193,7 +232,7 @@ class Rendezvous {
   // Connects, and makes sure that the store is this job's.
   std::shared_ptr<Store> enter(const std::string& address) {
     const auto held =
-        concat("Port ", endpoint_.port, " of ", endpoint_.addresses[0], " is in use by something other than ",
+        concat("Port ", endpoint_.port, " of ", main_host(), " is in use by something other than ",
                "this job's roll call, so rank ", launch_.rank, " on ", self_.host,
                " cannot join. End that program, or set MASTER_PORT to a free port.");
     const auto timeout =
@@ -206,7 +245,7 @@ class Rendezvous {
       progress_.poll(Deadline(Duration::max()),
                      [&] { return !(job = store->get(kJobKey).value_or("")).empty(); });
       if (job == launch_.job + "\n") return store;
-      throw Refusal(who_, " was turned away: port ", endpoint_.port, " of ", endpoint_.addresses[0],
+      throw Refusal(who_, " was turned away: port ", endpoint_.port, " of ", main_host(),
                     " is in use by another job (", describe_job(std::string(trim(job))), "; this is ",
                     describe_job(launch_.job), "). Give each job its own MASTER_PORT, or leave it unset.");
     } catch (const StoreLost&) {
@@ -222,11 +261,11 @@ class Rendezvous {
       return concat(who_, " lost the roll call's store ", where, ". ", whose, how, "; see its output.");
     };
     progress_.expect(deadline_.left() + kFrozenStoreMargin, lost(" is frozen or cut off"));
-    const bool serves_store = server_ || (store_is_reused && History::instance().serves_any());
+    self_.serves_store = server_ || (store_is_reused && History::instance().serves_any());
     try {
       return call_roll(
           store, self_,
-          {deadline_, options_.settle, store_is_reused, serves_store, launch_.hosts, launch_.advice},
+          {deadline_, options_.settle, store_is_reused, self_.serves_store, launch_.hosts, launch_.advice},
           progress_);
     } catch (const StoreLost&) {
       throw Refusal(lost(" has ended"));
@@ -249,6 +288,8 @@ class Rendezvous {
   const std::string who_ = concat("Rank ", launch_.rank, " on ", self_.host);
   const Deadline deadline_{options_.timeout};
   std::shared_ptr<Store> server_;
+  std::string main_host_;  // if it is one of the endpoint's other hosts
+  std::size_t hosts_tried_ = 0;
   bool may_serve_ = false;
   bool lost_port_ = false;
 };
@@ -286,7 +327,7 @@ void ask_mpi_for_store(Launch& launch, Duration timeout) {
         transport::load_mpi().broadcast(own, launch.rank, launch.world_size, timeout));
   } catch (const std::runtime_error& error) {
     throw Refusal(
-        "The launcher (", launch.launcher,
+        launch.store.problem, launch.store.problem.empty() ? "" : " ", "The launcher (", launch.launcher,
         ") names no main host, and MPI cannot tell it. Export MASTER_ADDR, the name of rank 0's host, "
         "to every process (Open MPI: `mpirun -x`). MPI's reason: ",
         error.what());

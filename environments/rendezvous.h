@@ -22,8 +22,10 @@ struct RendezvousOptions {
 };
 
 struct RendezvousResult : RollCallResult {
-  std::string store_address{};  // numeric; empty if no store was needed, or the group's was used
-  std::string interface {};     // the one that leads to the other processes; empty if that is not known
+  std::string store_address{};     // numeric; empty if no store was needed, or the group's was used
+  std::string interface {};        // the one that leads to the other processes; empty if that is not known
+  std::string main_host{};         // if it had to be looked for among several
+  std::shared_ptr<Store> store{};  // the connection that was made to that address
 };
 
 // Serves or finds the job's store, and calls the roll there. Throws a Refusal. After a success the store is

@@ -56,6 +56,7 @@ Report make_report(const Launch& launch, const Request& request, const Variables
   self.usable_devices = hash_of_usable_devices();
   try {
     const std::vector<Gpu> visible = identify_gpus(variables, devices.uuids, launch.rank);
+    for (const Gpu& gpu : visible) self.visible_gpus.push_back(gpu.name);
     for (const int index : usable_gpus(launch, request, devices)) {
       Gpu& gpu = self.gpus.emplace_back(visible.at(index));
       // Processes that may share a GPU each count it as their own.
@@ -78,6 +79,27 @@ std::string describe(const Launch& launch, const Request& request, const JobLayo
                    " and num_nodes=", request.num_nodes, ".");
   }
   return text;
+}
+
+std::string describe_idle_gpus(const Launch& launch, const JobLayout& layout) {
+  constexpr std::size_t kMostHosts = 8;
+  std::vector<std::string> counts;
+  for (std::size_t node = 0; node < layout.idle_gpus.size(); ++node) {
+    if (layout.idle_gpus[node] > 0)
+      counts.push_back(concat(layout.idle_gpus[node], " on ", layout.hosts[node]));
+  }
+  if (counts.empty()) return "";
+  const char* fix = "start one process per GPU, and let `devices` include them";
+  if (launch.launcher == "slurm")
+    fix = "start one task per GPU: make --ntasks-per-node and --gpus-per-node equal";
+  if (launch.launcher == "self") fix = "raise `devices`";
+  const bool may_count_nodes =
+      launch.launcher == "variables" && layout.placements.size() == layout.hosts.size();
+  return concat("Visible GPUs are idle, as no rank took them: ", join(counts, ", ", kMostHosts),
+                ". To use them, ", fix, ".",
+                may_count_nodes ? concat(" If RANK counts nodes, pass num_nodes=", layout.hosts.size(),
+                                         ", and each node starts its own processes.")
+                                : "");
 }
 
 }  // namespace cgx::environments

@@ -22,4 +22,7 @@ Report make_report(const Launch& launch, const Request& request, const Variables
 // What rank 0 prints once the roll has been called.
 std::string describe(const Launch& launch, const Request& request, const JobLayout& layout);
 
+// A warning of the GPUs that a rank sees and no rank has taken, or nothing if there are none.
+std::string describe_idle_gpus(const Launch& launch, const JobLayout& layout);
+
 }  // namespace cgx::environments

@@ -6,10 +6,9 @@ namespace cgx::environments {
 std::optional<LauncherInfo> read_mvapich(const Variables& variables, const Request& /*request*/) {
   for (const std::string prefix : {"MV2_COMM_WORLD_", "MVP_COMM_WORLD_"}) {
     if (!variables.has(prefix + "RANK")) continue;
-    LauncherInfo info =
+    const LauncherInfo info =
         read_ranks(variables, prefix + "RANK", prefix + "SIZE", prefix + "LOCAL_RANK", prefix + "LOCAL_SIZE");
-    info.job = "MVAPICH " + variables.text("MPIRUN_ID").value_or("job");
-    return within_allocation(info, variables);
+    return within_allocation(info, "MVAPICH", variables.text("MPIRUN_ID"), variables);
   }
   return std::nullopt;
 }

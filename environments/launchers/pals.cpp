@@ -10,7 +10,7 @@ bool is_imitated(const Variables& variables) {
     return variables.text(rank) == variables.text("PALS_RANKID") &&
            (!variables.has("PMI_SIZE") || variables.text(size) == variables.text("PMI_SIZE"));
   };
-  return agrees("FLUX_TASK_RANK", "FLUX_JOB_SIZE") ||
+  return agrees("FLUX_TASK_RANK", "FLUX_JOB_SIZE") || has_inherited_slurms_pmi(variables) ||
          (in_slurm_step(variables) && agrees("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"));
 }
 
@@ -20,15 +20,14 @@ bool is_imitated(const Variables& variables) {
 std::optional<LauncherInfo> read_pals(const Variables& variables, const Request& request) {
   if (!variables.has("PALS_RANKID") || (!request.launcher && is_imitated(variables))) return std::nullopt;
   LauncherInfo info;
-  info.job = "PALS " + variables.text("PALS_APID").value_or("job");
   info.rank = variables.index("PALS_RANKID");
   info.world_size = variables.count("PMI_SIZE");  // absent in PMIx mode
-  info.local_rank = variables.index(variables.first_of({"PALS_LOCAL_RANKID", "PMI_LOCAL_RANK"}));
-  info.local_size = variables.count(variables.first_of({"PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"}));
-  info.node_rank = variables.index("PALS_NODEID");
-  info = within_allocation(info, variables);
-  if (!info.world_size && !info.hosts.empty()) {
-    info.num_nodes = info.hosts.size();
+  info.local_rank = variables.index_hint(variables.first_of({"PALS_LOCAL_RANKID", "PMI_LOCAL_RANK"}));
+  info.local_size = variables.count_hint(variables.first_of({"PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"}));
+  info.node_rank = variables.index_hint("PALS_NODEID");
+  info = within_allocation(info, "PALS", variables.text("PALS_APID"), variables);
+  if (!info.world_size && !info.hosts.names.empty()) {
+    info.num_nodes = info.hosts.names.size();
     info.advice =
         "PALS gives no world size, so every node of the job was taken to run as many ranks as this "
         "one. If that is wrong, export WORLD_SIZE.";
@@ -39,7 +38,8 @@ std::optional<LauncherInfo> read_pals(const Variables& variables, const Request&
 Allocation pbs_allocation(const Variables& variables) {
   const auto job = variables.text("PBS_JOBID");
   if (!job) return {};
-  return {"PBS job " + *job, listed_hosts("PBS_NODEFILE", split(variables.file("PBS_NODEFILE"), kBlanks))};
+  return {"PBS job " + *job,
+          Hosts::read([&] { return hosts_in_file("PBS_NODEFILE", variables.file("PBS_NODEFILE")); })};
 }
 
 }  // namespace cgx::environments

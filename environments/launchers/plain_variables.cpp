@@ -6,13 +6,26 @@ namespace cgx::environments {
 // may come from different jobs of a scheduler.
 std::optional<LauncherInfo> read_plain_variables(const Variables& variables, const Request& request) {
   LauncherInfo info = read_ranks(variables, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
-  info.node_rank = variables.index(variables.first_of({"NODE_RANK", "GROUP_RANK"}));
+  const auto node_rank = variables.first_of({"NODE_RANK", "GROUP_RANK"});
   if (variables.has("SLURM_JOB_ID")) info.advice = "In a Slurm batch script, was srun left out?";
-  if (info.rank) return info;
+  if (info.rank) {
+    info.node_rank = variables.index_hint(node_rank);
+    // Volcano and other services run the command once on each node, and count nodes in RANK and WORLD_SIZE.
+    if (!info.local_rank && request.num_nodes > 1 && info.world_size == request.num_nodes &&
+        request.devices > 1) {
+      info.one_per_node = true;
+      info.node_rank = info.rank;
+    }
+    return info;
+  }
 
+  // Without RANK, these give the rank. By an old custom, LOCAL_RANK=-1 stands for none.
+  if (variables.hint("LOCAL_RANK") != -1) info.local_rank = variables.index("LOCAL_RANK");
+  info.node_rank = variables.index(node_rank);
   // An Indexed Job of Kubernetes may as well be a sweep, so its index counts only beside a size.
-  const auto pod = variables.index("JOB_COMPLETION_INDEX");
-  if (!info.node_rank && (request.num_nodes > 1 || info.world_size > 1)) info.node_rank = pod;
+  if (!info.node_rank && (request.num_nodes > 1 || info.world_size > 1))
+    info.node_rank = variables.index("JOB_COMPLETION_INDEX");
+  if (info.local_rank || info.node_rank) info.local_size = variables.count("LOCAL_WORLD_SIZE");
 
   if (info.local_rank) {
     const int per_node = info.local_size.value_or(request.devices);

@@ -7,8 +7,8 @@ std::optional<LauncherInfo> read_torchrun(const Variables& variables, const Requ
   LauncherInfo info = read_ranks(variables, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
   // The restart count is left out: each agent keeps its own, and they differ once one node has failed.
   info.job = "torchrun " + *variables.text("TORCHELASTIC_RUN_ID");
-  info.node_rank = variables.index("GROUP_RANK");
-  info.num_nodes = variables.count("GROUP_WORLD_SIZE");
+  info.node_rank = variables.index_hint("GROUP_RANK");
+  info.num_nodes = variables.count_hint("GROUP_WORLD_SIZE");
   info.serves_store = variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
 
   // With --virtual-local-rank every worker is told 0. An agent's ranks are consecutive, so where the agents

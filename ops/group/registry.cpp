@@ -55,6 +55,14 @@ void check_members(const std::vector<std::int64_t>& ranks, bool failed) {
   }
 }
 
+void abandon_creation(const std::optional<std::string>& cause) {
+  const std::shared_ptr<control::Process> process = shared_process();
+  if (!process) return;
+  process->set_member_check([cause](const std::vector<int>& /*ranks*/, bool /*failed*/) {
+    return cause ? std::optional(control::Cause{control::FaultKind::kFailed, *cause}) : std::nullopt;
+  });
+}
+
 std::optional<std::string> first_fault() {
   if (live_groups().empty()) return std::nullopt;
   const std::shared_ptr<control::Process> process = shared_process();

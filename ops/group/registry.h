@@ -18,6 +18,10 @@ std::shared_ptr<control::Process> prepare(const control::Membership& membership,
 // See control::Process::MemberCheck.
 void check_members(const std::vector<std::int64_t>& ranks, bool failed);
 
+// Ends the handshake of a group that is being made while no default group's monitor could, with this cause.
+// No cause lets groups be made again.
+void abandon_creation(const std::optional<std::string>& cause);
+
 // The kind of the first fault that broke one of the live groups: see control::kFaultNames.
 std::optional<std::string> first_fault();
 

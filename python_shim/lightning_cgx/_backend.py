@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_cgx import _ending, _gloo, _nccl
+from lightning_cgx import _ending, _gloo, _nccl, _roll_call
 
 NAME = "cgx"
 
@@ -40,6 +40,11 @@ def _create(options: Any, _backend_options: object) -> Any:
 
 def _add_backend(boxed_group: Any, name: str, ranks: list[int], timeout_ms: int) -> None:
     """Connects to the other ``ranks``, and puts the backend in the group, which has none yet."""
+    with _roll_call.making_group(dist.ProcessGroup.unbox(boxed_group), timedelta(milliseconds=timeout_ms)):
+        _connect(boxed_group, name, ranks, timeout_ms)
+
+
+def _connect(boxed_group: Any, name: str, ranks: list[int], timeout_ms: int) -> None:
     _warn_about_variables()
     _ending.watch_for_interrupts()
 

@@ -10,7 +10,7 @@ from typing import TextIO
 
 import torch
 
-from lightning_cgx import _backend, _roll_call
+from lightning_cgx import _backend, _roll_call, _variables
 from lightning_cgx._collectives import boxed_group
 from lightning_cgx._lightning.environment import Environment
 from lightning_cgx._roll_call import Gpus, Place
@@ -51,9 +51,9 @@ def _run_process(options: argparse.Namespace, variables: dict[str, str]) -> int:
         uuids = _roll_call.cuda_uuids(visible) if options.assume_gpus is None else [""] * visible
         gpus = Gpus(uuids, range(devices))
         place = environment._call_roll(gpus, _roll_call.DEFAULT_TIMEOUT, settle=_SETTLE_SECONDS)
+        os.environ.update(_variables.unset_among(_roll_call.job.library_variables))
         _report(place, options)
         if place.device_index is not None and options.assume_gpus is None:
-            torch.cuda.set_device(place.device_index)
             _try_links(place, torch.device("cuda", place.device_index), options)
         elif options.bandwidth:
             _try_links(place, torch.device("cpu"), options)
@@ -89,6 +89,7 @@ def _run_child(options: argparse.Namespace, local_rank: int) -> None:
 
 def _report(place: Place, options: argparse.Namespace) -> None:
     _write(_prose(options), place.summary)
+    _write(_prose(options), place.warning)
     if options.json:
         facts = {name: getattr(place, name) for name in _REPORTED}
         facts |= {"host": socket.gethostname(), "interface": os.environ.get("GLOO_SOCKET_IFNAME")}
@@ -96,7 +97,10 @@ def _report(place: Place, options: argparse.Namespace) -> None:
 
 
 def _try_links(place: Place, device: torch.device, options: argparse.Namespace) -> None:
-    _roll_call.make_group(place, _backend.NAME, None, device)
+    with _roll_call.starting_up():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        _roll_call.make_group(place, _backend.NAME, None, device)
     checks = [torch.ops.cgx._rehearse] + [torch.ops.cgx._measure_bandwidth] * options.bandwidth
     for check in checks:
         text = check(boxed_group(None), torch.empty(0, device=device))

@@ -1,19 +1,25 @@
 """Ends waits and process groups on what ends a program: Ctrl-C, a lost rank, an uncaught error, the exit."""
 
 import atexit
+import contextlib
+import contextvars
 import functools
+import math
 import multiprocessing.util
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# A torch.classes.cgx._Startup, while this thread makes a group that no default cgx group's monitor watches.
+startup: contextvars.ContextVar[Any] = contextvars.ContextVar("startup", default=None)
 
 
 def shut_down_at_exit() -> None:
@@ -26,6 +32,23 @@ def watch_for_interrupts() -> None:
         signal.getsignal(signal.SIGINT) is signal.default_int_handler
     ):
         torch.ops.cgx._count_interrupts()
+
+
+@contextlib.contextmanager
+def starting_up(monitor: Any, timeout: float = math.inf) -> Iterator[None]:
+    """Has `run_watched` ask `monitor` for faults, and tells the other ranks of an error of this one's.
+
+    To give up after `timeout` seconds is no such error: the others may wait longer, and this rank come again.
+    """
+    token, start, failure = startup.set(monitor), time.monotonic(), None
+    try:
+        yield
+    except BaseException as error:
+        failure = describe(error) if time.monotonic() - start < timeout else None
+        raise
+    finally:
+        startup.reset(token)
+        monitor.leave(failure)
 
 
 def run_watched(ranks: list[int], step: Callable[..., Any], *arguments: Any) -> Any:
@@ -46,13 +69,22 @@ def run_watched(ranks: list[int], step: Callable[..., Any], *arguments: Any) -> 
     thread.start()
     try:
         while not futures.wait([outcome], 0.2).done:
-            torch.ops.cgx._check_members(ranks, False)
-        if isinstance(outcome.exception(), RuntimeError):
+            _check_members(ranks, None)
+        if isinstance(error := outcome.exception(), RuntimeError):
             time.sleep(0.1)  # a rank that dies closes its connections one by one
-            torch.ops.cgx._check_members(ranks, True)
+            _check_members(ranks, error)
         return outcome.result()
     finally:
         thread.join(1)
+
+
+def _check_members(ranks: list[int], error: RuntimeError | None) -> None:
+    """Raises if the group can no longer be made, or if another rank's fault explains this one's `error`."""
+    monitor = startup.get()
+    if monitor is None:
+        torch.ops.cgx._check_members(ranks, error is not None)
+    elif (fault := monitor.fault(error is not None)) and not (error and fault.endswith(str(error))):
+        raise dist.DistBackendError(f"cgx: cannot create a group: {fault}") from error
 
 
 @functools.cache

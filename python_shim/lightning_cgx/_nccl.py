@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from lightning_cgx import _variables
 
 _OPS = torch.library.Library("cgx", "IMPL")
 
@@ -36,16 +37,8 @@ def _add_nccl(boxed_carrier: Any, name: str, ranks: list[int], timeout_ms: int, 
     carrier._register_backend(device, dist.ProcessGroup.BackendType.NCCL, nccl)
 
 
-@contextlib.contextmanager
-def _watchdog_that_only_reports() -> Iterator[None]:
+def _watchdog_that_only_reports() -> contextlib.AbstractContextManager[None]:
     """By default it would kill the process, before the monitor could name the cause and abort NCCL."""
     dump_wait = "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"  # after an error, four times this delays the exit
     ours = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", dump_wait: os.environ.get(dump_wait, "1000")}
-    theirs = {name: os.environ[name] for name in ours if name in os.environ}
-    os.environ.update(ours)
-    try:
-        yield
-    finally:
-        for name in ours:
-            os.environ.pop(name, None)
-        os.environ.update(theirs)
+    return _variables.exported(ours)

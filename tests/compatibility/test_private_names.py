@@ -28,7 +28,7 @@ SHIM = PRIVATE_FILE.parents[2]
 
 def rename(monkeypatch, owner, name):
     """As a release would: where a class or its bases define the name, and wherever their methods use it."""
-    for each in owner.__mro__:
+    for each in getattr(owner, "__mro__", [owner]):  # or a module
         if name in vars(each):
             monkeypatch.delattr(each, name)
         for _, method in inspect.getmembers(each, inspect.isfunction):

@@ -2,9 +2,11 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <fstream>
 #include <set>
 
+#include "environments/host_list.h"
 #include "environments/launch.h"
 #include "environments/libraries.h"
 #include "tests/launch/refusal.h"
@@ -17,11 +19,13 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Pair;
 
-// From "A=1 B=2". A later value wins.
+// From "A=1 B=2". A later value wins, and a "~" stands for a blank.
 Variables variables_of(const std::string& text) {
   Variables::Map values;
-  for (const auto& word : split(text, " "))
+  for (std::string word : split(text, " ")) {
+    std::ranges::replace(word, '~', ' ');
     values[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
+  }
   return Variables(values);
 }
 
@@ -46,6 +50,15 @@ Request counts(int devices, int num_nodes = 1) {
   request.devices = devices;
   request.num_nodes = num_nodes;
   return request;
+}
+
+// The variables of a process that `first` starts, which inherits `text`.
+std::string child_of(const Launch& first, std::string text) {
+  for (auto [name, value] : self_launch_variables(first)) {
+    std::ranges::replace(value, ' ', '~');
+    text += concat(" ", name, "=", value);
+  }
+  return text;
 }
 
 const std::string kBatch = "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_JOB_NODELIST=n[1-3] ";
@@ -96,8 +109,7 @@ TEST(SelfLaunch, ALoneProcessStartsTheOthersWhateverStartedIt) {
     ASSERT_EQ(outcome(lone, counts(3)), "self 0/3+ 127.0.0.1") << lone;
     const Launch first = launch_of(lone, counts(3));
     EXPECT_EQ(first.store.port, 0);
-    std::string child = lone + " LOCAL_RANK=2 MASTER_ADDR=127.0.0.1";
-    for (const auto& [name, value] : self_launch_variables(first)) child += concat(" ", name, "=", value);
+    const std::string child = child_of(first, lone + " LOCAL_RANK=2 MASTER_ADDR=127.0.0.1");
     EXPECT_EQ(outcome(child, counts(3)), "self 2/3 127.0.0.1") << child;
   }
 }
@@ -118,6 +130,111 @@ TEST(SelfLaunch, OneProcessPerNodeStartsItsNode) {
             "cloud 0/2 localhost");
 }
 
+TEST(SelfLaunch, RankCountsNodesWhereTheLauncherOrTheTrainerSaysSo) {
+  const std::string pod = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=m ";
+  EXPECT_EQ(outcome(pod + "PET_NNODES=2 PET_NPROC_PER_NODE=auto", counts(4)), "kubeflow 4/8+ m");
+  EXPECT_EQ(outcome(pod + "PET_NNODES=2 PET_NPROC_PER_NODE=1", counts(4)), "kubeflow 1/2 m");
+  EXPECT_EQ(outcome(pod, counts(4, 2)), "variables 4/8+ m");
+  EXPECT_EQ(outcome(pod, counts(4)), "variables 1/2 m");
+  EXPECT_EQ(outcome(pod + "LOCAL_RANK=0", counts(4, 2)), "variables 1/2 m");
+  EXPECT_EQ(outcome(child_of(launch_of(pod, counts(4, 2)), pod + "LOCAL_RANK=3"), counts(4, 2)),
+            "self 7/8 m");
+}
+
+TEST(SelfLaunch, TheFirstProcessKeepsItsPlaceWithoutTheMarkAmongItsVariables) {
+  Request later = counts(3);
+  later.self_launch = self_launch_variables(launch_of("", later)).at("CGX_SELF_LAUNCH");
+  EXPECT_EQ(outcome("LOCAL_RANK=0 NODE_RANK=0", later), "self 0/3 127.0.0.1");
+  EXPECT_EQ(outcome("", later), "self 0/3+ 127.0.0.1");
+}
+
+TEST(Clouds, SkyPilotsTasksAreToldApartAlsoByTheProcessesThatANodeStarts) {
+  const std::string node =
+      "SKYPILOT_NODE_RANK=1 SKYPILOT_NUM_NODES=2 SKYPILOT_NODE_IPS=10.0.0.1 SKYPILOT_TASK_ID=";
+  const Launch first = launch_of(node + "a", counts(2));
+  EXPECT_NE(first.store.port, launch_of(node + "b", counts(2)).store.port);
+  EXPECT_THAT(first.job, HasSubstr("SkyPilot"));
+  EXPECT_EQ(launch_of(child_of(first, node + "a LOCAL_RANK=1"), counts(2)).job, first.job);
+}
+
+const std::string kSageMaker =
+    R"(SM_HOSTS=["algo-1","algo-2","algo-3"] SM_RESOURCE_CONFIG={"hosts":["algo-1","algo-2","algo-3"],)"
+    R"("instance_groups":[{"hosts":["algo-1"],"instance_group_name":"data","instance_type":"c5"},)"
+    R"({"hosts":["algo-3","algo-2"],"instance_group_name":"dnn","instance_type":"p4"}],"x":"eth0"} )";
+
+TEST(Clouds, SageMakerTrainsOnItsDistributionGroups) {
+  const std::string gpus = kSageMaker + "SM_CURRENT_HOST=algo-2 SM_CURRENT_INSTANCE_GROUP=dnn ";
+  const std::string chosen = R"(SM_DISTRIBUTION_INSTANCE_GROUPS=["dnn"] )";
+  EXPECT_EQ(outcome(gpus + "SM_DISTRIBUTION_INSTANCE_GROUPS=[]"), "cloud 1/3 algo-1");
+  EXPECT_EQ(outcome(gpus + chosen), "cloud 1/2 algo-3");
+  EXPECT_EQ(outcome(kSageMaker + chosen + "SM_CURRENT_HOST=algo-1 SM_CURRENT_INSTANCE_GROUP=data"),
+            "cloud 0/1 127.0.0.1");
+}
+
+TEST(Clouds, SageMakersMpiRanksMeetWhetherOrNotTheyHaveItsAddress) {
+  const Launch remote = launch_of(kSageMaker + kOpenMpi);
+  const Launch local = launch_of(kSageMaker + kOpenMpi + "MASTER_ADDR=algo-1 MASTER_PORT=7777");
+  EXPECT_FALSE(remote.can_ask_mpi);
+  EXPECT_EQ(remote.store.addresses, local.store.addresses);
+  EXPECT_EQ(remote.store.port, local.store.port);
+}
+
+TEST(Submitit, ItsLocalTasksAreOneJob) {
+  const std::string task = "SUBMITIT_EXECUTOR=local SUBMITIT_LOCAL_GLOBALID=1 SUBMITIT_LOCAL_NTASKS=2 ";
+  EXPECT_EQ(outcome(task), "submitit 1/2 127.0.0.1");
+  EXPECT_EQ(outcome(kBatch + task), "submitit 1/2 127.0.0.1");
+  EXPECT_EQ(outcome(kStep + task + "SUBMITIT_EXECUTOR=slurm"), "slurm 1/4 n2");
+  EXPECT_EQ(outcome(kStep + task + "SUBMITIT_LOCAL_GLOBALID=0 SUBMITIT_LOCAL_NTASKS=1"), "slurm 1/4 n2");
+}
+
+TEST(Refusals, NeverConcernAVariableThatTheLaunchCanDoWithout) {
+  const std::string slurm =
+      "SLURM_JOB_ID SLURM_JOB_NODELIST SLURM_STEP_NODELIST SLURM_NTASKS SLURM_NTASKS_PER_NODE SLURM_NNODES "
+      "SLURM_STEP_TASKS_PER_NODE SLURM_LOCALID SLURM_NODEID SLURM_STEP_ID ";
+  const std::string lsf = "LSB_HOSTS LSB_MCPU_HOSTS ";
+  const std::string by_hand = "LOCAL_RANK LOCAL_WORLD_SIZE NODE_RANK GROUP_RANK JOB_COMPLETION_INDEX ";
+  // Each launch, and the variables that it does not need.
+  const std::vector<std::pair<std::string, std::string>> launches = {
+      {"", "MASTER_ADDR MASTER_PORT LOCAL_WORLD_SIZE JOB_COMPLETION_INDEX " + slurm},
+      {kBatch, slurm},
+      {kStep + "MASTER_ADDR=m", slurm + by_hand + "RANK WORLD_SIZE"},
+      {kStep, "MASTER_ADDR SLURM_JOB_NODELIST"},
+      {kStep + "SLURM_GTIDS=0,1,2,3 SLURM_STEP_NODELIST=", "MASTER_PORT"},
+      {"RANK=1 WORLD_SIZE=2 MASTER_ADDR=m", by_hand},
+      {kTorchrun + "RANK=1 WORLD_SIZE=2", by_hand + "GROUP_WORLD_SIZE"},
+      {kBatch + kOpenMpi + "MASTER_ADDR=m",
+       slurm + "OMPI_COMM_WORLD_LOCAL_RANK OMPI_COMM_WORLD_LOCAL_SIZE OMPI_MCA_orte_num_nodes "
+               "AZ_BATCH_MASTER_NODE SM_HOSTS"},
+      {kOpenMpi + "LSB_JOBID=1", lsf},
+      {"PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=0 MASTER_ADDR=m", "PMI_FD MPI_LOCALRANKID MPI_LOCALNRANKS"},
+      {"PALS_RANKID=1 PMI_SIZE=2 MASTER_ADDR=m", "PALS_LOCAL_RANKID PALS_LOCAL_SIZE PALS_NODEID"},
+      {"FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 MASTER_ADDR=m", "FLUX_TASK_LOCAL_ID FLUX_JOB_NNODES"},
+      {"LSF_PM_TASKID=2 LSB_DJOB_NUMPROC=2 LSB_JOBID=1 MASTER_ADDR=m", lsf + "WORLD_SIZE"},
+      {"PET_NNODES=2 RANK=1 MASTER_ADDR=m MASTER_PORT=5", "WORLD_SIZE PET_MASTER_ADDR PET_MASTER_PORT"},
+      {"SKYPILOT_NODE_RANK=1 SKYPILOT_NUM_NODES=2 MASTER_ADDR=m", "SKYPILOT_NODE_IPS"},
+  };
+  for (const auto& [launch, names] : launches) {
+    for (const std::string& name : split(names, " ")) {
+      for (const char* value : {"[?", "99999999999999999999!"})
+        EXPECT_EQ(outcome(concat(launch, " ", name, "=", value)), outcome(launch)) << launch << ": " << name;
+    }
+  }
+  EXPECT_EQ(outcome("LOCAL_RANK=-1", counts(2)), "self 0/2+ 127.0.0.1");
+
+  Request in_group;
+  in_group.has_group = true;
+  EXPECT_EQ(outcome("RANK=1 WORLD_SIZE=2 MASTER_ADDR=[? MASTER_PORT=x", in_group), "variables 1/2 ?");
+}
+
+TEST(Refusals, NameAMalformedVariableThatIsNeeded) {
+  EXPECT_THAT(outcome(kStep + "SLURM_STEP_NODELIST=n[2"), HasSubstr("SLURM_STEP_NODELIST is 'n[2'"));
+  EXPECT_THAT(outcome(kStep + "MASTER_PORT=tcp://a:1"), HasSubstr("MASTER_PORT is"));
+  EXPECT_THAT(outcome("RANK=1 WORLD_SIZE=2 MASTER_ADDR=n[1-2]"), HasSubstr("MASTER_ADDR is"));
+  EXPECT_THAT(outcome("LOCAL_RANK=one WORLD_SIZE=2"), HasSubstr("LOCAL_RANK is"));
+  EXPECT_THAT(outcome("PALS_RANKID=1 PALS_LOCAL_SIZE=2 LSB_JOBID=1 LSB_HOSTS=?"),
+              HasSubstr("LSB_HOSTS lists"));
+}
+
 TEST(Refusals, NameWhatIsMissing) {
   EXPECT_THAT(outcome("", counts(2, 2)), HasSubstr("NODE_RANK"));
   EXPECT_THAT(outcome("NODE_RANK=1", counts(2)), HasSubstr("num_nodes"));
@@ -125,8 +242,6 @@ TEST(Refusals, NameWhatIsMissing) {
   EXPECT_THAT(outcome("RANK=1"), HasSubstr("Export WORLD_SIZE"));
   EXPECT_THAT(outcome("PET_NNODES=1:4"), HasSubstr("torchrun"));
   EXPECT_THAT(outcome(kBatch + "SLURM_JOB_NUM_NODES=3"), HasSubstr("srun"));
-  EXPECT_THAT(outcome(kStep + "SLURM_STEP_TASKS_PER_NODE=1(x999999999)"),
-              HasSubstr("SLURM_STEP_TASKS_PER_NODE"));
   EXPECT_THAT(outcome("NODE_RANK=0", counts(1000, 1000)), HasSubstr("world size above"));
 }
 
@@ -152,9 +267,26 @@ TEST(StoreEndpoint, AnAddressThatCannotServeTheStepIsPassedOver) {
   EXPECT_EQ(outcome(kStep + "MASTER_ADDR=n2-ib"), "slurm 1/4 n2-ib");
 }
 
+TEST(StoreEndpoint, MpiLaunchesOfOneAllocationDifferAndLookForRankZeroOnAllItsHosts) {
+  const std::string hydra = kStep + "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1 ";
+  for (const std::string& launch :
+       {hydra + "SLURM_STEP_ID=", hydra + "I_MPI_HYDRA_UUID=", kBatch + kOpenMpi + "PMIX_NAMESPACE=",
+        kBatch + "PALS_RANKID=1 PMI_SIZE=4 PALS_APID="}) {
+    const Launch first = launch_of(launch + "1");
+    const Launch second = launch_of(launch + "2");
+    EXPECT_NE(first.job, second.job);
+    EXPECT_NE(first.store.port, second.store.port);
+    EXPECT_THAT(first.store.other_hosts, ElementsAre("n2", "n3")) << launch;
+  }
+  EXPECT_THAT(launch_of(kBatch + kOpenMpi + "PMIX_NAMESPACE=1 OMPI_MCA_orte_num_nodes=3").store.other_hosts,
+              IsEmpty());
+  EXPECT_THAT(launch_of(hydra + "SLURM_STEP_ID= PMI_SIZE=8").store.other_hosts, IsEmpty());
+}
+
 TEST(StoreEndpoint, MpiIsAskedOnlyWhenNothingElseTells) {
   EXPECT_TRUE(launch_of(kOpenMpi).can_ask_mpi);
   EXPECT_TRUE(launch_of(kBatch + kOpenMpi + "OMPI_MCA_orte_num_nodes=2").can_ask_mpi);
+  EXPECT_FALSE(launch_of(kBatch + kOpenMpi + "OMPI_MCA_orte_num_nodes=2 PMIX_NAMESPACE=a").can_ask_mpi);
   EXPECT_FALSE(launch_of(kOpenMpi + "MASTER_ADDR=m").can_ask_mpi);
   EXPECT_FALSE(launch_of(kOpenMpi + "OMPI_COMM_WORLD_LOCAL_SIZE=6").can_ask_mpi);
 }
@@ -187,6 +319,17 @@ TEST(Pals, WithoutASizeTakesItFromTheNodeFileOrTheTrainer) {
   EXPECT_EQ(outcome(pals + "MASTER_ADDR=m", counts(2, 2)), "pals 3/4 m");
 }
 
+TEST(HostFiles, MayBeWrittenAsForAnMpiLauncher) {
+  for (const char* text :
+       {"a\nb-2.x\n10.0.0.3", "a a\nb-2.x,10.0.0.3\n", "a:2\r\nb-2.x:1\r\n\r\n10.0.0.3 : 4\r\n",
+        "\xef\xbb\xbf# hosts: 3\n  a slots=2 # first\n\tb-2.x\tslots = 2 max_slots=4\n#c\n10.0.0.3 2",
+        "me@a:2:ifhn=a-ib\rb-2.x:binding=user:0,1\r10.0.0.3 slots=1,max_slots=2"}) {
+    EXPECT_THAT(hosts_in_file("FILE", text), ElementsAre("a", "b-2.x", "10.0.0.3")) << text;
+  }
+  for (const char* text : {"a\nslots=2", "node[1-2]", "fd00::1", "\xff\xfe"})
+    EXPECT_THAT(refusal_of([&] { hosts_in_file("FILE", text); }), HasSubstr("FILE lists '")) << text;
+}
+
 TEST(Lsf, AnExportedSizeOutranksTheSlots) {
   const std::string blaunch = "LSF_PM_TASKID=2 LSB_DJOB_NUMPROC=16 LSB_JOBID=5 LSB_HOSTS=a ";
   EXPECT_EQ(outcome(blaunch), "lsf 1/16 a");
@@ -199,6 +342,37 @@ TEST(Slurm, NeverCountsNoTaskOnItsOwnNode) {
   }
 }
 
+TEST(Slurm, AReservedStepMayBePrintedWithASign) {
+  for (const char* batch : {"", "SLURM_STEP_ID=-5", "SLURM_STEP_ID=4294967291"})
+    EXPECT_THAT(outcome(kBatch + "SLURM_NTASKS=2 " + batch), HasSubstr("without srun")) << batch;
+  for (const char* shell : {"SLURM_STEP_ID=-6", "SLURM_STEP_ID=4294967290"})
+    EXPECT_EQ(outcome(kBatch + "SLURM_NTASKS=2 " + shell), "self 0/1 127.0.0.1") << shell;
+}
+
+TEST(Slurm, ANotebookMayRunInAJobOfSeveralTasks) {
+  Request notebook = counts(2);
+  notebook.is_interactive = true;
+  EXPECT_EQ(outcome(kBatch + "SLURM_NTASKS=8", notebook), "self 0/2+ 127.0.0.1");
+}
+
+TEST(Slurm, AShellOrASubmittedJobIsNotTheStepWhoseVariablesItHas) {
+  const std::string first = kStep + "SLURM_PROCID=0 ";
+  const std::string shell = first + "SLURM_PTY_PORT=1 SLURM_JOB_NAME=bash ";
+  for (const std::string& heir :
+       {shell, first + "SLURM_NTASKS=1 ", first + "SLURMD_NODENAME=n1 ", first + "SLURM_STEP_ID=-5 "}) {
+    for (const char* pmi :
+         {"", "PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0", "PMI_RANK=0 PMI_SIZE=4 PMI_JOBID=7.0",
+          "PALS_RANKID=0 PALS_APID=7.0 PMI_RANK=0 PMI_JOBID=7"}) {
+      EXPECT_EQ(outcome(heir + pmi), "self 0/1 127.0.0.1") << heir << pmi;
+    }
+    // A launcher that was started there is still believed.
+    EXPECT_EQ(outcome(heir + "PMI_JOBID=7.0 PMI_RANK=0 PMI_SIZE=6"), "pmi 0/6 n1") << heir;
+    EXPECT_EQ(outcome(heir + "PALS_RANKID=0 PMI_SIZE=4 PALS_APID=5e1f-77"), "pals 0/4 n1") << heir;
+  }
+  EXPECT_EQ(outcome(first + "SLURM_NTASKS=4 SLURMD_NODENAME=n3"), "slurm 0/4 n2");
+  EXPECT_THAT(outcome(first + "SLURM_NTASKS=2"), HasSubstr("without srun"));
+}
+
 TEST(Slurm, RequeuesWhereEveryProcessGetsTheSignal) {
   const auto requeues = [](const std::string& text, int devices = 1) {
     return can_requeue(launch_of(text, counts(devices)), variables_of(text));
@@ -209,6 +383,10 @@ TEST(Slurm, RequeuesWhereEveryProcessGetsTheSignal) {
   EXPECT_FALSE(requeues(kBatch));
   EXPECT_FALSE(requeues(kStep + kTorchrun + "SLURM_NTASKS=4 RANK=0 WORLD_SIZE=8"));
   EXPECT_FALSE(requeues(""));
+  EXPECT_TRUE(requeues(kBatch + "SLURM_NTASKS=1 SLURM_STEP_ID=-5 SLURM_JOB_ID=? SLURM_STEP_NODELIST=[?"));
+  EXPECT_FALSE(requeues(kBatch + "SLURM_NTASKS=1 SLURM_STEP_ID=-6"));
+  for (const char* name : {"bash", "interactive"})  // for which Lightning does not resume
+    EXPECT_FALSE(requeues(kStep + "SLURM_NTASKS=4 SLURM_JOB_NAME=" + name));
 }
 
 TEST(Torchrun, AVirtualLocalRankIsMadeTrue) {

@@ -21,6 +21,7 @@ import lightning_cgx
 from lightning_cgx.__main__ import main as command
 
 SAMPLES = 24
+LEFT_BY_LIGHTNING = {"LOCAL_RANK", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS"}
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -139,7 +140,9 @@ def main():
     if options.mishap == "death":
         settings["enable_checkpointing"] = True
     trainer = make_trainer(**settings)
+    before = set(os.environ)
     trainer.fit(Recorder(options.directory), ckpt_path=next(options.directory.glob("checkpoints/*"), None))
+    assert set(os.environ) ^ before <= LEFT_BY_LIGHTNING
 
     if options.again:
         make_trainer(**settings).fit(Recorder(options.directory / "again"))

@@ -1,6 +1,7 @@
 """What Lightning makes of a good launch: uneven nodes, later Trainers, overrides and the choice of GPU."""
 
 import importlib
+import logging
 import os
 import resource
 import socket
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from recorded_fit import SAMPLES, Recorder, check_reports, make_trainer, read_reports
@@ -110,7 +112,7 @@ def fit_with_each_override(rank):
     for environment in (by_arguments, SiteSubclass(), Site()):
         reports.append(fit(CgxStrategy(cluster_environment=environment)))
         dist.destroy_process_group()
-    return reports
+    return [*reports, fit(plugins=[Site()])]
 
 
 def test_overrides_by_argument_subclass_and_own_environment():
@@ -118,9 +120,15 @@ def test_overrides_by_argument_subclass_and_own_environment():
         check_reports(reports, UNEVEN)
 
 
-def test_lightning_takes_no_environment_among_the_plugins():
+def test_an_environment_among_the_plugins_is_taken_unless_the_strategy_was_given_one():
+    for environment in (LightningEnvironment(), CgxEnvironment()):
+        for plugins in (environment, [TorchCheckpointIO(), environment], iter([environment])):
+            assert make_trainer(plugins=plugins).strategy.cluster_environment is environment
+    assert isinstance(make_trainer(plugins=TorchCheckpointIO()).strategy.cluster_environment, CgxEnvironment)
+    fabric = Fabric(accelerator="cpu", strategy=lightning_cgx.fabric.CgxStrategy(), plugins=[environment])
+    assert fabric.strategy.cluster_environment is environment
     with pytest.raises(MisconfigurationException, match="set through both strategy class and plugins"):
-        make_trainer(plugins=[LightningEnvironment()])
+        make_trainer(CgxStrategy(cluster_environment=CgxEnvironment()), plugins=[environment])
 
 
 @pytest.mark.parametrize(
@@ -169,7 +177,9 @@ def choose_gpu(visible, environment=None, **options):
         except RuntimeError as error:
             return str(error)
     set_device.assert_called_once_with(trainer.strategy.root_device)
-    assert make_group.call_args_list[0].kwargs["device_id"] == trainer.strategy.root_device
+    assert (
+        dist.is_initialized() or make_group.mock_calls[0].kwargs["device_id"] == trainer.strategy.root_device
+    )
     return trainer.local_rank, trainer.strategy.root_device.index
 
 
@@ -200,6 +210,30 @@ def test_each_process_selects_its_gpu():
         "given": [(0, 2), (1, 1), (0, 0)],
         "own environment": [(0, 0), (1, 0), (0, 0)],
     }
+
+
+def choose_gpu_in_a_bound_group(rank):
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 2 - rank)
+    return choose_gpu("0,1,2")
+
+
+def test_the_gpu_that_a_framework_has_bound_its_group_to_is_kept():
+    assert run_ranks(choose_gpu_in_a_bound_group, 2, backend="gloo") == [(0, 2), (1, 1)]
+
+
+def warnings_of_idle_gpus(rank):
+    warnings = []
+    for visible in ("0,1,2,3" if rank < 2 else "0,1", "0,1" if rank < 2 else "0", str(rank)):
+        with mock.patch.object(logging.getLogger("lightning_cgx"), "warning") as warn:
+            choose_gpu(visible)
+        warnings.append([call.args[0] for call in warn.mock_calls if "idle" in call.args[0]])
+    return warnings
+
+
+def test_rank_zero_warns_of_visible_gpus_that_no_rank_took():
+    first, *others = run_on_hosts(warnings_of_idle_gpus, [2, 1], backend=None)
+    assert "no rank took them: 2 on node0, 1 on node1." in first[0][0]
+    assert first[1:] == [[], []] and others == [[[], [], []]] * 2
 
 
 def choose_gpu_under_torchrun(rank):

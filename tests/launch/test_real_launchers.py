@@ -110,6 +110,28 @@ def test_mpirun_inside_sbatch(login, tmp_path, launcher):
     check_reports(read_reports(tmp_path / "out"), ["node2", "node3"])
 
 
+@pytest.mark.parametrize("launcher", [f"{MPIRUN} -H", "mpiexec.hydra -hosts"], ids=["openmpi", "mpich"])
+def test_two_mpi_launches_on_part_of_an_allocation_stay_apart(login, tmp_path, launcher):
+    """The first one's rank 0 and the second one's rank 1 are there before their own partners."""
+    require(shutil.which(launcher.split()[0]), "openmpi-bin and mpich")
+    (tmp_path / "task").write_text(
+        f"[ $1$(hostname) = firstnode3 -o $1$(hostname) = secondnode2 ] && sleep 3\nexec {DOCTOR} --json >>$1"
+    )
+    start = f"{launcher} node2,node3 -n 2 sh task"
+    login(
+        batch(
+            "-w node[1-3] --ntasks-per-node=2",
+            f"export SLURM_OVERLAP=1; {start} first & {start} second && wait $!",
+        )
+    )
+    ports = []
+    for name in ("first", "second"):
+        lines = [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
+        assert sorted((line["global_rank"], line["host"]) for line in lines) == [(0, "node2"), (1, "node3")]
+        ports += {line["main_port"] for line in lines}
+    assert len(set(ports)) == len(ports) == 2
+
+
 def test_torchrun_restarts_after_a_death(tmp_path):
     run_script(
         f"{TORCHRUN} --standalone --nproc-per-node=2 --max-restarts=1 {SCRIPT} out --mishap death", tmp_path

@@ -22,7 +22,8 @@ constexpr std::string_view kNames =
     "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE PMI_RANK PMI_SIZE MPI_LOCALRANKID PALS_RANKID "
     "PALS_LOCAL_SIZE LSB_JOBID LSB_HOSTS LSB_MCPU_HOSTS LSF_PM_TASKID LSB_DJOB_NUMPROC JSM_NAMESPACE_RANK "
     "FLUX_TASK_RANK FLUX_JOB_SIZE PET_NNODES PET_NPROC_PER_NODE SM_HOSTS SM_CURRENT_HOST "
-    "SKYPILOT_NODE_RANK SKYPILOT_NODE_IPS AWS_BATCH_JOB_NODE_INDEX JOB_COMPLETION_INDEX ";
+    "SKYPILOT_NODE_RANK SKYPILOT_NODE_IPS AWS_BATCH_JOB_NODE_INDEX JOB_COMPLETION_INDEX "
+    "SM_RESOURCE_CONFIG SM_DISTRIBUTION_INSTANCE_GROUPS PMIX_NAMESPACE SUBMITIT_LOCAL_NTASKS ";
 
 void check(bool condition) {
   if (!condition) std::abort();
@@ -45,6 +46,7 @@ void fuzz(FuzzedDataProvider input) {
     values[name] = text;
     check_refusal(
         refusal_of([&] { check(std::ranges::all_of(expand_host_list(name, text), is_host_name)); }));
+    check_refusal(refusal_of([&] { check(std::ranges::all_of(hosts_in_file(name, text), is_host_name)); }));
     check_refusal(refusal_of([&] { check(!parse_address(name, text).host.empty()); }));
   }
   const Variables variables(values);
@@ -52,6 +54,7 @@ void fuzz(FuzzedDataProvider input) {
   salvage(variables, request);
   check_refusal(refusal_of([&] {
     const Launch launch = detect(variables, request);
+    can_requeue(launch, variables);
     check(launch.rank >= 0 && launch.rank < launch.world_size && launch.world_size <= kMaxWorldSize);
     check(launch.local_size.value_or(1) > 0 && launch.store.port >= 0 && launch.store.port <= kMaxPort);
   }));

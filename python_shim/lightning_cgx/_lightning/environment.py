@@ -164,7 +164,12 @@ class Environment:
 
     def _begin_self_launch(self) -> None:
         """Makes this process the first of its host. The others inherit its variables."""
-        os.environ.update(self._self_launch_variables(), MASTER_PORT=str(self.main_port), LOCAL_RANK="0")
+        variables = {**self._self_launch_variables(), "MASTER_PORT": str(self.main_port), "LOCAL_RANK": "0"}
+        _roll_call.job.self_launch = variables["CGX_SELF_LAUNCH"]
+        _roll_call.job.export({name: variables.pop(name) for name in ("CGX_SELF_LAUNCH", "LOCAL_WORLD_SIZE")})
+        # The rest are Lightning's own, and stay as it leaves them. The other processes go on with the script,
+        # and a later Trainer with another strategy would otherwise start them again.
+        os.environ.update(variables)
 
     def _call_roll(self, gpus: Gpus, timeout: timedelta, **options: float) -> Place:
         self._seat = None

@@ -1,7 +1,9 @@
 """The part of CgxStrategy that starts the job. DDPStrategy assumes equal nodes; this asks the roll call."""
 
 import atexit
+import contextlib
 import os
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -9,9 +11,10 @@ import torch
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_only
 
-from lightning_cgx import _backend, _roll_call
-from lightning_cgx._lightning import private
+from lightning_cgx import _backend, _roll_call, _variables
+from lightning_cgx._lightning import ddp_arguments, private
 from lightning_cgx._lightning.environment import Environment, answers
+from lightning_cgx._purpose import purpose
 from lightning_cgx._roll_call import Gpus, Place
 
 
@@ -33,10 +36,12 @@ class Launch(private.StrategyBase):
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         **kwargs: Any,
     ) -> None:
+        ddp_arguments.check_launch(process_group_backend, timeout, start_method)
         self._group_timeout = timeout or dist.default_pg_timeout
         self._spawn_method = None if start_method == "popen" else start_method
         backend = process_group_backend or _backend.NAME
         super().__init__(process_group_backend=backend, timeout=timeout, start_method=start_method, **kwargs)
+        ddp_arguments.check_wrapper(self._arguments_for_ddp())
 
     @property
     def cluster_environment(self) -> Any:
@@ -45,7 +50,13 @@ class Launch(private.StrategyBase):
     @cluster_environment.setter
     def cluster_environment(self, environment: Any) -> None:
         # Given none, the Trainer would build its own for Slurm, which refuses `--ntasks`.
+        self._has_default_environment = environment is None
         self._cluster_environment = self._environment_class() if environment is None else environment
+
+    def _make_way_for_plugin(self) -> None:
+        """Lightning refuses an environment among the plugins if the strategy has one."""
+        if self._has_default_environment and not self._environment_has_counts:
+            self._cluster_environment = None
 
     @property
     def num_nodes(self) -> int:
@@ -80,8 +91,18 @@ class Launch(private.StrategyBase):
             os.environ.update(self._spawn_variables, MASTER_PORT=str(self.cluster_environment._chosen_port))
         if not (self._seat and dist.is_initialized() and dist.get_world_size() == self._seat.world_size):
             self._call_roll()
-        super().setup_environment()
+        self._export_library_variables()
+        with _roll_call.starting_up():
+            super().setup_environment()
+        self._replace_endless_barrier(_endless_barrier)
         torch.ops.cgx._keep_plain_calls_exact()  # metrics are never compressed, whatever the variables say
+
+    def _export_library_variables(self) -> None:
+        variables = _variables.unset_among(_roll_call.job.library_variables)
+        if self._works_after_launch and self.root_device.type != "cpu":
+            # NCCL reads its variables once, at the first collective on a GPU, which may be yet to come.
+            os.environ.update({name: variables[name] for name in variables if name.startswith("NCCL_")})
+        _roll_call.job.export(_variables.unset_among(variables))
 
     def _place(self) -> Place | None:
         """Returns None as long as only Lightning's own arithmetic is to be had."""
@@ -105,15 +126,24 @@ class Launch(private.StrategyBase):
     def _prepare_launch(self) -> str | None:
         """Returns multiprocessing's start method, or None if the processes are not to be spawned."""
         environment = self.cluster_environment
-        if isinstance(environment, Environment):
-            place = environment._place()
-            if place.world_size > 1:
-                _roll_call.drop_group_of_one()
-                if not place.starts_others:  # a launcher has started them
-                    return None
-            if self._spawn_method:
-                self._spawn_variables = environment._self_launch_variables()
-        return self._spawn_method
+        if isinstance(environment, Environment) and environment._place().world_size > 1:
+            _roll_call.drop_group_of_one()
+            if not environment._place().starts_others:  # a launcher has started them
+                return None
+        method = self._notebooks_method() if _roll_call.is_interactive() else self._spawn_method
+        if method and isinstance(environment, Environment):
+            self._spawn_variables = environment._self_launch_variables()
+        return method
+
+    def _notebooks_method(self) -> str | None:
+        """A notebook has no script that other processes could run or import, so they must be forked."""
+        if self._spawn_method not in (None, "fork"):
+            raise ValueError(
+                f"start_method={self._spawn_method!r} cannot work in a notebook or at a prompt. "
+                "Leave it out, and the processes are forked."
+            )
+        starts_others = self.num_processes > 1 and not self.cluster_environment.creates_processes_externally
+        return "fork" if starts_others else self._spawn_method
 
     def _call_roll(self) -> None:
         self._seat = None
@@ -128,6 +158,8 @@ class Launch(private.StrategyBase):
             devices[0] if index < 0 else torch.device(devices[0].type, index) for index in seat.local_devices
         ]
         rank_zero_info(seat.summary)
+        if seat.warning:
+            _roll_call.log.warning(seat.warning)
 
     def _roll_call_timeout(self) -> timedelta:
         # Before a second Trainer a rank may be late for the same good reasons as before any collective.
@@ -159,6 +191,21 @@ class Launch(private.StrategyBase):
         _roll_call.make_group(self._seat, self.process_group_backend, self._group_timeout, self.root_device)
         if self.root_device.type != "cpu":
             atexit.register(_destroy_group)  # NCCL warns of a group that is left to the interpreter
+
+
+@contextlib.contextmanager
+def _endless_barrier() -> Iterator[None]:
+    """Waits for prepare_data however long it takes. Lightning's would also wait for a rank that is lost."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        yield
+        return
+    group = dist.new_group(backend=_backend.NAME, timeout=timedelta(days=365))
+    try:
+        yield
+    finally:
+        with purpose("the wait for prepare_data"):
+            dist.all_reduce(torch.zeros(1), group=group)  # a barrier might start NCCL
+        dist.destroy_process_group(group)
 
 
 def _destroy_group() -> None:

@@ -8,9 +8,10 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from lightning_cgx import _roll_call, _variables
 from lightning_cgx._lightning.children import await_children
 from lightning_cgx._lightning.environment import Environment
 
@@ -22,22 +23,29 @@ else:
 # Paths within a flavour's package. Methods end in (), and the rest are attributes of instances.
 _SCRIPT_LAUNCHER = "strategies.launchers.subprocess_script._SubprocessScriptLauncher"
 _SPAWN_LAUNCHER = "strategies.launchers.multiprocessing._MultiProcessingLauncher"
+_FABRIC_CONNECTOR = "connector._Connector"
+_TRAINER_CONNECTOR = "trainer.connectors.accelerator_connector._AcceleratorConnector"
+_DATA_CONNECTOR = "trainer.connectors.data_connector"
 _SIGNALS = "trainer.connectors.signal_connector._SignalConnector"
 _METRICS = "trainer.connectors.logger_connector"
 _SHARED_NAMES = (
     "strategies.DDPStrategy._configure_launcher()",
     "strategies.DDPStrategy._launcher",
+    "strategies.DDPStrategy._ddp_kwargs",
     f"{_SCRIPT_LAUNCHER}._call_children_scripts()",
     f"{_SCRIPT_LAUNCHER}.procs",
     f"{_SPAWN_LAUNCHER}.launch()",
 )
 FABRIC_NAMES = (
     *_SHARED_NAMES,
+    f"{_FABRIC_CONNECTOR}._check_config_and_set_final_flags()",
     "strategies.DDPStrategy._set_world_ranks()",
     "strategies.DDPStrategy._setup_distributed()",
 )
 TRAINER_NAMES = (
     *_SHARED_NAMES,
+    f"{_TRAINER_CONNECTOR}._check_config_and_set_final_flags()",
+    f"{_DATA_CONNECTOR}._InfiniteBarrier()",
     f"{_SPAWN_LAUNCHER}.get_extra_results()",
     f"{_SPAWN_LAUNCHER}.update_main_process_results()",
     "trainer.trainer.Trainer._signal_connector",
@@ -95,7 +103,10 @@ class StrategyBase(_Base):
 
     _package: str  # the flavour, such as "lightning.pytorch"
     _private_names: tuple[str, ...]
+    _connector: str  # the class that reads the arguments of a Trainer or a Fabric
     _launcher: Any
+    _ddp_kwargs: dict[str, Any]
+    _works_after_launch = False  # as Fabric does, whose launch() may return at once
 
     def __init__(self, **kwargs: Any) -> None:
         paths = [f"{self._package}.{name}" for name in self._private_names]
@@ -105,10 +116,19 @@ class StrategyBase(_Base):
                 f"CgxStrategy needs {', '.join(missing)}, which {root.__name__} {root.__version__} does not "
                 f"have. Upgrade lightning-cgx, or run: pip install '{root.__name__}==2.6.*'"
             )
+        environment_class = self._lightning_class("plugins.environments.ClusterEnvironment")
+        _watch_plugins(self._lightning_class(self._connector), environment_class)
         super().__init__(**kwargs)
 
     def _lightning_class(self, path: str) -> Any:
         return pkgutil.resolve_name(f"{self._package}.{path}")
+
+    def _arguments_for_ddp(self) -> dict[str, Any]:
+        """Returns the strategy's arguments that Lightning passes on to DistributedDataParallel."""
+        return self._ddp_kwargs
+
+    def _replace_endless_barrier(self, barrier: Callable[[], Any]) -> None:
+        """Until the run ends, `barrier()` is the context in which a Trainer calls prepare_data."""
 
     def _configure_launcher(self) -> None:
         if start_method := self._prepare_launch():
@@ -121,6 +141,8 @@ class StrategyBase(_Base):
 
 class FabricBase(StrategyBase):
     _private_names = FABRIC_NAMES
+    _connector = _FABRIC_CONNECTOR
+    _works_after_launch = True
 
     def _set_world_ranks(self) -> None:
         self._settle_ranks()
@@ -132,6 +154,29 @@ class FabricBase(StrategyBase):
 
 class TrainerBase(StrategyBase):
     _private_names = TRAINER_NAMES
+    _connector = _TRAINER_CONNECTOR
+
+    def _replace_endless_barrier(self, barrier: Callable[[], Any]) -> None:
+        patches = Patches()
+        patches.wrap(self._lightning_class(_DATA_CONNECTOR), "_InfiniteBarrier", lambda _theirs: barrier())
+        _roll_call.job.run.callback(patches.remove)
+
+
+@functools.cache
+def _watch_plugins(connector: Any, environment_class: type) -> None:
+    """Tells a CgxStrategy of an environment among the plugins, which Lightning never shows to a strategy."""
+    check = connector._check_config_and_set_final_flags
+
+    @functools.wraps(check)
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        strategy, plugins = kwargs.get("strategy"), kwargs.get("plugins")
+        if isinstance(strategy, StrategyBase):
+            kwargs["plugins"] = list(plugins) if isinstance(plugins, Iterable) else [plugins] * bool(plugins)
+            if any(isinstance(each, environment_class) for each in kwargs["plugins"]):
+                strategy._make_way_for_plugin()
+        check(*args, **kwargs)
+
+    connector._check_config_and_set_final_flags = wrapper
 
 
 class _LauncherExtension(_Base):
@@ -142,6 +187,22 @@ class _LauncherExtension(_Base):
             self.cluster_environment._begin_self_launch()
         super()._call_children_scripts()
         atexit.register(await_children, self.procs, self.time_for_children)
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        # Lightning turns down the launcher that runs the script again, even where it has nobody to start.
+        environment = getattr(self, "cluster_environment", None)
+        is_idle = environment and (self.num_processes == 1 or environment.creates_processes_externally)
+        return bool(is_idle) or super().is_interactive_compatible
+
+    def launch(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Takes back the run's variables at its end."""
+        # Lightning's launchers set these: one for the processes that it spawns, and one that the teardown
+        # of its own environment would remove.
+        names = [] if hasattr(self, "cluster_environment") else ["MASTER_PORT"]
+        names += ["WORLD_SIZE"] if kwargs.get("trainer") else []
+        with _variables.restored(names), _roll_call.job.run:
+            return super().launch(function, *args, **kwargs)
 
     def get_extra_results(self, trainer: Any) -> dict[str, Any]:
         return {**super().get_extra_results(trainer), "cgx_stats": trainer.strategy.stats()}
