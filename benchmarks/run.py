@@ -1,23 +1,24 @@
 """Measures all-reduce and training speed on simulated hosts, and rewrites docs/performance.md.
 
-Needs user namespaces, Open MPI, and a machine that does nothing else.
+Needs user namespaces, Open MPI, vde2, and a machine that does nothing else.
 """
 
 import argparse
-import dataclasses
+import math
 import os
 
 from huggingface_hub import snapshot_download
 from matplotlib.figure import Figure
 from wire import page
-from wire.launch import time_all_reduce, time_training
-from wire.model import Model
+from wire.launch import time_all_reduce, time_calls, time_trainer, time_training
+from wire.model import Cluster, Model
 from wire.page import byte_count, label, link, milliseconds, table
 
 BUCKET = 25 << 20
 LARGEST = 256 << 20
 TENTH_OF_LARGEST = LARGEST // 40 * 4
 SIZES = [4, 4 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, TENTH_OF_LARGEST, LARGEST]
+ROUND_TRIP_MS = 50
 TRAINERS = ["cgx4", "none", "ddp", "bf16", "powersgd"]
 
 
@@ -83,49 +84,123 @@ def distilgpt2() -> str:
     return table(["Tokens a rank", *map(label, TRAINERS)], rows)
 
 
+def long_links() -> str:
+    rows = []
+    calls = time_all_reduce(100, "1,1", ["gloo", "exact", "cgx4"], [4, 1 << 20], ROUND_TRIP_MS)
+    rows.append(["Exact all-reduce of 4 B", calls[4]["gloo"], calls[4]["exact"]])
+    rows.append(["All-reduce of 1 MiB", calls[1 << 20]["gloo"], calls[1 << 20]["cgx4"]])
+    for name, mbit, options in [
+        ("Trainer step, 1 MiB of gradients", 100, []),
+        ("The same at 1 Gbit/s", 1000, []),
+        ("At 1 Gbit/s, with BatchNorm and a synced metric", 1000, ["--logs"]),
+    ]:
+        rows.append([name, *(time_trainer(mbit, ROUND_TRIP_MS, each, options) for each in ["ddp", "cgx4"])])
+    return table(
+        ["", "Gloo, stock DDP", "cgx", "Against stock"],
+        [
+            [name, milliseconds(stock), milliseconds(ours), f"{stock / ours:.2f}x"]
+            for name, stock, ours in rows
+        ],
+    )
+
+
+def small_calls() -> str:
+    results = time_calls(["1x2", "2x1"]) | time_calls(["1x64", "8x8", "64x1"], "--rounds", 5)
+    descriptors = {layout: figures.pop("descriptors") for layout, figures in results.items()}
+    rows = [
+        [
+            f"`{call}`",
+            *(
+                f"{milliseconds(each[call]['checked'])} ({each[call]['gloo'] / each[call]['checked']:.1f}x)"
+                for each in results.values()
+            ),
+        ]
+        for call in results["1x2"]
+    ]
+    rows.append(
+        ["Descriptors (Gloo's)", *(f"{each['checked']} ({each['gloo']})" for each in descriptors.values())]
+    )
+    return table(["Hosts x ranks", *results], rows)
+
+
 def scaling() -> str:
     cores = len(os.sched_getaffinity(0))
 
-    def hosts_of(count: int) -> str:
-        return ",".join("1" * count)
+    def measured(cluster: Cluster, size: int) -> tuple[float, float]:
+        """Gloo's seconds and ours, which are exact for one value and at 4 bits otherwise."""
+        if cluster.mbit < math.inf:
+            layout = ",".join([str(cluster.ranks_per_host)] * cluster.hosts)
+            seconds = time_all_reduce(int(cluster.mbit), layout, ["gloo", "cgx4"], [size])[size]
+            return seconds["gloo"], seconds["cgx4"]
+        layout = f"{cluster.hosts}x{cluster.ranks_per_host}"
+        call = "dist.all_reduce" if size == 4 else "lightning_cgx.all_reduce"
+        options = ["--only", call, "--bytes", size, "--rounds", 7, "--calls", 200 if size == 4 else 1]
+        seconds = time_calls([layout], *options)[layout][call]
+        return seconds["gloo"], seconds["checked"]
 
-    unthrottled = time_all_reduce(None, hosts_of(2), ["cgx4"], [BUCKET])[BUCKET]["cgx4"]
-    small = time_all_reduce(None, hosts_of(8), ["cgx4"], [16 << 10])[16 << 10]["cgx4"]
-    model = Model(unthrottled / BUCKET, small * min(1, cores / 8) / 14, latency=50e-6)
+    many = Cluster(64, cores=cores)
+    gloo_ring, agreement = measured(many, 4)
+    a_block_each = many.ranks << 10
+    exchange = measured(many, a_block_each)[1] - agreement
+    model = Model(
+        seconds_per_byte=measured(Cluster(2), BUCKET)[1] / BUCKET,
+        seconds_per_message=exchange * min(1, cores / many.ranks) / many.data_messages(a_block_each),
+        seconds_per_control_message=agreement * cores / many.control_messages,
+        seconds_per_gloo_step=gloo_ring / (2 * (many.ranks - 1)),
+    )
+
+    def predicted(cluster: Cluster, size: int) -> tuple[float, float]:
+        return model.gloo(cluster, size), model.agreement(cluster) if size == 4 else model.cgx(cluster, size)
 
     checks = []
-    for hosts, size, mbit in [(2, BUCKET, 1000), (4, BUCKET, 1000), (8, BUCKET, 1000), (8, 4 << 20, 100)]:
-        measured = time_all_reduce(mbit, hosts_of(hosts), ["gloo", "cgx4"], [size])[size]
-        here = dataclasses.replace(model, cores_per_rank=min(1, cores / hosts))
-        times = [
-            measured["gloo"],
-            here.gloo(hosts, size, mbit),
-            measured["cgx4"],
-            here.cgx(hosts, size, mbit),
-        ]
-        checks.append([hosts, byte_count(size), link(mbit), *map(milliseconds, times)])
+    for hosts, ranks, size, mbit in [
+        (2, 1, BUCKET, 1000),
+        (8, 1, BUCKET, 1000),
+        (32, 1, BUCKET, math.inf),
+        (8, 8, 4 << 20, math.inf),
+        (16, 8, 4, math.inf),
+    ]:
+        cluster = Cluster(hosts, ranks, mbit, cores=cores)
+        times = [milliseconds(each(cluster, size)[1]) for each in (measured, predicted)]
+        checks.append(
+            [f"{hosts}x{ranks}", byte_count(size), link(mbit) if mbit < math.inf else "no limit", *times]
+        )
 
-    links = [1000, 10_000]
-    predictions = [
-        [
-            hosts,
-            *(f"{model.gloo(hosts, BUCKET, mbit) / model.cgx(hosts, BUCKET, mbit):.1f}x" for mbit in links),
-        ]
-        for hosts in [8, 32, 128, 512, 1024]
-    ]
+    predictions = []
+    for hosts, ranks in [(8, 1), (32, 1), (128, 1), (512, 1), (1024, 1), (128, 8)]:
+        row: list[object] = [f"{hosts}x{ranks}", Cluster(hosts, ranks).busiest_branches]
+        for size, mbit in [(4, 1000), (BUCKET, 1000), (BUCKET, 10_000)]:
+            gloo, ours = predicted(Cluster(hosts, ranks, mbit, latency=50e-6), size)
+            row.append(f"{milliseconds(ours)} ({gloo / ours:.1f}x)")
+        predictions.append(row)
     return "\n\n".join(
         [
-            f"Measured costs: {model.seconds_per_byte * 1e9:.2f} ns a byte and "
-            f"{model.seconds_per_message * 1e6:.0f} µs a message. The model against other measurements:",
-            table(["Hosts", "Size", "Link", "Gloo", "Gloo, model", "cgx", "cgx, model"], checks),
-            "Predicted, not measured: Gloo's time over ours for 25 MiB at 4 bits, with one core a host.",
-            table(["Hosts", *map(link, links)], predictions),
+            f"Measured costs: {model.seconds_per_byte * 1e9:.2f} ns a byte, "
+            f"{model.seconds_per_message * 1e6:.0f} µs a message of data, "
+            f"{model.seconds_per_control_message * 1e6:.0f} µs a control message, and "
+            f"{model.seconds_per_gloo_step * 1e6:.0f} µs a step of Gloo's ring.\n"
+            "The model against other measurements, where all ranks share this machine's cores:",
+            table(["Hosts x ranks", "Size", "Link", "cgx", "Model"], checks),
+            "Predicted, not measured: our time with one core a rank, and in brackets Gloo's over ours.",
+            table(
+                [
+                    "Hosts x ranks",
+                    "Most control messages a rank",
+                    "4 B, exact",
+                    "25 MiB, 1 Gbit/s",
+                    "25 MiB, 10 Gbit/s",
+                ],
+                predictions,
+            ),
         ]
     )
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in [bucket, sizes, rates, distilgpt2, scaling]}
+    sections = {
+        section.__name__: section
+        for section in [bucket, sizes, rates, distilgpt2, long_links, small_calls, scaling]
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--only", nargs="+", choices=sections, default=sections, help="the sections to measure"

@@ -17,12 +17,14 @@ Seconds = dict[str, float]
 
 
 def time_all_reduce(
-    mbit: int | None, layout: str, contenders: list[str], sizes: list[int]
+    mbit: int | None, layout: str, contenders: list[str], sizes: list[int], round_trip_ms: int = 0
 ) -> dict[int, Seconds]:
     launcher = [HERE / "mpirun-on-hosts", layout] if "mpi" in contenders else []
     program = [sys.executable, HERE / "time_all_reduce.py", "--contenders", *contenders, "--sizes", *sizes]
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(OPTIONAL_PACKAGES)]))
-    results = _run(mbit, layout, [*launcher, *program], {"PYTHONPATH": path})
+    if round_trip_ms:
+        program += ["--runs", 3]  # the delay sets the time, and does not vary
+    results = _run(mbit, layout, [*launcher, *program], {"PYTHONPATH": path, **_delay(round_trip_ms)})
     return {int(size): seconds for size, seconds in results.items()}
 
 
@@ -30,6 +32,21 @@ def time_training(mbit: int, model: str, contenders: list[str], tokens: int = 12
     program = [sys.executable, HERE / "time_training.py", "--model", model, "--contenders", *contenders]
     # The simulated hosts have no way out, so the model must be in the cache by now.
     return _run(mbit, "1,1", [*program, "--tokens", tokens], {"HF_HUB_OFFLINE": "1"})
+
+
+def time_trainer(mbit: int, round_trip_ms: int, contender: str, options: list[str]) -> float:
+    program = [sys.executable, HERE / "time_trainer.py", "--contender", contender, *options]
+    return _run(mbit, "1,1", program, _delay(round_trip_ms))
+
+
+def time_calls(layouts: list[str], *options: object) -> dict[str, dict[str, Seconds]]:
+    """By layout and call; see latency.py. Its hosts have no rate limit, and many start quickly."""
+    words = [sys.executable, HERE.parent / "latency.py", "--json", "--layouts", *layouts, *options]
+    return json.loads(subprocess.check_output([*map(str, words)], text=True, timeout=DEADLINE_SECONDS))
+
+
+def _delay(round_trip_ms: int) -> dict[str, str]:
+    return {"ROUND_TRIP_MS": str(round_trip_ms or "")}
 
 
 def _run(mbit: int | None, layout: str, command: list[Any], variables: dict[str, str]) -> Any:

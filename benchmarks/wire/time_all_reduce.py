@@ -23,6 +23,8 @@ MOST_CALLS_PER_TIMING = 32
 def contender(name: str, gloo: dist.ProcessGroup) -> AllReduce:
     if name == "gloo":
         return functools.partial(dist.all_reduce, group=gloo)
+    if name == "exact":
+        return dist.all_reduce
     if name == "mpi":
         from mpi4py import MPI
 
@@ -53,7 +55,12 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--contenders", nargs="+", default=["gloo", "cgx4"], help="gloo, mpi or cgx<bits>")
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        default=["gloo", "cgx4"],
+        help="gloo, mpi, cgx<bits>, or exact for torch's call on cgx",
+    )
     parser.add_argument("--sizes", nargs="+", type=int, default=[25 << 20], help="in bytes of float32")
     parser.add_argument("--runs", type=int, default=21, help="fewer are made of sizes over 32 MiB")
     options = parser.parse_args()

@@ -1,8 +1,10 @@
 #include "ops/control/handshake.h"
 
 #include <poll.h>
+#include <sys/resource.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <list>
 #include <set>
 #include <system_error>
@@ -66,6 +68,20 @@ std::string gloo_address() {
     }
   }
   return "127.0.0.1";
+}
+
+// The group's Gloo connects to every member, and the usual soft limit is 1,024 descriptors. It is raised only
+// as far as needed, since some programs close every possible descriptor when they start a child.
+void make_room_for_descriptors(int members) {
+  constexpr int kSpare = 256;  // for the monitor, and for the program's own files
+  std::error_code unreadable;
+  const auto open = std::distance(std::filesystem::directory_iterator("/proc/self/fd", unreadable), {});
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  const rlim_t wanted = std::min<rlim_t>(open + members + kSpare, limit.rlim_max);
+  if (wanted <= limit.rlim_cur) return;
+  limit.rlim_cur = wanted;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 class Handshake {
@@ -266,6 +282,7 @@ class Handshake {
 
 Connections connect_members(Store& store, Membership membership, const std::string& settings,
                             Duration timeout, Process& process) {
+  make_room_for_descriptors(membership.size());
   return Handshake(std::move(membership), timeout, process).run(store, settings);
 }
 

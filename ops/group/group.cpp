@@ -145,7 +145,8 @@ void Group::monitored_barrier(c10d::BarrierOptions options, bool wait_all_ranks)
 }
 
 std::optional<CarriedValues> Group::if_small(std::optional<CarriedValues> values) const {
-  const std::size_t most = most_carried_bytes(context_.monitor->tree().most_remote_branches());
+  const std::size_t most =
+      most_carried_bytes(membership().size(), context_.monitor->tree().most_remote_branches());
   return checks_agreement() && values && values->bytes() <= most ? values : std::nullopt;
 }
 

@@ -52,6 +52,6 @@ Route choose_route(const Traffic& traffic, const Config& config, const Hardware&
 
 // An exact all-reduce or a broadcast of up to so many bytes on the CPU takes no route: its agreement carries
 // it. The busiest host sends a copy on each of its `remote_branches`; see control::Tree.
-std::size_t most_carried_bytes(int remote_branches);
+std::size_t most_carried_bytes(int ranks, int remote_branches);
 
 }  // namespace cgx::group

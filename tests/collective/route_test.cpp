@@ -110,5 +110,13 @@ TEST(Route, IsAsTheTableSays) {
   }
 }
 
+TEST(Route, ARowForEachRankIsCarriedInAGroupOfAnySize) {
+  constexpr std::size_t kRowBytes = 32 * sizeof(double);
+  for (const int ranks : {2, 64, 1024, 8192}) {
+    for (const int remote_branches : {0, 1, 15})
+      EXPECT_GE(most_carried_bytes(ranks, remote_branches), ranks * kRowBytes);
+  }
+}
+
 }  // namespace
 }  // namespace cgx::group

@@ -3,6 +3,7 @@
 import datetime
 import os
 import re
+import resource
 import signal
 import socket
 import struct
@@ -46,6 +47,19 @@ def test_a_version_that_meets_in_another_way_is_refused_and_told_of_ours(start):
         ((error, card),) = start(meet_the_first_release, [1], own, backend=None).values()
         assert f"rank {1 - own} has lightning-cgx protocol 1, packed format 1, but" in error
         assert card.startswith("lightning-cgx protocol 3")
+
+
+def make_groups_under_a_low_limit(_rank):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 20, hard))
+    for group in [dist.new_group() for _ in range(8)]:
+        dist.all_reduce(total := torch.ones(1), group=group)
+    return total.item(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def test_the_soft_limit_on_descriptors_is_raised_as_far_as_groups_need(start):
+    for total, limit in start(make_groups_under_a_low_limit, [3]).values():
+        assert total == 3 and limit < 1024
 
 
 def join_after_strangers(rank):
