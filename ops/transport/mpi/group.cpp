@@ -91,17 +91,15 @@ class MpiChannel final : public Channel {
   void expect(std::span<const Message> incoming) override {
     expected_.assign(incoming.begin(), incoming.end());
     const Access access;
-    for (const Message& message : incoming) {
-      incoming_.receive(access, members_.at(message.peer).rank, first_tag_ + number_,
-                        {message.data, message.size});
-    }
+    for (const Message& message : incoming)
+      incoming_.start(access, members_.at(message.peer).rank, first_tag_ + number_, message.data, message.size);
   }
 
   void send(std::span<const Message> outgoing) override {
     const Access access;
     for (const Message& message : outgoing) {
       const Inbox& peer = members_.at(message.peer);
-      outgoing_.send(access, peer.rank, peer.first_tag + number_, {message.data, message.size});
+      outgoing_.start(access, peer.rank, peer.first_tag + number_, message.data, message.size);
     }
   }
 
@@ -120,8 +118,8 @@ class MpiChannel final : public Channel {
   const int number_;
   const Waiter& waiter_;
   std::vector<Message> expected_;
-  PendingMessages incoming_;
-  PendingMessages outgoing_;
+  PendingMessages incoming_{PendingMessages::kIncoming};
+  PendingMessages outgoing_{PendingMessages::kOutgoing};
 };
 
 class MpiTransport final : public Transport {

@@ -8,10 +8,6 @@ namespace {
 // MPI counts in ints. Fragments with one tag arrive in the order sent.
 constexpr std::size_t kLargestFragment = std::size_t{1} << 30;
 
-int fragment_size(std::size_t total, std::size_t offset) {
-  return static_cast<int>(std::min(kLargestFragment, total - offset));
-}
-
 }  // namespace
 
 PendingMessages::~PendingMessages() {
@@ -19,7 +15,7 @@ PendingMessages::~PendingMessages() {
   try {
     const Access access;
     for (Fragment& fragment : pending_) {
-      if (fragment.request != MPI_REQUEST_NULL && fragment.incoming) MPI_Cancel(&fragment.request);
+      if (fragment.request != MPI_REQUEST_NULL && incoming_) MPI_Cancel(&fragment.request);
       if (fragment.request != MPI_REQUEST_NULL) MPI_Request_free(&fragment.request);
     }
   } catch (const std::runtime_error&) {
@@ -27,36 +23,28 @@ PendingMessages::~PendingMessages() {
   }
 }
 
-void PendingMessages::send(const Access& access, int rank, int tag, std::span<const std::byte> bytes) {
-  for (std::size_t offset = 0; offset < bytes.size(); offset += kLargestFragment) {
-    Fragment fragment{MPI_REQUEST_NULL, rank, fragment_size(bytes.size(), offset), /*incoming=*/false};
-    check(MPI_Isend(bytes.data() + offset, fragment.size, MPI_BYTE, rank, tag, access.world(),
-                    &fragment.request),
-          "MPI_Isend");
+void PendingMessages::start(const Access& access, int rank, int tag, void* data, std::size_t size) {
+  for (std::size_t offset = 0; offset < size; offset += kLargestFragment) {
+    Fragment fragment{MPI_REQUEST_NULL, rank, static_cast<int>(std::min(kLargestFragment, size - offset))};
+    const auto call = [&](auto function) {
+      return function(static_cast<std::byte*>(data) + offset, fragment.size, MPI_BYTE, rank, tag,
+                      access.world(), &fragment.request);
+    };
+    check(incoming_ ? call(MPI_Irecv) : call(MPI_Isend), incoming_ ? "MPI_Irecv" : "MPI_Isend");
     pending_.push_back(fragment);
   }
 }
 
-void PendingMessages::receive(const Access& access, int rank, int tag, std::span<std::byte> bytes) {
-  for (std::size_t offset = 0; offset < bytes.size(); offset += kLargestFragment) {
-    Fragment fragment{MPI_REQUEST_NULL, rank, fragment_size(bytes.size(), offset), /*incoming=*/true};
-    check(MPI_Irecv(bytes.data() + offset, fragment.size, MPI_BYTE, rank, tag, access.world(),
-                    &fragment.request),
-          "MPI_Irecv");
-    pending_.push_back(fragment);
-  }
-}
-
-bool PendingMessages::has_finished(Fragment& fragment) {
+bool PendingMessages::has_finished(Fragment& fragment) const {
   int finished = 0;
   MPI_Status status;
   if (const int code = MPI_Test(&fragment.request, &finished, &status); code != MPI_SUCCESS) {
-    throw std::runtime_error("an MPI message " + std::string(fragment.incoming ? "from" : "to") + " rank " +
+    throw std::runtime_error("an MPI message " + std::string(incoming_ ? "from" : "to") + " rank " +
                              std::to_string(fragment.rank) + " failed: " + error_text(code));
   }
   if (finished == 0) return false;
   int size = fragment.size;
-  if (fragment.incoming) MPI_Get_count(&status, MPI_BYTE, &size);
+  if (incoming_) MPI_Get_count(&status, MPI_BYTE, &size);
   if (size != fragment.size) {
     throw std::runtime_error("rank " + std::to_string(fragment.rank) + " sent " + std::to_string(size) +
                              " bytes over MPI where " + std::to_string(fragment.size) + " were expected");
@@ -73,16 +61,16 @@ void PendingMessages::finish(const Waiter& waiter) {
   };
   waiter.wait(all_finished, [&] {
     return "rank " + std::to_string(pending_.back().rank) +
-           (pending_.back().incoming ? " to send" : " to receive") + " over MPI";
+           (incoming_ ? " to send" : " to receive") + " over MPI";
   });
 }
 
 void send_text(std::span<const int> ranks, int tag, const std::string& text, const Waiter& waiter) {
   // With its terminator, so that an empty text is a message too.
   auto copy = std::make_unique<std::string>(text + '\0');
-  PendingMessages messages;
+  PendingMessages messages(PendingMessages::kOutgoing);
   try {
-    for (const int rank : ranks) messages.send(Access(), rank, tag, std::as_bytes(std::span(*copy)));
+    for (const int rank : ranks) messages.start(Access(), rank, tag, copy->data(), copy->size());
     messages.finish(waiter);
   } catch (...) {
     [[maybe_unused]] const std::string* still_read_by_mpi = copy.release();

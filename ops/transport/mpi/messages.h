@@ -9,16 +9,17 @@
 
 namespace cgx::transport::mpi {
 
-// Messages under way, of any size. Ranks are those of the whole world.
+// Messages of any size, under way in one direction. Ranks are those of the whole world.
 class PendingMessages {
  public:
-  PendingMessages() = default;
+  enum Direction { kIncoming, kOutgoing };
+
+  explicit PendingMessages(Direction direction) : incoming_(direction == kIncoming) {}
   PendingMessages(const PendingMessages&) = delete;
   PendingMessages& operator=(const PendingMessages&) = delete;
   ~PendingMessages();
 
-  void send(const Access& access, int rank, int tag, std::span<const std::byte> bytes);
-  void receive(const Access& access, int rank, int tag, std::span<std::byte> bytes);
+  void start(const Access& access, int rank, int tag, void* data, std::size_t size);
   // Waits for all of them.
   void finish(const Waiter& waiter);
 
@@ -27,11 +28,11 @@ class PendingMessages {
     MPI_Request request;
     int rank;
     int size;
-    bool incoming;
   };
 
-  static bool has_finished(Fragment& fragment);
+  bool has_finished(Fragment& fragment) const;
 
+  const bool incoming_;
   std::vector<Fragment> pending_;
 };
 
