@@ -29,10 +29,12 @@ configure: needs-run
 demo: build
 	$(PYTHON) examples/language_model.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
-test: needs-test $(VENV)/optional configure
+WITH_SLOW = $(filter-out 0,$(SLOW))
+
+test: needs-test $(VENV)/optional $(if $(WITH_SLOW),$(VENV)/frameworks) configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries cgx_tests
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
-	$(PYTHON) -m pytest $(if $(filter-out 0,$(SLOW)),,-m "not slow") $(ARGS)
+	$(PYTHON) -m pytest $(if $(WITH_SLOW),,-m "not slow") $(ARGS)
 
 benchmark: needs-benchmark $(VENV)/optional build
 	$(PYTHON) benchmarks/run.py $(ARGS)
@@ -64,3 +66,8 @@ $(VENV)/.lightning-cgx-%: pyproject.toml | $(PYTHON)
 
 $(VENV)/optional: | needs-test
 	$(PYTHON) -m pip install --quiet --group optional --target $@
+
+# With --prefix, unlike --target, pip does not install a second torch.
+$(VENV)/frameworks: pyproject.toml | needs-test
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-warn-script-location --group frameworks --prefix $@
