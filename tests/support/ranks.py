@@ -23,8 +23,11 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch._dynamo", "lightning.pytorch", "lightning_cgx", "pytest"])
 
 
-# Not the kernel's choice, which it may give to another job's socket before rank 0 listens there.
-_PORTS = itertools.cycle(random.SystemRandom().sample(range(10_000, 15_000), 5000))
+# Not the kernel's choice, which it may give to another job's socket before rank 0 listens there. For the same
+# reason each of pytest-xdist's workers has ports of its own.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_OWN_PORTS = range(10_000 + _WORKER, 15_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+_PORTS = itertools.cycle(random.SystemRandom().sample(_OWN_PORTS, len(_OWN_PORTS)))
 
 
 def free_port():
