@@ -97,7 +97,11 @@ setup(
         *([] if has_tool("ninja", (1, 10)) else ["ninja>=1.10"]),
     ],
     # The pin leaves the user's torch in place, and where there is none brings the one built for.
-    install_requires=[f"torch=={TORCH.version.partition('+')[0]}" if TORCH else ANY_TORCH, "lightning>=2.6"],
+    install_requires=[
+        f"torch=={TORCH.version.partition('+')[0]}" if TORCH else ANY_TORCH,
+        "filelock",
+        "lightning>=2.6",
+    ],
     ext_modules=[Extension("lightning_cgx.libcgx", sources=[])],
     cmdclass={"build_ext": BuildWithCMake, "bdist_wheel": WheelForAnyPython},
 )

@@ -6,11 +6,12 @@ Needs user namespaces, Open MPI, vde2, and a machine that does nothing else.
 import argparse
 import math
 import os
+import statistics
 
 from huggingface_hub import snapshot_download
 from matplotlib.figure import Figure
 from wire import page
-from wire.launch import time_all_reduce, time_calls, time_trainer, time_training
+from wire.launch import run_program, time_all_reduce, time_calls, time_trainer, time_training
 from wire.model import Cluster, Model
 from wire.page import byte_count, label, link, milliseconds, table
 
@@ -74,8 +75,12 @@ def rates() -> str:
     return table(["Link", *map(label, TRAINERS)], rows)
 
 
-def distilgpt2() -> str:
+def download_distilgpt2() -> None:
     snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+def distilgpt2() -> str:
+    download_distilgpt2()
     results = {tokens: time_training(1000, "distilgpt2", TRAINERS, tokens) for tokens in [128, 256]}
     rows = [
         [tokens, *(f"{step:.2f} s ({step / steps['none']:.2f}x)" for step in steps.values())]
@@ -102,6 +107,27 @@ def long_links() -> str:
             for name, stock, ours in rows
         ],
     )
+
+
+def slow_rank() -> str:
+    equal, balanced = run_program("time_balance.py", 1000)
+    before, after = statistics.median(equal), statistics.median(balanced[20:])
+    settled = next(step for step, seconds in enumerate(balanced, 1) if seconds < 1.1 * after)
+    return table(
+        ["Equal shares", "`balance=True`", "Gain", "First step within 10 % of that"],
+        [[milliseconds(before), milliseconds(after), f"**{before / after:.2f}x**", settled]],
+    )
+
+
+def drift_check() -> str:
+    download_distilgpt2()
+    rows = []
+    for model, name in [("small", "The small GPT"), ("distilgpt2", "distilgpt2")]:
+        step, comparison, otherwise = run_program("time_drift_check.py", 10_000, "--model", model)
+        # The first thousand steps have ten comparisons.
+        shares = [f"{100 * (otherwise + comparison * rate) / step:.2f} %" for rate in (10 / 1000, 1 / 512)]
+        rows.append([name, milliseconds(step), milliseconds(comparison), *shares])
+    return table(["Model", "A step", "A comparison", "Cost over the first 1,000 steps", "Later"], rows)
 
 
 def small_calls() -> str:
@@ -199,7 +225,17 @@ def scaling() -> str:
 def main() -> None:
     sections = {
         section.__name__: section
-        for section in [bucket, sizes, rates, distilgpt2, long_links, small_calls, scaling]
+        for section in [
+            bucket,
+            sizes,
+            rates,
+            distilgpt2,
+            long_links,
+            slow_rank,
+            drift_check,
+            small_calls,
+            scaling,
+        ]
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(

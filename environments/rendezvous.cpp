@@ -115,7 +115,8 @@ class Rendezvous {
     RollCallResult roll = call(*store, met_before || endpoint_.served_by_launcher);
     History::instance().add(launch_, server_);
     auto interface = choose_interface(roll.layout);
-    return {std::move(roll), address, std::move(interface), main_host_, store};
+    std::string main_host = endpoint_.other_hosts.empty() ? "" : roll.layout.hosts.at(0);
+    return {std::move(roll), address, std::move(interface), std::move(main_host), store};
   }
 
  private:

@@ -26,6 +26,7 @@ class Board {
   struct Entry {
     double value = 0;
     double weight = 0;
+    double batches = 0;
     double seconds = 0;
   };
   using Entries = std::vector<std::optional<Entry>>;  // by rank

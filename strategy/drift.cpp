@@ -21,7 +21,7 @@ constexpr std::int64_t kLongestInterval = 512;
 // A sketch is this many sums, each over a share of the values with random signs. The distance between two
 // sketches is then about that between the tensors.
 constexpr std::int64_t kSums = 16;
-constexpr std::int64_t kChunk = 1 << 18;
+constexpr std::int64_t kChunk = 1 << 16;
 
 // What a rank says of a parameter. The last row has the batch's sketch, and the processor in place of a rate.
 enum Column : std::uint8_t { kMovement = 0, kNorm = kSums, kDistanceMoved, kRate, kColumns };

@@ -7,6 +7,7 @@
 
 #include "ops/c10d/bindings.h"
 #include "ops/group/description.h"
+#include "strategy/weights.h"
 
 namespace cgx::strategy {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 // The times between two votes: one for each batch, one for each loader's epoch, and last the vote's own.
 constexpr Board::Time kTimesPerVote = 1 << 22;
 constexpr Board::Time kMostLoaders = 1 << 12;
+constexpr std::int64_t kAnyWish = 0xffffffff;
 
 std::string purpose_of_metric(const std::string& name) {
   return "the synced metric '" + name + "'";
@@ -25,11 +27,21 @@ Board::Time Vote::last_time() const {
   return (votes_ + 1) * kTimesPerVote - 1;
 }
 
-void Vote::cast(const std::string& place) {
-  uncounted_.push_back({last_time(), place});
-  board_.post(last_time(), place, {.value = static_cast<double>(wishes_)}, "the vote " + place);
+void Vote::cast(const std::string& place, Board::Entry entry, Listener listener) {
+  uncounted_.push_back({last_time(), place, std::move(listener)});
+  entry.value = static_cast<double>(static_cast<std::int64_t>(entry.value) | wishes_);
+  board_.post(last_time(), place, entry, "the vote " + place);
   ++votes_;
   batches_ = 0;
+}
+
+std::vector<double> Vote::poll(const std::string& place, double number, bool wait) {
+  const auto numbers = std::make_shared<std::vector<double>>();
+  cast(place, {.weight = number}, [numbers](const Board::Entries& ballots) {
+    for (const std::optional<Board::Entry>& each : ballots) numbers->push_back(each ? each->weight : 0);
+  });
+  if (wait) collect();
+  return *numbers;
 }
 
 std::int64_t Vote::decide(const std::string& place, bool after_step, bool wait) {
@@ -50,16 +62,23 @@ Vote::Wishes Vote::count(const Ballot& ballot) {
       if (board_.group().checks_agreement()) board_.group().all_reduce_exactly({at::zeros(1)}, {})->wait();
       TORCH_CHECK(false, "cgx: the ranks made different calls: not all of them came to ", purpose);
     }
-    wishes.of_any |= static_cast<std::int64_t>(entry->value);
-    wishes.of_all &= static_cast<std::int64_t>(entry->value);
+    const std::int64_t own = static_cast<std::int64_t>(entry->value) & kAnyWish;
+    wishes.of_any |= own;
+    wishes.of_all &= own;
   }
   return wishes;
 }
 
+void Vote::collect() {
+  for (const Ballot& ballot : std::exchange(uncounted_, {})) {
+    collected_ |= count(ballot).of_any;
+    if (ballot.listener) ballot.listener(board_.read(ballot.time, ballot.place, ""));
+  }
+}
+
 std::int64_t Vote::count_all() {
-  std::int64_t wishes = 0;
-  for (const Ballot& ballot : std::exchange(uncounted_, {})) wishes |= count(ballot).of_any;
-  return wishes;
+  collect();
+  return std::exchange(collected_, 0);
 }
 
 void Vote::begin_batch() {
@@ -67,32 +86,36 @@ void Vote::begin_batch() {
   board_.forget_before(uncounted_.empty() ? votes_ * kTimesPerVote : uncounted_.front().time);
 }
 
+std::int64_t Vote::ticket_of_batch() const {
+  return votes_ * kTimesPerVote + batches_;
+}
+
 std::int64_t Vote::post_metric(const std::string& name, bool of_epoch, std::optional<std::int64_t> loader,
                                double value, double weight) {
   const Board::Time time =
       of_epoch ? last_time() - 1 - kMostLoaders + std::min(loader.value_or(kMostLoaders), kMostLoaders)
-               : votes_ * kTimesPerVote + batches_;
+               : ticket_of_batch();
   board_.post(time, name, {.value = value, .weight = weight}, purpose_of_metric(name));
   return time;
 }
 
-std::tuple<double, bool> Vote::read_metric(std::int64_t ticket, const std::string& name,
-                                           const std::string& op) {
-  const Board::Entries& entries = board_.read(ticket, name, purpose_of_metric(name));
+std::tuple<std::optional<double>, bool> Vote::read_metric(std::int64_t ticket, const std::string& name,
+                                                          const std::string& op) {
   Board::Entry total;
-  std::size_t ranks = 0;
-  for (const std::optional<Board::Entry>& entry : entries) {
-    if (!entry) continue;
-    total.weight += entry->weight;
+  bool is_whole = true;
+  for (const std::optional<Board::Entry>& entry : board_.read(ticket, name, purpose_of_metric(name))) {
+    is_whole &= entry.has_value();
+    if (!entry || entry->weight == 0) continue;
     if (op == "mean" || op == "sum") {
       total.value += entry->value;
-    } else if (ranks == 0 || std::isnan(entry->value) ||
+    } else if (total.weight == 0 || std::isnan(entry->value) ||
                (op == "min" ? entry->value < total.value : entry->value > total.value)) {
       total.value = entry->value;
     }
-    ++ranks;
+    total.weight += entry->weight;
   }
-  return {op == "mean" ? total.value / total.weight : total.value, ranks == entries.size()};
+  if (total.weight == 0) return {std::nullopt, is_whole};
+  return {op == "mean" ? total.value / total.weight : total.value, is_whole};
 }
 
 TORCH_LIBRARY_FRAGMENT(cgx, library) {
@@ -101,11 +124,14 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
         return c10::make_intrusive<Vote>(adapter::group_of(*process_group));
       }))
       .def("wish", &Vote::wish)
-      .def("cast", &Vote::cast)
+      .def("poll", &Vote::poll)
       .def("decide", &Vote::decide)
+      .def("collect", &Vote::collect)
       .def("begin_batch", &Vote::begin_batch)
+      .def("ticket_of_batch", &Vote::ticket_of_batch)
       .def("post_metric", &Vote::post_metric)
       .def("read_metric", &Vote::read_metric);
+  Weights::bind(library);
 }
 
 }  // namespace cgx::strategy

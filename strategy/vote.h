@@ -2,6 +2,8 @@
 
 #include <torch/custom_class.h>
 
+#include <functional>
+
 #include "strategy/board.h"
 
 namespace cgx::strategy {
@@ -18,24 +20,37 @@ class Vote final : public torch::CustomClassHolder {
 
   void wish(std::int64_t wishes) { wishes_ |= wishes; }
 
-  // These two are collectives. `place` is as in "after a batch", and must be the same on all ranks.
-  void cast(const std::string& place);
+  using Listener = std::function<void(const Board::Entries&)>;
+
+  // These are collectives. `place` is as in "after a batch", and must be the same on all ranks.
+  // A ballot may carry more than wishes. `listener` gets every rank's when they are counted.
+  void cast(const std::string& place, Board::Entry entry = {}, Listener listener = {});
+  // Returns every rank's number, or nothing to a rank that does not `wait`.
+  std::vector<double> poll(const std::string& place, double number, bool wait);
   // Returns the wishes that are granted, the same on all ranks. `after_step` says that gradients have just
   // been reduced, and `wait` that no wish may be put off.
   std::int64_t decide(const std::string& place, bool after_step, bool wait);
 
+  // Waits for the ballots that have been cast. Any rank may do so alone, as it grants nothing.
+  void collect();
+
   // Metrics are matched by their name and their batch, or their epoch. Any rank may leave one out.
   void begin_batch();
-  // Returns a ticket for `read_metric`, without waiting. `loader` is its number, if there are several.
+  std::int64_t ticket_of_batch() const;
+  // Returns a ticket for `read_metric`, without waiting. `loader` is its number, if there are several. A
+  // value whose weight is 0 is left out.
   std::int64_t post_metric(const std::string& name, bool of_epoch, std::optional<std::int64_t> loader,
                            double value, double weight);
-  // `op` is "mean", "sum", "min" or "max". Also returns whether every rank had the metric.
-  std::tuple<double, bool> read_metric(std::int64_t ticket, const std::string& name, const std::string& op);
+  // `op` is "mean", "sum", "min" or "max". Returns the value, if any rank gave one, and whether every
+  // rank had the metric.
+  std::tuple<std::optional<double>, bool> read_metric(std::int64_t ticket, const std::string& name,
+                                                      const std::string& op);
 
  private:
   struct Ballot {
     Board::Time time;
     std::string place;
+    Listener listener;
   };
 
   struct Wishes {
@@ -49,6 +64,7 @@ class Vote final : public torch::CustomClassHolder {
 
   Board board_;
   std::int64_t wishes_ = 0;
+  std::int64_t collected_ = 0;  // wishes that are yet to be granted
   std::int64_t votes_ = 0;
   std::int64_t batches_ = 0;  // since the last vote
   std::vector<Ballot> uncounted_;

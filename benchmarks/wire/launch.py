@@ -29,14 +29,18 @@ def time_all_reduce(
 
 
 def time_training(mbit: int, model: str, contenders: list[str], tokens: int = 128) -> Seconds:
-    program = [sys.executable, HERE / "time_training.py", "--model", model, "--contenders", *contenders]
-    # The simulated hosts have no way out, so the model must be in the cache by now.
-    return _run(mbit, "1,1", [*program, "--tokens", tokens], {"HF_HUB_OFFLINE": "1"})
+    options = ["--model", model, "--contenders", *contenders, "--tokens", str(tokens)]
+    return run_program("time_training.py", mbit, *options)
 
 
 def time_trainer(mbit: int, round_trip_ms: int, contender: str, options: list[str]) -> float:
     program = [sys.executable, HERE / "time_trainer.py", "--contender", contender, *options]
     return _run(mbit, "1,1", program, _delay(round_trip_ms))
+
+
+def run_program(name: str, mbit: int, *options: str) -> Any:
+    """Runs a program of this directory on two hosts. They have no way out, so models must be cached."""
+    return _run(mbit, "1,1", [sys.executable, HERE / name, *options], {"HF_HUB_OFFLINE": "1"})
 
 
 def time_calls(layouts: list[str], *options: object) -> dict[str, dict[str, Seconds]]:

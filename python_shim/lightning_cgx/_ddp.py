@@ -41,3 +41,35 @@ def rebuild_reducer(model: DistributedDataParallel, state: Any, hook: Callable[.
         while model._accum_grad_hooks:
             model._accum_grad_hooks.pop().remove()
         model._register_accum_grad_hook()
+
+
+def follows_the_graph(model: DistributedDataParallel) -> bool:
+    """Whether DDP's calls depend on how a backward pass reaches the parameters."""
+    return model.static_graph or model._use_python_reducer
+
+
+def reduced_parameters(model: DistributedDataParallel) -> tuple[list[torch.Tensor], list[bool]]:
+    """Returns them, and whether each has a sparse gradient."""
+    return model._build_params_for_reducer()
+
+
+def replace_output(model: DistributedDataParallel, output: torch.Tensor) -> torch.Tensor:
+    """Has DDP await the backward pass of `output`, and not of what its forward pass returned."""
+    return model._post_forward(output)
+
+
+SYNC_BUFFERS = "_sync_buffers"  # where a forward pass waits for rank 0
+
+
+def sync_buffers_now(model: DistributedDataParallel, source: int = 0) -> None:
+    """Takes the broadcast out of the next forward pass, which some rank may not make."""
+    if model.will_sync_module_buffers():
+        with torch.no_grad():
+            model._assign_modules_buffers()
+            model._sync_module_buffers(source)
+    model.require_forward_param_sync = False
+
+
+def after_own_backward(loss: torch.Tensor, callback: Callable[[], None]) -> None:
+    """Calls back at the end of the loss's backward pass, before DDP waits for the other ranks."""
+    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.distributed import DistBackendError
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -29,6 +30,7 @@ class Drift:
         if model.device.type == "cuda":
             processor = torch.cuda.get_device_name(model.device)
         group = cgx_group(model.process_group).boxed()
+        self.is_found = False
         self.native = torch.classes.cgx._DriftCheck(group, processor, self._parameters(model))
 
     def see_batch(self, batch: Any) -> None:
@@ -52,7 +54,12 @@ class Drift:
             self.native.start(self._parameters(model), occasion)
 
     def _finish(self) -> None:
-        if warning := self.native.finish():
+        try:
+            warning = self.native.finish()
+        except RuntimeError as error:
+            self.is_found = not isinstance(error, DistBackendError)
+            raise
+        if warning:
             warnings.warn(warning, stacklevel=1)
 
     def _parameters(self, model: DistributedDataParallel) -> list[tuple[str, torch.Tensor, float, bool]]:

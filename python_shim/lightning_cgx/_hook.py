@@ -18,7 +18,7 @@ from lightning_cgx._drift import Drift
 from lightning_cgx._own_group import cgx_group
 from lightning_cgx._purpose import purpose
 
-hooks: "weakref.WeakKeyDictionary[torch.nn.Module, _Hook]" = weakref.WeakKeyDictionary()
+hooks: "weakref.WeakKeyDictionary[Any, _Hook]" = weakref.WeakKeyDictionary()
 
 
 class GradientCompression:
@@ -88,12 +88,12 @@ class _Hook:
         self._owner = weakref.ref(owner)
         self._native, self._group = owner._native, cgx_group(model.process_group)
         self._replica: Any = None
-        self._optimizers = _parameters.watch_optimizers()
+        self._watched_optimizers = _parameters.watch_optimizers()
         self.reduced: set[int] = set()  # the ids of the parameters that DDP reduces
         self._bind()
         self.drift = Drift(model, self.reduced, weakref.WeakMethod(owner._find_optimizers))
         self.counts_steps = False  # for a program whose optimizer steps go unseen
-        self._has_reduced = False
+        self.has_reduced = False
         self._backward_pass: int | None = None
 
     def summary(self) -> str:
@@ -106,8 +106,8 @@ class _Hook:
     @torch.compiler.disable
     def _begin_batch(self, batch: Any) -> None:
         self._follow_unfreezing()
-        if self.counts_steps and self._has_reduced:
-            self._has_reduced = False
+        if self.counts_steps and self.has_reduced:
+            self.has_reduced = False
             self.drift.end_step()
         self.drift.see_batch(batch)
 
@@ -144,7 +144,7 @@ class _Hook:
         return True
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        self._has_reduced = True
+        self.has_reduced = True
         self.drift.native.count_reduction()
         if isinstance(bucket, tuple):
             return self._reduce_gradient(*bucket)
@@ -173,7 +173,9 @@ class _Hook:
     def _reach(self, index: int) -> None:
         """Hands the optimizer's second moments over before a backward pass whose error is measured."""
         if index <= self._last_index and (parameters := self._replica.parameters_to_probe()):
-            self._replica.assign_second_moments(_parameters.second_moments(parameters, self._optimizers))
+            self._replica.assign_second_moments(
+                _parameters.second_moments(parameters, self._watched_optimizers)
+            )
         self._last_index = index
 
 

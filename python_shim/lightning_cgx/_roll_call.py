@@ -122,7 +122,7 @@ def call_roll(launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.
     finally:
         launch.end_roll_call()
     job.roll_call = launch
-    job.library_variables = {**launch.for_libraries(), **(job.library_variables if group else {})}
+    job.library_variables = {**launch.for_libraries(), **({} if group is None else job.library_variables)}
     return place_in(launch)
 
 

@@ -50,6 +50,8 @@ def test_a_lightning_that_lacks_a_name_is_refused_with_its_version_and_the_fix(p
         with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match=message):
             rename(patch, getattr(parent, class_name), name)
             strategy_class()
+        if inspect.ismodule(getattr(parent, class_name)):  # which would only be imported again
+            continue
         with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match=message):
             patch.delattr(parent, class_name)
             strategy_class()

@@ -238,7 +238,7 @@ def fit(rank, flavour, folder):
     assert dist.get_backend() == strategy.process_group_backend == "cgx"
     assert [*logged] == ([*range(STEPS)] if rank == 0 else [])
     for metrics in logged.values():
-        assert 2 < metrics["cgx/compression_ratio"] < 3.2
+        assert 1.7 < metrics["cgx/compression_ratio"] < 3.2  # the first step sends digests too
         assert 0.01 < metrics["cgx/error"] < 0.3
         assert 0 <= metrics["cgx/wait_seconds"] < 77
 

@@ -150,3 +150,10 @@ def failure_of(call, *args, **kwargs):
 def job_starter():
     with contextlib.ExitStack() as cleanup:
         yield lambda *args, **options: Job(cleanup, *args, **options)
+
+
+@pytest.fixture
+def start():
+    """Starts a Job, whose processes end with the test. conftest.py offers it to every test."""
+    with job_starter() as starter:
+        yield starter

@@ -93,7 +93,7 @@ def step_beside_stock_ddp(device, size):
     stock = DistributedDataParallel(
         copy.deepcopy(network), process_group=dist.new_group(backend=peer_of(device))
     )
-    ours, host_seconds, reduce = DistributedDataParallel(network), [], _hook._Hook.reduce
+    ours, host_seconds, reduce = DistributedDataParallel(network), [], _hook._REDUCE
 
     def timed(state, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         began = time.perf_counter()
@@ -101,7 +101,7 @@ def step_beside_stock_ddp(device, size):
         host_seconds.append(time.perf_counter() - began)
         return future
 
-    _hook._Hook.reduce = timed
+    _hook._REDUCE = timed
     summary = _hook.GradientCompression()._attach(ours)
     steps = [[seconds_of_a_step(model, size, device) for model in (ours, stock)] for _ in range(size.steps)]
     our_step, stock_step = (1e3 * statistics.median(column) for column in zip(*steps[2:], strict=True))

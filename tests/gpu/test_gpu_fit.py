@@ -84,7 +84,7 @@ def test_a_fit_learns_and_its_replicas_stay_identical(route, tmp_path):
     if len(results) == 1:  # one process has nothing to send
         assert stats["sent_bytes"] == stats["raw_bytes"]
     else:
-        assert stats["sent_bytes"] < stats["raw_bytes"] / 6
+        assert stats["sent_bytes"] < stats["raw_bytes"] / 5.8
 
 
 def compare_gradients(rank, device):

@@ -129,4 +129,4 @@ def test_memory_is_flat_from_the_second_step_and_within_its_bound():
         assert 8 << 20 < ours <= 16 << 20  # taken before the first step
         probe = 64 << 10  # its sketches are kept for one step
         assert max(in_use[1:]) - min(in_use[1:]) < probe
-        assert in_use[2] == in_use[49] == in_use[52]
+        assert in_use[12] == in_use[49] == in_use[52]  # between comparisons of the replicas

@@ -107,7 +107,7 @@ def attempt():
 
 
 class Mishap(pl.Callback):
-    """Strikes the first attempt in its second epoch, while the other ranks wait in a collective."""
+    """Ends the first attempt in its second epoch."""
 
     def __init__(self, kind):
         self.kind = kind
@@ -117,10 +117,13 @@ class Mishap(pl.Callback):
             return
         if self.kind == "death" and trainer.global_rank == 1 and batch_idx == 2:
             os.kill(os.getpid(), signal.SIGKILL)
-        if self.kind == "requeue" and trainer.is_global_zero:
-            time.sleep(0.5)
-            subprocess.run(["scancel", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=True)
+        if self.kind == "requeue":
             time.sleep(60)
+
+    def on_train_epoch_end(self, trainer, module):
+        if self.kind == "requeue" and attempt() == 0 and trainer.is_global_zero:
+            subprocess.run(["scancel", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=True)
+            time.sleep(1)
 
 
 def main():

@@ -16,6 +16,7 @@ import lightning_cgx.fabric
 from lightning_cgx import CgxEnvironment, CgxStrategy
 from strategy.small_fit import Model, assert_identical, fit, launch, ratio, squared_error, weights
 
+DELAYED = ["delay_all_reduce_named_params", "param_to_hook_all_reduce"]
 REFUSED = [
     ("module", torch.nn.Identity()),
     ("device_ids", [0]),
@@ -39,6 +40,12 @@ def test_what_cannot_work_is_refused_by_name(strategy_class):
             strategy_class(**{name: value})
 
 
+@pytest.mark.parametrize("name", DELAYED)
+def test_the_trainer_refuses_a_delayed_all_reduce_which_it_would_undo(name):
+    with pytest.raises(ValueError, match=f"cannot take {name}"):
+        CgxStrategy(**{name: [("weight", torch.zeros(1))]})
+
+
 def working_arguments():
     """Yields models, each with arguments that do not change what is learnt."""
     yield (
@@ -48,7 +55,6 @@ def working_arguments():
             "cluster_environment": CgxEnvironment(),
             "checkpoint_io": TorchCheckpointIO(),
             "precision_plugin": Precision(),
-            "accelerator": CPUAccelerator(),
             "process_group_backend": "gloo",
             "timeout": timedelta(minutes=1),
             "start_method": "popen",
@@ -63,14 +69,11 @@ def working_arguments():
         },
     )
     dist.destroy_process_group()
+    yield Model(), {"accelerator": CPUAccelerator()}
     yield Model(), {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
     yield Model(), {"bucket_cap_mb_list": [1, 2], "batched_grad_copy": True, "forward_sync_buffers": False}
     yield Model(), {"process_group": dist.new_group(backend="gloo"), "lazy_bucket_allocation": True}
     yield Model(), {"device_mesh": init_device_mesh("cpu", (2,))}
-    model = Model()
-    delayed = [("head.weight", model.head.weight)]
-    hooked = model.embedding.weight
-    yield model, {"delay_all_reduce_named_params": delayed, "param_to_hook_all_reduce": hooked}
 
 
 def parameters_of(*classes):
@@ -79,7 +82,7 @@ def parameters_of(*classes):
 
 def fit_with_each(_rank):
     known = parameters_of(DDPStrategy, DistributedDataParallel)  # an older torch has fewer
-    results, tried = [], {name for name, _ in REFUSED}
+    results, tried = [], {*DELAYED, *(name for name, _ in REFUSED)}
     for model, arguments in working_arguments():
         strategy = CgxStrategy(**{name: arguments[name] for name in arguments.keys() & known})
         trainer = fit(

@@ -5,7 +5,6 @@ import shlex
 import shutil
 import socket
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -74,15 +73,7 @@ def test_srun_with_torchrun(login, tmp_path):
 
 
 def test_requeue_resumes(login, tmp_path):
-    script = shlex.quote(f"srun {FIT} out --mishap requeue")
-    job = login(f"sbatch --parsable -w node1,node2 -n2 --open-mode=append --wrap {script}").stdout.strip()
-    deadline = time.monotonic() + 150
-    while state := login(f"squeue -h -j {job} -o '%T %r'").stdout.strip():
-        assert time.monotonic() < deadline, login("true").stderr
-        if state == "PENDING BeginTime":  # Slurm holds a requeued job for two minutes
-            login(f"scontrol update JobId={job} StartTime=now || true")
-        time.sleep(0.5)
-    login(f"scontrol show job {job} | grep -q JobState=COMPLETED")
+    login(batch("-w node1,node2 -n2 --open-mode=append", f"srun {FIT} out --mishap requeue"))
     for epoch in (0, 1):
         reports = read_reports(tmp_path / "out", epoch)
         check_reports(reports, ["node1", "node2"])

@@ -38,7 +38,7 @@ def doctor(_rank, *arguments):
 
 
 def briefly(_rank=None):
-    return outcome_of_fit(2)
+    return outcome_of_fit(4)
 
 
 def patiently():

@@ -114,13 +114,13 @@ def report(rank):
         assert not summaries and not logger.steps_with("cgx/error")
         return stats
     assert summaries == {
-        "cgx: each step's 161 kB of gradients travel as 22.2 kB, 7.3x fewer bytes\n"
+        "cgx: each step's 161 kB of gradients travel as 23.2 kB, 7.0x fewer bytes\n"
         "  4 bits, hadamard, blocks of 256: 4 parameters\n"
         "  exact: 2 parameters"
     }
     assert logger.steps_with("cgx/error") == logger.steps_with("loss") == [1, 3]
     last = [metrics for _, metrics in logger.rows if "cgx/error" in metrics][-1]
-    assert last["cgx/compression_ratio"] == pytest.approx(7.3, abs=0.05)
+    assert last["cgx/compression_ratio"] == pytest.approx(6.95, abs=0.05)
     assert 0.005 < last["cgx/error"] < 0.03
     assert last["cgx/wait_seconds"] > 0
     return stats

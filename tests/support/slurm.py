@@ -49,7 +49,11 @@ def login(cluster, tmp_path):
 
 
 def batch(options, script):
-    """Returns a script that does as `sbatch --wait`, which would sleep up to half a minute between looks."""
-    wait = 'while [[ $(squeue -h -j "$job") ]]; do sleep 0.2; done'
+    """Returns a script that does as `sbatch --wait`, which would sleep up to half a minute between looks.
+
+    It also releases a requeued job, which Slurm would hold for two minutes.
+    """
+    release = '[[ $reason != BeginTime ]] || scontrol update JobId="$job" StartTime=now || true'
+    wait = f'while reason=$(squeue -h -j "$job" -o %r); [[ $reason ]]; do {release}; sleep 0.2; done'
     check = 'scontrol show job "$job" | grep -q JobState=COMPLETED'
     return f"job=$(sbatch --parsable {options} --wrap {shlex.quote(script)}); {wait}; {check}"

@@ -20,6 +20,10 @@ _REFUSED = {
         "Pass precision to the Trainer instead"
     ),
 }
+_REFUSED_BY_THE_TRAINER = dict.fromkeys(
+    ("delay_all_reduce_named_params", "param_to_hook_all_reduce"),
+    "the Trainer clears gradients after the forward pass, so DDP would not average delayed ones. Remove it",
+)
 
 
 def check_launch(backend: str | None, timeout: timedelta | None, start_method: str) -> None:
@@ -36,11 +40,12 @@ def check_launch(backend: str | None, timeout: timedelta | None, start_method: s
             )
 
 
-def check_wrapper(arguments: Mapping[str, object]) -> None:
+def check_wrapper(arguments: Mapping[str, object], *, for_trainer: bool) -> None:
     """Takes the arguments that are meant for DistributedDataParallel."""
     known = inspect.signature(DistributedDataParallel.__init__).parameters
+    refused = _REFUSED | (_REFUSED_BY_THE_TRAINER if for_trainer else {})
     for name, value in arguments.items():
         if name not in known:
             raise TypeError(f"CgxStrategy() got an unexpected keyword argument {name!r}")
-        if name in _REFUSED and (value is not None or name != "mixed_precision"):
-            raise ValueError(f"CgxStrategy cannot take {name}: {_REFUSED[name]}")
+        if name in refused and (value is not None or name in ("module", "device_ids")):
+            raise ValueError(f"CgxStrategy cannot take {name}: {refused[name]}")

@@ -41,7 +41,9 @@ class Launch(private.StrategyBase):
         self._spawn_method = None if start_method == "popen" else start_method
         backend = process_group_backend or _backend.NAME
         super().__init__(process_group_backend=backend, timeout=timeout, start_method=start_method, **kwargs)
-        ddp_arguments.check_wrapper(self._arguments_for_ddp())
+        ddp_arguments.check_wrapper(
+            self._arguments_for_ddp(), for_trainer=isinstance(self, private.TrainerBase)
+        )
 
     @property
     def cluster_environment(self) -> Any:
@@ -199,7 +201,7 @@ def _endless_barrier() -> Iterator[None]:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         yield
         return
-    group = dist.new_group(backend=_backend.NAME, timeout=timedelta(days=365))
+    group: Any = dist.new_group(backend=_backend.NAME, timeout=timedelta(days=365))
     try:
         yield
     finally:

@@ -8,12 +8,13 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_cgx import _roll_call, _variables
 from lightning_cgx._lightning.children import await_children
 from lightning_cgx._lightning.environment import Environment
+from lightning_cgx._patches import Patches
 
 if TYPE_CHECKING:
     _Base = Any  # the flavour's class, which follows the mixin in the list of bases
@@ -28,6 +29,7 @@ _TRAINER_CONNECTOR = "trainer.connectors.accelerator_connector._AcceleratorConne
 _DATA_CONNECTOR = "trainer.connectors.data_connector"
 _SIGNALS = "trainer.connectors.signal_connector._SignalConnector"
 _METRICS = "trainer.connectors.logger_connector"
+_CHECKPOINTS = "trainer.connectors.checkpoint_connector._CheckpointConnector"
 _SHARED_NAMES = (
     "strategies.DDPStrategy._configure_launcher()",
     "strategies.DDPStrategy._launcher",
@@ -71,6 +73,25 @@ TRAINER_NAMES = (
     "loops._TrainingEpochLoop._is_training_done",
     "loops._TrainingEpochLoop._last_val_time",
     "loops._TrainingEpochLoop._results",
+    "loops._TrainingEpochLoop.advance()",
+    "loops._TrainingEpochLoop.reset()",
+    "loops._FitLoop.setup_data()",
+    "loops._FitLoop._load_combined_loader_states()",
+    "loops._FitLoop._combined_loader",
+    "loops._FitLoop._data_fetcher",
+    "loops._EvaluationLoop.setup_data()",
+    "loops._EvaluationLoop._store_dataloader_outputs()",
+    "loops._EvaluationLoop._max_batches",
+    "loops.fetchers._PrefetchDataFetcher.batches",
+    "loops.fetchers._DataFetcher.fetched",
+    "utilities.CombinedLoader._mode",
+    "plugins.Precision._after_closure()",
+    "trainer.trainer.Trainer._run_stage()",
+    "trainer.trainer.Trainer._checkpoint_connector",
+    f"{_CHECKPOINTS}._restore_modules_and_callbacks()",
+    f"{_CHECKPOINTS}.restore_training_state()",
+    f"{_CHECKPOINTS}.dump_checkpoint()",
+    f"{_CHECKPOINTS}._loaded_checkpoint",
 )
 
 # Methods that a run wraps, as paths from the Trainer. Lightning has no hooks at these places.
@@ -83,6 +104,13 @@ VALIDATE = "fit_loop.epoch_loop.val_loop.run"
 END_EPOCH = "fit_loop.on_advance_end"
 BEGIN_BATCH_OF_METRICS = "_logger_connector.on_batch_start"
 END_EPOCH_OF_METRICS = "_logger_connector.on_epoch_end"
+RUN_STAGE = "_run_stage"
+RUN_BATCH = "fit_loop.epoch_loop.advance"
+BEFORE_FIRST_FETCH = "fit_loop._load_combined_loader_states"
+BEFORE_OPTIMIZER_MOVES = "precision_plugin._after_closure"
+RESTORE_MODEL = "_checkpoint_connector._restore_modules_and_callbacks"
+RESTORE_TRAINING = "_checkpoint_connector.restore_training_state"
+END_LOADER = "_store_dataloader_outputs"  # from a loop of evaluation
 
 
 def _exists(path: str) -> bool:
@@ -137,6 +165,7 @@ class StrategyBase(_Base):
             launcher_class = _extend(self._lightning_class(_SCRIPT_LAUNCHER))
             self._launcher = launcher_class(self.cluster_environment, self.num_processes, self.num_nodes)
             self._launcher.time_for_children = self._group_timeout
+            self._launcher.spares_survivors = bool(self._rescue_dir)
 
 
 class FabricBase(StrategyBase):
@@ -157,9 +186,8 @@ class TrainerBase(StrategyBase):
     _connector = _TRAINER_CONNECTOR
 
     def _replace_endless_barrier(self, barrier: Callable[[], Any]) -> None:
-        patches = Patches()
+        patches = _roll_call.job.run.enter_context(Patches())
         patches.wrap(self._lightning_class(_DATA_CONNECTOR), "_InfiniteBarrier", lambda _theirs: barrier())
-        _roll_call.job.run.callback(patches.remove)
 
 
 @functools.cache
@@ -182,11 +210,21 @@ def _watch_plugins(connector: Any, environment_class: type) -> None:
 class _LauncherExtension(_Base):
     """For both of Lightning's launchers: the one that runs the script again, and the one that spawns."""
 
+    procs: list[Any]
+    unwatched: Sequence[Any] = ()
+
     def _call_children_scripts(self) -> None:
         if isinstance(self.cluster_environment, Environment):
             self.cluster_environment._begin_self_launch()
         super()._call_children_scripts()
         atexit.register(await_children, self.procs, self.time_for_children)
+        if self.spares_survivors:  # Lightning kills all within seconds of the death of one of its `procs`
+            self.unwatched, self.procs = self.procs, []
+
+    def kill(self, signum: Any) -> None:
+        super().kill(signum)
+        for child in self.unwatched:
+            child.send_signal(signum)
 
     @property
     def is_interactive_compatible(self) -> bool:
@@ -257,8 +295,7 @@ def set_last_validation(trainer: Any, time: float) -> None:
 
 
 def metric_collections(trainer: Any) -> list[Any]:
-    training = trainer.fit_loop.epoch_loop
-    return [loop._results for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop)]
+    return [loop._results for loop in (trainer.fit_loop.epoch_loop, *evaluation_loops(trainer))]
 
 
 def active_metrics(trainer: Any) -> Any:
@@ -281,23 +318,69 @@ def epoch_names(results: Any, metric: Any) -> tuple[str, str]:
     return results._forked_name(metric, False)
 
 
-def lookup(owner: Any, path: str) -> Any:
-    return functools.reduce(getattr, filter(None, path.split(".")), owner)
+def evaluation_loops(trainer: Any) -> list[Any]:
+    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
 
 
-class Patches:
-    """Wraps methods of single objects, for a while."""
+def evaluation_limits(loop: Any) -> Any:
+    """Returns the batches of each loader, in a list that is new whenever they are. A fit's loop has none."""
+    return getattr(loop, "_max_batches", None)
 
-    def __init__(self) -> None:
-        self._patched: list[tuple[Any, str, Any]] = []
 
-    def wrap(self, owner: Any, path: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` is called with the method, and then with its arguments."""
-        owner_path, _, name = path.rpartition(".")
-        owner = lookup(owner, owner_path)
-        self._patched.append((owner, name, vars(owner).get(name)))
-        setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+def combined_loader(loop: Any) -> Any:
+    return loop._combined_loader
 
-    def remove(self) -> None:
-        for owner, name, earlier in reversed(self._patched):
-            setattr(owner, name, earlier) if earlier else delattr(owner, name)
+
+def limited_length(combined: Any) -> Any:
+    return (min if combined._mode == "min_size" else max)(combined.limits)
+
+
+def batches_ahead(trainer: Any) -> int:
+    """Lightning fetches ahead from a loader without a length, to know its last batch."""
+    return len(trainer.fit_loop._data_fetcher.batches)
+
+
+def takes_iterator(trainer: Any) -> bool:
+    """Whether training_step draws its batches itself."""
+    return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
+
+
+@functools.cache
+def _redealt(combined_class: Any) -> type:
+    class Redealt(combined_class):
+        """A CombinedLoader whose batches pass through `deal`. Lightning finds its length by its class."""
+
+        def __iter__(self) -> Any:
+            super().__iter__()
+            self.dealt = self.deal(iter(super().__next__, None))
+            return self
+
+        def __next__(self) -> Any:
+            return next(self.dealt)
+
+        def __len__(self) -> int:
+            return self.length  # infinity is a TypeError, which says that there is no length
+
+        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+            return combined_class, (self.iterables, self._mode)
+
+    return Redealt
+
+
+def redeal(combined: Any, deal: Callable[[Any], Any], length: float) -> None:
+    combined.__class__ = _redealt(combined.__class__)
+    combined.deal, combined.length = deal, length
+
+
+def stop_redealing(combined: Any) -> None:
+    if getattr(combined, "deal", None):
+        combined.__class__ = type(combined).__base__
+        combined.deal = combined.dealt = None
+
+
+def loaded_checkpoint(trainer: Any) -> dict[str, Any]:
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def dump_checkpoint(trainer: Any) -> dict[str, Any]:
+    return trainer._checkpoint_connector.dump_checkpoint(False)

@@ -20,18 +20,22 @@ _HOOK = re.compile(r"on_\w+|(training|validation|test|predict)_step|\w+_dataload
 
 
 class Running(Saving):
-    _voting: Voting | None = None  # during a run
+    _voting: Any = None  # a Voting, during a run
     _has_failed = False
 
-    def setup(self, trainer: Any) -> None:
+    def setup_environment(self) -> None:
+        super().setup_environment()
         _ending.watch_for_interrupts()  # an earlier run's teardown has set the signal handlers anew
         self._has_failed = False
+        if self.lightning_module is not None:  # a program may call this before there is a run
+            self._begin_run(self.lightning_module.trainer)
+
+    def _begin_run(self, trainer: Any) -> None:
         self._voting = Voting(trainer, cgx_group(), self._after_step)
-        super().setup(trainer)
 
     def teardown(self) -> None:
         if self._voting:
-            self._voting.patches.remove()
+            self._voting.patches.close()
             self._voting = None
         super().teardown()
 
@@ -41,12 +45,8 @@ class Running(Saving):
             self._voting.decide("before training")
 
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
-        is_automatic = self.lightning_module.automatic_optimization
         for hook in self._hooks():
-            hook.before_backward(closure_loss, prepare=is_automatic)
-            # Under manual optimization, ranks may make different numbers of passes that are not synced.
-            if self._voting and (is_automatic or hook.model().require_backward_grad_sync):
-                self._voting.before_backward()
+            hook.before_backward(closure_loss, prepare=self.lightning_module.automatic_optimization)
         super().pre_backward(closure_loss)
 
     def on_train_end(self) -> None:
@@ -81,10 +81,15 @@ class Running(Saving):
             hook.drift.end_step()
 
     def _is_failing(self) -> bool:
-        """Whether the run is ending with an exception. The first to ask tells the other ranks of it."""
+        """Whether the run is ending with an exception. The other ranks are then told of it."""
         exception = sys.exc_info()[1]
         if not (self._voting and exception and self.lightning_module.trainer.interrupted):
             return False
+        self._fail(exception)
+        return True
+
+    def _fail(self, exception: BaseException) -> bool:
+        """Tells the other ranks of the run's end, once. Returns whether the replicas can still be trusted."""
         if not self._has_failed:
             self._has_failed = True
             group = cgx_group().boxed()
@@ -95,7 +100,7 @@ class Running(Saving):
                 exception.args = (f"{exception}{explanation}",)
             with contextlib.suppress(dist.DistBackendError):
                 torch.ops.cgx._announce_failure(group, _ending.describe(exception))
-        return True
+        return torch.ops.cgx._fault() != "mismatch" and not any(hook.drift.is_found for hook in self._hooks())
 
     def _site_of(self, exception: BaseException) -> list[str]:
         """Returns the fields of a C++ Site."""

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 from lightning_cgx._hook import GradientCompression, hooks, hooks_in
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.launch import Launch
-from lightning_cgx._lightning.running import Running
 from lightning_cgx._lightning.saving import Saving
+from lightning_cgx._lightning.stepping import Stepping
+from lightning_cgx._lightning.uneven_fabric import UnevenFabric
 from lightning_cgx._purpose import purpose, users_call
 
 _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
@@ -31,7 +32,7 @@ class _OnlyHook(private.StrategyBase):
         super().__init__(**kwargs)
 
 
-class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBase, Running):
+class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBase, Stepping):
     _spawned_stats: dict[str, Any] | None = None  # from the process that ran the fit, if this one did not
 
     def stats(self) -> dict[str, Any]:
@@ -77,7 +78,7 @@ class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBas
         return self.optimizers
 
 
-class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricBase, Saving):
+class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricBase, UnevenFabric, Saving):
     _optimizer_references: tuple[weakref.ref[Optimizer], ...] = ()
 
     def setup_module(self, module: torch.nn.Module) -> Any:

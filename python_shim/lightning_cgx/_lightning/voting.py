@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.metrics import SyncedMetrics
+from lightning_cgx._patches import Patches, lookup
 
 
 class Wish(enum.IntFlag):
@@ -32,15 +33,15 @@ class Voting:
     """
 
     def __init__(self, trainer: Any, group: dist.ProcessGroup, after_step: Callable[[], None]) -> None:
-        self._trainer, self._group, self._after_step = trainer, group, after_step
-        self._vote = torch.classes.cgx._Vote(group.boxed())
+        self._trainer, self.group, self._after_step = trainer, group, after_step
+        self.vote = torch.classes.cgx._Vote(group.boxed())
         self._process = os.getpid()  # a forked loader worker inherits the handlers
         self._granted = Wish(0)
         self._has_ended_metrics = False
-        self._requeue = private.lookup(trainer, private.ON_REQUEUE_SIGNAL)
+        self._requeue = lookup(trainer, private.ON_REQUEUE_SIGNAL)
         self.is_requeueing_alone = False
-        self.patches = private.Patches()
-        self.metrics = SyncedMetrics(trainer, self._vote, self.patches)
+        self.patches = Patches()
+        self.metrics = SyncedMetrics(trainer, self.vote, group, self.patches)
         wrappers: dict[str, Callable[..., Any]] = {
             private.ON_SIGTERM: self._on_sigterm,
             private.ON_REQUEUE_SIGNAL: self._on_requeue_signal,
@@ -54,28 +55,23 @@ class Voting:
         for path, wrapper in wrappers.items():
             self.patches.wrap(trainer, path, wrapper)
 
-    def before_backward(self) -> None:
-        """This ballot travels with the gradients, so a wish from training_step needs no further step."""
-        self._note_should_stop()
-        self._vote.cast("before a backward pass")
-
     def decide(self, place: str, *, after_step: bool = False, wait: bool = True) -> Wish:
-        self._note_should_stop()
-        granted = Wish(self._vote.decide(place, after_step, wait))
+        self.note_should_stop()
+        granted = Wish(self.vote.decide(place, after_step, wait))
         self._trainer.should_stop = Wish.STOP in granted
         self._granted |= granted
         return granted
 
-    def _note_should_stop(self) -> None:
+    def note_should_stop(self) -> None:
         if self._trainer.should_stop:
-            self._vote.wish(Wish.STOP)
+            self.vote.wish(Wish.STOP)
 
     def _on_sigterm(self, _notify: Any, number: int, _frame: FrameType | None) -> None:
         if os.getpid() != self._process:
             return
         if self._trainer.strategy.launcher is not None:
             self._trainer.strategy.launcher.kill(number)
-        self._vote.wish(Wish.TERMINATE)
+        self.vote.wish(Wish.TERMINATE)
         if self._trainer.state.fn != "fit" or self._trainer.world_size == 1:
             private.set_received_sigterm(self._trainer)
 
@@ -86,9 +82,9 @@ class Voting:
         # Evaluation changes no weight and may outlast Slurm's notice, so rank 0 does not wait for its end.
         is_sharded = any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers)
         if trainer.training or is_sharded or not trainer.is_global_zero:
-            self._vote.wish(Wish.REQUEUE)
+            self.vote.wish(Wish.REQUEUE)
             return
-        self._vote.wish(Wish.HAS_REQUEUED)
+        self.vote.wish(Wish.HAS_REQUEUED)
         self.is_requeueing_alone = True
         try:
             self._requeue_job()
@@ -110,7 +106,7 @@ class Voting:
             self._after_step()
         interval, last_time = private.validation_clock(trainer)
         if interval is not None and time.monotonic() - last_time >= interval:
-            self._vote.wish(Wish.VALIDATE)
+            self.vote.wish(Wish.VALIDATE)
         granted = self.decide("after a batch", after_step=after_step, wait=False)
         # Each rank has its own clock, so Lightning is shown one that gives the vote's answer.
         private.set_last_validation(trainer, -math.inf if Wish.VALIDATE in granted else math.inf)
@@ -132,9 +128,9 @@ class Voting:
 
     def _end_metrics(self, publish: Callable[[], None]) -> None:
         if self.metrics.lacks_ranks():
-            self._vote.wish(Wish.SHARE_METRICS)
+            self.vote.wish(Wish.SHARE_METRICS)
         granted = self.decide(f"after an epoch of {'training' if self._trainer.training else 'evaluation'}")
-        self.metrics.end_epoch(self._group if Wish.SHARE_METRICS in granted else None)
+        self.metrics.end_epoch(shares=Wish.SHARE_METRICS in granted)
         self._has_ended_metrics = True
         publish()
 
