@@ -13,6 +13,7 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_cgx import CgxStrategy
 
@@ -63,7 +64,8 @@ def main() -> None:
         enable_model_summary=False,
     )
     model = Model(options.mebibytes, options.logs)
-    trainer.fit(model, list(torch.randint(WIDTH, (WARM_UP_STEPS + options.steps + 1, 32))))
+    tokens = torch.arange(2 * 32 * (WARM_UP_STEPS + options.steps + 1)) % WIDTH
+    trainer.fit(model, DataLoader(tokens, batch_size=32, shuffle=True))
     if trainer.is_global_zero:
         steps = [end - start for start, end in itertools.pairwise(model.starts[WARM_UP_STEPS:])]
         print(json.dumps(statistics.median(steps)))

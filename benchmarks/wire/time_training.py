@@ -4,6 +4,7 @@ The contenders wrap one model and take its steps in turn, so that a drift in spe
 """
 
 import argparse
+import copy
 import itertools
 import json
 import statistics
@@ -83,12 +84,13 @@ def main() -> None:
     dist.init_process_group("cgx")
     torch.manual_seed(dist.get_rank())
     model, text = workload(options.model)
-    optimizer = FineTuning(model).configure_optimizers()
+    apart = copy.deepcopy(model)  # replicas that do not communicate drift, and our hook would say so
+    optimizers = {each: FineTuning(each).configure_optimizers() for each in (model, apart)}
     batches = itertools.cycle(batches_of(text, context=options.tokens, batch_size=1))
-    contenders = [contender(name, model) for name in options.contenders]
+    contenders = [contender(name, apart if name == "none" else model) for name in options.contenders]
     seconds = torch.zeros(len(contenders), WARM_UP_STEPS + options.steps, dtype=torch.float64)
     for step, (row, wrapped) in itertools.product(range(seconds.size(1)), enumerate(contenders)):
-        (tokens,) = next(batches)
+        (tokens,), optimizer = next(batches), optimizers[wrapped.module]
         dist.barrier()
         start = time.perf_counter()
         optimizer.zero_grad()

@@ -92,7 +92,8 @@ class MpiChannel final : public Channel {
     expected_.assign(incoming.begin(), incoming.end());
     const Access access;
     for (const Message& message : incoming)
-      incoming_.start(access, members_.at(message.peer).rank, first_tag_ + number_, message.data, message.size);
+      incoming_.start(access, members_.at(message.peer).rank, first_tag_ + number_, message.data,
+                      message.size);
   }
 
   void send(std::span<const Message> outgoing) override {

@@ -60,8 +60,8 @@ void PendingMessages::finish(const Waiter& waiter) {
     return pending_.empty();
   };
   waiter.wait(all_finished, [&] {
-    return "rank " + std::to_string(pending_.back().rank) +
-           (incoming_ ? " to send" : " to receive") + " over MPI";
+    return "rank " + std::to_string(pending_.back().rank) + (incoming_ ? " to send" : " to receive") +
+           " over MPI";
   });
 }
 
