@@ -7,11 +7,12 @@ import argparse
 import math
 import os
 import statistics
+from functools import partial
 
 from huggingface_hub import snapshot_download
 from matplotlib.figure import Figure
 from wire import page
-from wire.launch import run_program, time_all_reduce, time_calls, time_trainer, time_training
+from wire.launch import run_program, time_all_reduce, time_calls, time_training
 from wire.model import Cluster, Model
 from wire.page import byte_count, label, link, milliseconds, table
 
@@ -99,7 +100,8 @@ def long_links() -> str:
         ("The same at 1 Gbit/s", 1000, []),
         ("At 1 Gbit/s, with BatchNorm and a synced metric", 1000, ["--logs"]),
     ]:
-        rows.append([name, *(time_trainer(mbit, ROUND_TRIP_MS, each, options) for each in ["ddp", "cgx4"])])
+        run = partial(run_program, "time_trainer.py", mbit, *options, round_trip_ms=ROUND_TRIP_MS)
+        rows.append([name, *(run("--contender", each) for each in ["ddp", "cgx4"])])
     return table(
         ["", "Gloo, stock DDP", "cgx", "Against stock"],
         [
@@ -107,6 +109,22 @@ def long_links() -> str:
             for name, stock, ours in rows
         ],
     )
+
+
+def auto_bits() -> str:
+    fixed, rows = [f"cgx{bits}" for bits in (32, 8, 4, 3, 2)], []
+    for mbit in [None, 10_000, 1000, 100]:
+        steps = time_training(mbit, "small", ["ddp", *fixed, "cgxauto"])
+        chosen, against = steps.pop("chosen"), steps["cgxauto"] / min(steps[each] for each in fixed)
+        rows.append([link(mbit), *map(milliseconds, steps.values()), chosen, f"{against:.2f}x"])
+    bits = [f"{each.removeprefix('cgx')} bits" for each in fixed]
+    return table(["Link", "stock DDP", *bits, "auto", "Its choice", "Over the best fixed"], rows)
+
+
+def sync_every() -> str:
+    alone, apart = run_program("time_sync_every.py", 20, round_trip_ms=ROUND_TRIP_MS)
+    rows = [[milliseconds(alone), milliseconds(apart), f"**{apart / alone:.2f}x**"]]
+    return table(["No communication", "`sync_every=32`", "Ratio"], rows)
 
 
 def slow_rank() -> str:
@@ -231,6 +249,8 @@ def main() -> None:
             rates,
             distilgpt2,
             long_links,
+            auto_bits,
+            sync_every,
             slow_rank,
             drift_check,
             small_calls,

@@ -14,8 +14,9 @@ struct Layer {
   std::string name;
   at::Tensor parameter;
   collective::Parameter packing;
-  std::size_t entry = 0;       // in the statistics
-  at::Tensor second_moment{};  // the optimizer's, on its way to the error probe
+  std::size_t entry = 0;             // in the statistics
+  at::Tensor second_moment{};        // the optimizer's, on its way to the error probe
+  std::vector<std::string> names{};  // that the rules go by; none if it is exact whatever they say
 };
 
 // A compressed layer's part of a bucket.

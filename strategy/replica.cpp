@@ -1,6 +1,7 @@
 #include "strategy/replica.h"
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 
 #include <iomanip>
 #include <map>
@@ -11,12 +12,14 @@
 #include "ops/group/description.h"
 #include "ops/group/rehearsal.h"
 #include "ops/group/work.h"
+#include "strategy/report.h"
 #include "strategy/scales.h"
 
 namespace cgx::strategy {
 namespace {
 
 constexpr std::int64_t kRoundsBetweenProbes = 50;
+constexpr std::int64_t kSyncsBetweenProbes = 16;
 
 // A backward pass may run under autocast, or build a graph.
 struct PlainArithmetic {
@@ -43,22 +46,28 @@ std::vector<Layer> enrol(Run& run, group::Group& group, int model,
     run.names.insert(run.names.end(), names.begin(), names.end());
     if (kind == Kind::kAbsent) continue;
 
-    codec::Settings settings;
-    if (group.membership().size() > 1 && kind != Kind::kSparse && group::Group::can_compress(parameter)) {
-      settings = run.rules.settings_for(names, parameter.dim(), parameter.numel());
-    }
-    if (!settings.exact() &&
-        !group.route_for(group::Traffic::Class::kCompressed, parameter.device(), run.asks_for_mpi)
-             .compressed) {
-      settings = {};
-    }
-    const codec::Scales shape = settings.exact() ? codec::Scales() : matrix_shape_of(parameter);
+    const bool follows_rules =
+        group.membership().size() > 1 && kind != Kind::kSparse && group::Group::can_compress(parameter);
     layers.push_back({.name = names.at(0),
                       .parameter = parameter,
-                      .packing = {parameter.numel(), settings, key_for(names[0]), shape},
-                      .entry = run.statistics->add_entry(names[0], parameter.numel(), settings.bits)});
+                      .packing = {parameter.numel(), {}, key_for(names[0])},
+                      .entry = run.statistics->add_entry(names[0], parameter.numel(), codec::kExactBits),
+                      .names = follows_rules ? names : std::vector<std::string>()});
   }
   return layers;
+}
+
+group::WorkPtr followed_by(const group::WorkPtr& work, Finish finish) {
+  auto then = [finish = std::move(finish)](c10::ivalue::Future& reduced) {
+    c10::IValue result = reduced.value();
+    finish();
+    return result;
+  };
+  return c10d::Work::create_from_future(work->getFuture()->then(std::move(then), c10::ListType::ofTensors()));
+}
+
+std::size_t bytes_in(const at::Tensor& bucket) {
+  return (bucket.is_sparse() ? bucket._values() : bucket).nbytes();
 }
 
 std::string size_in_words(double bytes) {
@@ -76,15 +85,18 @@ std::string size_in_words(double bytes) {
 }  // namespace
 
 Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
-                 const std::vector<NamedParameter>& parameters, const Replica* earlier)
+                 const std::vector<NamedParameter>& parameters, std::int64_t buffer_bytes,
+                 const Replica* earlier)
     : run_(std::move(run)),
       group_(std::move(group)),
       model_(earlier != nullptr ? earlier->model_ : run_->models++),
+      buffer_bytes_(group_->membership().size() > 1 ? buffer_bytes : 0),
       layers_(enrol(*run_, *group_, model_, parameters)) {
   if (earlier != nullptr) {
-    std::tie(round_, step_changes_, seed_) =
-        std::tie(earlier->round_, earlier->step_changes_, earlier->seed_);
+    std::tie(round_, step_changes_, seed_, host_, is_step_open_) = std::tie(
+        earlier->round_, earlier->step_changes_, earlier->seed_, earlier->host_, earlier->is_step_open_);
   }
+  follow_rules();
   if (layers_.empty()) return;
   std::int64_t largest = 0;
   std::vector<group::TestBucket> buckets;
@@ -99,40 +111,93 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
   if (!device.is_cpu()) finishing_stream_ = group::side_stream(device);
   const group::Purpose purpose("the rehearsal before training");
   rehearsal_ = group::rehearse(*group_, device, buckets, run_->asks_for_mpi);
+
+  if (run_->account) return;
+  const control::Membership& membership = group_->membership();
+  if (run_->chooses_bits && !buckets.empty())
+    run_->chooser = std::make_shared<BitChooser>(membership.hosts().size() == 1);
+  run_->account =
+      std::make_shared<Account>(group_, device, [chooser = run_->chooser](int bits, const auto& times) {
+        if (chooser) chooser->observe(bits, times);
+      });
+  group::WaitObserver::of_this_thread() = run_->account;
+}
+
+void Replica::follow_rules() {
+  usual_ = run_->rules.usual();
+  for (Layer& layer : layers_) {
+    const at::Tensor& parameter = layer.parameter;
+    codec::Settings settings;
+    if (!layer.names.empty())
+      settings = run_->rules.settings_for(layer.names, parameter.dim(), parameter.numel());
+    if (!settings.exact() &&
+        !group_->route_for(group::Traffic::Class::kCompressed, parameter.device(), run_->asks_for_mpi)
+             .compressed) {
+      settings = {};
+    }
+    layer.packing.settings = settings;
+    layer.packing.scales = settings.exact() ? codec::Scales() : matrix_shape_of(parameter);
+    run_->statistics->set_bits(layer.entry, settings.bits);
+  }
 }
 
 group::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                                std::int64_t bucket_index, bool is_last) {
+  RECORD_USER_SCOPE("cgx:bucket");
   const PlainArithmetic plain;
-  const group::Purpose purpose("the gradients of a backward pass", "gradients");
   // Buckets come in order, but DDP can be told to skip unused ones.
   if (bucket_index <= last_bucket_) begin_round();
   last_bucket_ = bucket_index;
 
-  // With the last bucket the backward pass is over, and all further time is spent waiting.
-  const auto wait_begin = is_last ? std::make_shared<Instant>(bucket.device()) : nullptr;
+  Finish arrive;
+  if (is_last) {  // the backward pass is over, and all further time is spent waiting
+    run_->account->turn_to(Account::Activity::kGradientWait);
+    arrive = [account = run_->account, ends = std::exchange(is_step_open_, false), bits = usual_.bits] {
+      account->turn_to(Account::Activity::kCompute);
+      if (ends) account->end_step(1, bits);
+    };
+  }
+  const group::Purpose purpose("the gradients of a backward pass", "gradients");
+  if (!host_) return send(bucket, parameters, round_ % kRoundsBetweenProbes == 0, std::move(arrive));
+  hosts_differ_ = true;
+  run_->statistics->add_bytes(static_cast<std::int64_t>(bytes_in(bucket)), 0);
+  const group::WorkPtr work = host_->all_reduce_exactly({bucket}, {.reduceOp = c10d::ReduceOp::AVG});
+  return arrive ? followed_by(work, std::move(arrive)) : work;
+}
+
+group::WorkPtr Replica::reduce_changes(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
+                                       std::int64_t step, std::int64_t syncs) {
+  RECORD_USER_SCOPE("cgx:synchronize");
+  const group::Purpose purpose("the synchronisation of the hosts", "changes");
+  seed_ = codec::mix(1, step);
+  return send(bucket, parameters, syncs % kSyncsBetweenProbes == 1, {});
+}
+
+void Replica::end_steps_apart(std::int64_t steps) {
+  if (model_ > 0) return;
+  run_->account->end_step(steps, usual_.bits);
+  run_->account->share();
+}
+
+group::WorkPtr Replica::send(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters, bool probes,
+                             Finish last) {
   const auto finishes = std::make_shared<std::vector<Finish>>();
   // DDP presents complex gradients as pairs of floats.
   const bool packable = group::Group::can_compress(bucket) && !parameters.at(0).is_complex();
   group::WorkPtr work =
-      packable ? reduce_packed(bucket, parameters, *finishes) : reduce_exactly(bucket, parameters);
+      packable ? reduce_packed(bucket, parameters, probes, *finishes) : reduce_exactly(bucket, parameters);
   std::erase_if(*finishes, std::logical_not());
-  if (finishes->empty() && !is_last) return work;
+  if (finishes->empty() && !last) return work;
 
   finishes_.push_back(finishes);
-  auto finish = [finishes, wait_begin, device = bucket.device(), stream = finishing_stream_,
-                 statistics = run_->statistics](c10::ivalue::Future& reduced) {
-    c10::IValue result = reduced.value();
-    const PlainArithmetic plain_here;
+  return followed_by(work, [finishes, last = std::move(last), stream = finishing_stream_] {
+    const PlainArithmetic plain;
     const auto steps = [&] {
       for (auto step = finishes->rbegin(); step != finishes->rend(); ++step) (*step)();
     };
     stream && !finishes->empty() ? group::detour(*stream, steps) : steps();
-    if (wait_begin) statistics->add_wait(std::move(*wait_begin), Instant(device));
-    return result;
-  };
-  return c10d::Work::create_from_future(
-      work->getFuture()->then(std::move(finish), c10::ListType::ofTensors()));
+    if (last) last();
+  });
 }
 
 void Replica::begin_round() {
@@ -142,14 +207,22 @@ void Replica::begin_round() {
   seed_ = run_->ignores_steps ? codec::mix(0, round_)
                               : codec::mix(step_changes_ == run_->step_changes ? seed_ : 0, run_->step);
   step_changes_ = run_->step_changes;
-  finishes_.clear();
   run_->statistics->reach_step(round_ + 1);
+  run_->statistics->add_bytes(buffer_bytes_, host_ ? 0 : buffer_bytes_);
+  if (!host_) finishes_.clear();
+  if (!host_ && model_ == 0) {
+    // The Python reducer does not say which gradient is the last.
+    if (std::exchange(is_step_open_, true)) run_->account->end_step(1, usual_.bits);
+    run_->account->share();
+    if (run_->chooser) run_->rules.set_bits(run_->chooser->next_bits());
+  }
+  if (usual_ != run_->rules.usual()) follow_rules();
   if (const std::string warning = run_->statistics->take_warning(); !warning.empty()) TORCH_WARN(warning);
 }
 
 std::vector<at::Tensor> Replica::parameters_to_probe() const {
   std::vector<at::Tensor> parameters;
-  if ((round_ + 1) % kRoundsBetweenProbes != 0) return parameters;
+  if (host_ || (round_ + 1) % kRoundsBetweenProbes != 0) return parameters;
   for (const Layer& layer : layers_) {
     if (!layer.packing.settings.exact()) parameters.push_back(layer.parameter);
   }
@@ -164,7 +237,7 @@ void Replica::assign_second_moments(const std::vector<std::optional<at::Tensor>>
 }
 
 group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
-                                      std::vector<Finish>& finishes) {
+                                      bool probes, std::vector<Finish>& finishes) {
   collective::Reduction plan{.dtype = group::Group::dtype_of(bucket), .parameters = {}};
   plan.parameters.reserve(parameters.size());  // the gradients point into it
   std::vector<Gradient> compressed;
@@ -179,13 +252,9 @@ group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vecto
   }
   TORCH_CHECK(offset == bucket.numel(), "cgx expected a bucket of ", offset, " values, but DDP gave it ",
               bucket.numel(), ". Was a parameter resized after the model was wrapped?");
-  run_->statistics->add_bytes(
-      static_cast<std::int64_t>(plan.raw_bytes()),
-      static_cast<std::int64_t>(compressed.empty() ? plan.raw_bytes() : plan.packed_bytes()));
+  count_bytes(plan.raw_bytes(), compressed.empty() ? plan.raw_bytes() : plan.packed_bytes());
 
-  if (round_ % kRoundsBetweenProbes == 0) {
-    finishes.push_back(probe_.start(compressed, round_, side_reduce(), run_->statistics));
-  }
+  if (probes) finishes.push_back(probe_.start(compressed, round_, side_reduce(), run_->statistics));
   finishes.push_back(share_scales(compressed, side_reduce()));
   return group_->all_reduce(bucket, {.parameters = std::move(plan.parameters),
                                      .average = true,
@@ -194,15 +263,20 @@ group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vecto
 }
 
 group::WorkPtr Replica::reduce_exactly(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters) {
-  for (const at::Tensor& parameter : parameters) run_->statistics->mark_exact(layer_of(parameter).entry);
-  const auto bytes = static_cast<std::int64_t>((bucket.is_sparse() ? bucket._values() : bucket).nbytes());
-  run_->statistics->add_bytes(bytes, bytes);
+  for (const at::Tensor& parameter : parameters)
+    run_->statistics->set_bits(layer_of(parameter).entry, codec::kExactBits);
+  count_bytes(bytes_in(bucket), bytes_in(bucket));
   return group_->all_reduce_exactly({bucket}, {.reduceOp = c10d::ReduceOp::AVG});
+}
+
+// While hosts train apart, what would have been sent is their gradients, and those are counted already.
+void Replica::count_bytes(std::size_t raw, std::size_t sent) {
+  run_->statistics->add_bytes(host_ ? 0 : static_cast<std::int64_t>(raw), static_cast<std::int64_t>(sent));
 }
 
 SideReduce Replica::side_reduce() {
   return [this](const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
-    run_->statistics->add_bytes(0, static_cast<std::int64_t>(tensor.nbytes()));
+    count_bytes(0, tensor.nbytes());
     return group_->all_reduce_exactly({tensor}, {.reduceOp = op});
   };
 }
@@ -214,30 +288,72 @@ Layer& Replica::layer_of(const at::Tensor& parameter) {
   return *found->second;
 }
 
+double Replica::raw_bytes() const {
+  std::size_t bytes = 0;
+  for (const Layer& layer : layers_) bytes += layer.parameter.nbytes();
+  return static_cast<double>(bytes);
+}
+
+double Replica::packed_bytes() const {
+  std::size_t bytes = 0;
+  for (const Layer& layer : layers_) {
+    const collective::Parameter& packing = layer.packing;
+    bytes +=
+        packing.settings.exact()
+            ? layer.parameter.nbytes()
+            : codec::packed_size(packing.settings, group::Group::dtype_of(layer.parameter), packing.numel) +
+                  packing.scales.size();
+  }
+  return static_cast<double>(bytes);
+}
+
 std::string Replica::summary() const {
   if (group_->membership().size() == 1)
     return "cgx: one process, so gradients are neither sent nor compressed";
   std::map<std::string, int> counts;
-  double raw = 0;
-  double sent = 0;
-  for (const auto& [name, parameter, packing, entry, moment] : layers_) {
-    ++counts[codec::describe(packing.settings)];
-    const std::size_t bytes = parameter.numel() * parameter.element_size();
-    raw += static_cast<double>(bytes);
-    sent += static_cast<double>(
-        packing.settings.exact()
-            ? bytes
-            : codec::packed_size(packing.settings, group::Group::dtype_of(parameter), packing.numel));
-    sent += static_cast<double>(packing.scales.size());
-  }
+  for (const Layer& layer : layers_) ++counts[codec::describe(layer.packing.settings)];
+  const auto buffers = static_cast<double>(buffer_bytes_);
+  const double sent = packed_bytes() + buffers;
   std::ostringstream text;
-  text << "cgx: each step's " << size_in_words(raw) << " of gradients travel as " << size_in_words(sent)
-       << ", " << std::fixed << std::setprecision(1) << (sent > 0 ? raw / sent : 1) << "x fewer bytes";
-  for (const auto& [settings, count] : counts) {
-    text << "\n  " << settings << ": " << count << (count == 1 ? " parameter" : " parameters");
-  }
+  text << "cgx: each step's " << size_in_words(raw_bytes()) << " of gradients"
+       << (buffers > 0 ? " and " + size_in_words(buffers) + " of buffers" : "") << " travel as "
+       << size_in_words(sent) << ", " << std::fixed << std::setprecision(1)
+       << (sent > 0 ? (raw_bytes() + buffers) / sent : 1) << "x fewer bytes";
+  for (const auto& [settings, count] : counts)
+    text << "\n  " << settings << ": " << count_of(count, "parameter");
+  if (buffers > packed_bytes())
+    text << "\n  DDP's broadcast of the buffers costs more than the gradients: " << kCureForBuffers;
+  if (run_->chooser) text << "\n  bits=\"auto\" tries other settings too, and then says which it chose";
   for (const std::string& line : split(rehearsal_, "\n")) text << "\n  " << line;
   return text.str();
+}
+
+std::string Replica::report() {
+  constexpr double kShareOfRunForTiming = 0.02;
+  constexpr double kLongestTiming = 2;
+  const PlainArithmetic plain;
+  group::WaitObserver::of_this_thread().reset();
+  run_->account->share_all();
+  const Breakdown& breakdown = run_->account->breakdown();
+  if (breakdown.steps() == 0 || group_->membership().size() == 1) return "";
+  Traffic traffic{.bits = usual_.bits,
+                  .chooses_bits = run_->chooses_bits,
+                  .trains_apart = host_ != nullptr,
+                  .buffers_outweigh_gradients = static_cast<double>(buffer_bytes_) > packed_bytes()};
+  const Layer& largest = *std::ranges::max_element(layers_, {}, [](const Layer& each) {
+    return std::pair(!each.packing.settings.exact(), each.packing.numel);
+  });
+  if (!largest.packing.settings.exact()) {
+    const group::Purpose purpose("the timing of the links at the end of the fit");
+    const double seconds = kShareOfRunForTiming * breakdown.steps() * breakdown.mean().total();
+    const group::Measurement timed = group::time_all_reduce(
+        *group_, largest.parameter.device(), {largest.parameter.scalar_type(), largest.packing.settings},
+        run_->asks_for_mpi, std::min(seconds, kLongestTiming));
+    const double scale = raw_bytes() / static_cast<double>(timed.bytes);
+    traffic.exact_seconds = scale * timed.exact_seconds;
+    traffic.compressed_seconds = scale * timed.compressed_seconds;
+  }
+  return describe_run(breakdown, traffic);
 }
 
 }  // namespace cgx::strategy

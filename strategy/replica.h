@@ -9,22 +9,9 @@
 
 #include "ops/group/group.h"
 #include "strategy/error_probe.h"
-#include "strategy/rules.h"
-#include "strategy/statistics.h"
+#include "strategy/run.h"
 
 namespace cgx::strategy {
-
-// What the models of one run share. Fabric may have several.
-struct Run {
-  Rules rules;
-  bool asks_for_mpi = false;
-  std::shared_ptr<Statistics> statistics = std::make_shared<Statistics>();
-  std::vector<std::string> names{};  // all that a pattern could match
-  int models = 0;
-  std::int64_t step = 0;  // the trainer's
-  std::int64_t step_changes = 0;
-  bool ignores_steps = false;  // as ranks take different numbers of them under join()
-};
 
 // How a parameter's gradient arrives.
 enum class Kind : std::uint8_t {
@@ -45,8 +32,9 @@ struct NamedParameter {
 class Replica final : public torch::CustomClassHolder {
  public:
   // If `earlier` is given, this takes its place, as the same model with other parameters to reduce.
+  // `buffer_bytes` are what DDP broadcasts in each round.
   Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
-          const std::vector<NamedParameter>& parameters, const Replica* earlier);
+          const std::vector<NamedParameter>& parameters, std::int64_t buffer_bytes, const Replica* earlier);
 
   group::WorkPtr reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                         std::int64_t bucket_index, bool is_last);
@@ -57,19 +45,44 @@ class Replica final : public torch::CustomClassHolder {
   void assign_second_moments(const std::vector<std::optional<at::Tensor>>& moments);
 
   std::string summary() const;
+  // The lines at the end of a fit. This is a collective, which times the links for a moment.
+  std::string report();
+
+  // The rest is for the OuterOptimizer.
+  const std::vector<Layer>& layers() const { return layers_; }
+  // With a `host`, gradients are averaged only over its ranks, and exactly.
+  void keep_gradients_within(std::shared_ptr<group::Group> host) { host_ = std::move(host); }
+  // Returns what it was before. Any round within a host sets it.
+  bool have_hosts_differ(bool differ) { return std::exchange(hosts_differ_, differ); }
+  // Averages a bucket of changes to these parameters over all ranks. `syncs` are those that they have had.
+  group::WorkPtr reduce_changes(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
+                                std::int64_t step, std::int64_t syncs);
+  void release_buckets() { finishes_.clear(); }  // once all have been waited for
+  void end_steps_apart(std::int64_t steps);
 
  private:
+  void follow_rules();
   void begin_round();
+  group::WorkPtr send(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters, bool probes,
+                      Finish last);
   group::WorkPtr reduce_exactly(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters);
   group::WorkPtr reduce_packed(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
-                               std::vector<Finish>& finishes);
+                               bool probes, std::vector<Finish>& finishes);
+  void count_bytes(std::size_t raw, std::size_t sent);
+  double packed_bytes() const;
+  double raw_bytes() const;
   SideReduce side_reduce();
   Layer& layer_of(const at::Tensor& parameter);
 
   const std::shared_ptr<Run> run_;
   const std::shared_ptr<group::Group> group_;
   const int model_;  // its number in the run
+  const std::int64_t buffer_bytes_;
   std::vector<Layer> layers_;
+  codec::Settings usual_;  // as the rules had them when the layers were last set
+  std::shared_ptr<group::Group> host_;
+  bool hosts_differ_ = false;
+  bool is_step_open_ = false;  // in the account
   std::unordered_map<const c10::TensorImpl*, Layer*> by_parameter_;
   ErrorProbe probe_;
   std::string rehearsal_;  // its lines for the summary

@@ -52,27 +52,28 @@ std::string plain_name(std::string name) {
   return name;
 }
 
-Rules::Rules(const Arguments& arguments) : layer_min_size_(arguments.layer_min_size) {
+Rules::Rules(const Arguments& arguments)
+    : codec_(arguments.codec), block_size_(arguments.block_size), layer_min_size_(arguments.layer_min_size) {
   if (layer_min_size_ < 0) {
     throw std::invalid_argument("layer_min_size must be 0 or more, got " + std::to_string(layer_min_size_));
   }
   const auto variables = group::CompressionVariables::read();
-  std::optional<std::int64_t> block_size = arguments.block_size;
-  if (!block_size && arguments.codec == codec::name_of(codec::Codec::kMinMax))
-    block_size = variables.block_size;
-  const std::int64_t bits = arguments.bits.value_or(variables.bits.value_or(kDefaultBits));
-  default_ = codec::parse_settings(bits, arguments.codec, block_size);
-  collective::check_block_size(block_size.value_or(0));
+  if (!block_size_ && codec_ == codec::name_of(codec::Codec::kMinMax)) block_size_ = variables.block_size;
+  set_bits(arguments.bits.value_or(variables.bits.value_or(kDefaultBits)));
+  collective::check_block_size(block_size_.value_or(0));
 
   for (std::size_t i = 0; i < arguments.patterns.size(); ++i) {
     const std::string& pattern = arguments.patterns[i];
     try {
-      rules_.push_back(
-          {pattern, codec::parse_settings(arguments.pattern_bits.at(i), arguments.codec, block_size)});
+      rules_.push_back({pattern, codec::parse_settings(arguments.pattern_bits.at(i), codec_, block_size_)});
     } catch (const std::invalid_argument& error) {
       throw std::invalid_argument("layers['" + pattern + "']: " + error.what());
     }
   }
+}
+
+void Rules::set_bits(std::int64_t bits) {
+  default_ = codec::parse_settings(bits, codec_, block_size_);
 }
 
 codec::Settings Rules::settings_for(const std::vector<std::string>& names, std::int64_t dimensions,

@@ -32,6 +32,10 @@ class Rules {
   codec::Settings settings_for(const std::vector<std::string>& names, std::int64_t dimensions,
                                std::int64_t numel) const;
 
+  // For the parameters that no rule singles out.
+  const codec::Settings& usual() const { return default_; }
+  void set_bits(std::int64_t bits);
+
   // Refuses a pattern that matches none of the model's parameters.
   void check_patterns(const std::vector<std::string>& names) const;
 
@@ -41,6 +45,8 @@ class Rules {
     codec::Settings settings;
   };
 
+  std::string codec_;
+  std::optional<std::int64_t> block_size_;
   codec::Settings default_;
   std::int64_t layer_min_size_;
   std::vector<Rule> rules_;

@@ -23,9 +23,12 @@ std::size_t Statistics::add_entry(std::string name, std::int64_t numel, std::int
   return entries_.size() - 1;
 }
 
-void Statistics::mark_exact(std::size_t entry) {
+void Statistics::set_bits(std::size_t entry, std::int64_t bits) {
   const std::scoped_lock lock(mutex_);
-  entries_[entry].bits = codec::kExactBits;
+  if (entries_[entry].bits == bits) return;
+  collect_errors(true);
+  entries_[entry].bits = bits;
+  entries_[entry].last = {};
 }
 
 void Statistics::reach_step(std::int64_t steps) {
@@ -39,12 +42,6 @@ void Statistics::add_bytes(std::int64_t raw, std::int64_t sent) {
   totals_.sent_bytes += sent;
 }
 
-void Statistics::add_wait(Instant begin, Instant end) {
-  const std::scoped_lock lock(mutex_);
-  waits_.emplace_back(std::move(begin), std::move(end));
-  collect_waits();
-}
-
 void Statistics::add_readings(std::vector<std::size_t> entries, HostCopy readings) {
   const std::scoped_lock lock(mutex_);
   errors_.emplace_back(std::move(entries), std::move(readings));
@@ -53,7 +50,6 @@ void Statistics::add_readings(std::vector<std::size_t> entries, HostCopy reading
 
 Statistics::Totals Statistics::totals() {
   const std::scoped_lock lock(mutex_);
-  collect_waits();
   collect_errors(false);
   Entry all{.name = "", .bits = codec::kExactBits};
   for (const Entry& entry : entries_) {
@@ -75,8 +71,6 @@ Statistics::Metrics Statistics::take_metrics(std::int64_t step) {
   const auto growth = [&](auto total) { return static_cast<double>(now.*total - before.*total); };
   Metrics metrics = {{"cgx/compression_ratio", growth(&Totals::raw_bytes) / growth(&Totals::sent_bytes)}};
   if (now.error) metrics.emplace_back("cgx/error", *now.error);
-  if (now.waits > before.waits)
-    metrics.emplace_back("cgx/wait_seconds", growth(&Totals::wait_seconds) / growth(&Totals::waits));
   return metrics;
 }
 
@@ -101,15 +95,6 @@ std::vector<Statistics::Entry> Statistics::entries() {
   const std::scoped_lock lock(mutex_);
   collect_errors(true);
   return entries_;
-}
-
-void Statistics::collect_waits() {
-  for (; !waits_.empty(); waits_.pop_front()) {
-    const auto& [begin, end] = waits_.front();
-    if (!begin.has_passed() || !end.has_passed()) return;
-    ++totals_.waits;
-    totals_.wait_seconds += std::max(0.0, begin.seconds_until(end));
-  }
 }
 
 void Statistics::collect_errors(bool wait) {

@@ -21,8 +21,6 @@ class Statistics {
     std::int64_t steps = 0;
     std::int64_t raw_bytes = 0;
     std::int64_t sent_bytes = 0;
-    std::int64_t waits = 0;
-    double wait_seconds = 0;
     std::optional<double> error;  // of all compressed gradients together
   };
 
@@ -40,12 +38,12 @@ class Statistics {
 
   // Returns the entry's number, which is the old one if the name is known.
   std::size_t add_entry(std::string name, std::int64_t numel, std::int64_t bits);
-  void mark_exact(std::size_t entry);
+  // Forgets an error that was measured with other bits.
+  void set_bits(std::size_t entry, std::int64_t bits);
 
   // Several models count their steps side by side, and the largest count stands.
   void reach_step(std::int64_t steps);
   void add_bytes(std::int64_t raw, std::int64_t sent);
-  void add_wait(Instant begin, Instant end);
   // `readings` has a row of floats for each entry, laid out as a ProbeReading.
   void add_readings(std::vector<std::size_t> entries, HostCopy readings);
 
@@ -60,7 +58,6 @@ class Statistics {
   std::vector<Entry> entries();
 
  private:
-  void collect_waits();
   void collect_errors(bool wait);
 
   std::mutex mutex_;
@@ -68,7 +65,6 @@ class Statistics {
   Totals logged_;  // as of the last metrics
   std::optional<std::int64_t> logged_step_;
   std::vector<Entry> entries_;
-  std::deque<std::pair<Instant, Instant>> waits_;
   std::deque<std::pair<std::vector<std::size_t>, HostCopy>> errors_;
 };
 

@@ -9,12 +9,12 @@
 
 #include "ops/c10d/bindings.h"
 #include "ops/group/work.h"
-#include "strategy/replica.h"
+#include "strategy/outer_optimizer.h"
 
 namespace cgx::strategy {
 namespace {
 
-constexpr std::int64_t kCheckpointVersion = 1;
+constexpr std::int64_t kCheckpointVersion = 2;
 
 bool asks_for_mpi(const std::string& transport) {
   TORCH_CHECK_VALUE(transport == "auto" || transport == "mpi", "transport must be 'auto' or 'mpi', got '",
@@ -54,35 +54,36 @@ void reduce_gradient(const c10::intrusive_ptr<Replica>& replica, const at::Tenso
   copy.copy_(gradient);
   at::Tensor bucket = copy.is_sparse() ? copy : copy.as_strided({copy.numel()}, {1});
   if (bucket.is_complex()) bucket = at::view_as_real(bucket).flatten();
-  replica->reduce(bucket, {parameter}, index, false)->getFuture()->waitAndThrow();
+  const group::WorkPtr work = replica->reduce(bucket, {parameter}, index, false);
+  const group::ObservedWait observed;
+  work->getFuture()->waitAndThrow();
   gradient.copy_(copy);
 }
 
 class Strategy final : public torch::CustomClassHolder {
  public:
-  // CgxStrategy's, in order, with `layers` as its keys and its values.
+  // CgxStrategy's, in order, with `layers` as its keys and its values, and last whether `bits` is "auto".
   using Arguments =
       std::tuple<std::optional<std::int64_t>, std::string, std::optional<std::int64_t>, std::int64_t,
-                 std::vector<std::string>, std::vector<std::int64_t>, std::string>;
+                 std::vector<std::string>, std::vector<std::int64_t>, std::string, bool>;
 
-  explicit Strategy(Arguments arguments) : arguments_(std::move(arguments)) {
-    const auto& [bits, codec, block_size, layer_min_size, patterns, pattern_bits, transport] = arguments_;
-    const Rules::Arguments rules{bits, codec, block_size, layer_min_size, patterns, pattern_bits};
-    run_ = std::make_shared<Run>(
-        Run{group::with_torch_errors([&] { return Rules(rules); }), asks_for_mpi(transport)});
+  explicit Strategy(Arguments arguments) : arguments_(std::move(arguments)), first_(run_for(arguments_)) {
+    restart();
   }
 
   const Arguments& arguments() const { return arguments_; }
 
   // Forgets the models, the step and the statistics.
-  void restart() { run_ = std::make_shared<Run>(Run{run_->rules, run_->asks_for_mpi}); }
+  void restart() {
+    run_ = std::make_shared<Run>(Run{first_.rules, first_.asks_for_mpi, first_.chooses_bits});
+  }
 
   c10::intrusive_ptr<Replica> bind(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
-                                   const std::vector<Use>& uses,
+                                   const std::vector<Use>& uses, std::int64_t buffer_bytes,
                                    const std::optional<c10::intrusive_ptr<Replica>>& earlier) {
     std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
     if (run_->asks_for_mpi) group->start_mpi();
-    return c10::make_intrusive<Replica>(run_, std::move(group), merge_tied(uses),
+    return c10::make_intrusive<Replica>(run_, std::move(group), merge_tied(uses), buffer_bytes,
                                         earlier ? earlier->get() : nullptr);
   }
 
@@ -97,11 +98,9 @@ class Strategy final : public torch::CustomClassHolder {
   void end_step() { begin_step(run_->step + 1); }
   void ignore_steps() { run_->ignores_steps = true; }
 
-  // What Fabric's checkpoints hold of a run. The Trainer's hold nothing, since they have the step.
-  std::vector<std::tuple<std::string, std::int64_t>> checkpoint_entry() const {
-    return {{"version", kCheckpointVersion}, {"step", run_->step}};
-  }
+  std::int64_t step() const { return run_->step; }
 
+  // Refuses a checkpoint's entry that it cannot read.
   void resume(std::int64_t version, std::optional<std::int64_t> step) {
     TORCH_CHECK_VALUE(version <= kCheckpointVersion, "the checkpoint's 'lightning_cgx' entry has version ",
                       version, ", and this lightning-cgx reads up to ", kCheckpointVersion,
@@ -110,10 +109,51 @@ class Strategy final : public torch::CustomClassHolder {
     begin_step(*step);
   }
 
+  // What bits="auto" has chosen, with a step's seconds on the link then.
+  std::optional<std::tuple<std::int64_t, double>> choice() const {
+    const auto choice = run_->chooser ? run_->chooser->choice() : std::nullopt;
+    if (!choice) return std::nullopt;
+    return std::tuple(choice->bits, choice->link_seconds);
+  }
+
+  void resume_choice(std::int64_t bits, double link_seconds) {
+    if (run_->chooser) run_->chooser->resume({static_cast<int>(bits), link_seconds});
+  }
+
+  // Takes an Account::Activity, and returns the one before.
+  std::int64_t turn_to(std::int64_t activity) {
+    if (!run_->account) return 0;
+    return static_cast<std::int64_t>(run_->account->turn_to(static_cast<Account::Activity>(activity)));
+  }
+
+  // What the user should hear of during the run.
+  std::vector<std::string> take_notices() {
+    std::vector<std::string> notices = {run_->chooser ? run_->chooser->take_notice() : "",
+                                        run_->account ? run_->account->take_warning() : ""};
+    std::erase(notices, "");
+    return notices;
+  }
+
   // Nothing, unless the Trainer logs its own metrics at this step of its loggers.
   Statistics::Metrics metrics(std::int64_t step, std::int64_t log_every_n_steps, bool is_stopping) {
     const bool is_due = log_every_n_steps != 0 && (is_stopping || (step + 1) % log_every_n_steps == 0);
-    return is_due ? run_->statistics->take_metrics(step) : Statistics::Metrics();
+    Statistics::Metrics metrics = is_due ? run_->statistics->take_metrics(step) : Statistics::Metrics();
+    if (metrics.empty()) return metrics;
+    std::ranges::move(run_->account->take_metrics(), std::back_inserter(metrics));
+    if (run_->chooser) metrics.emplace_back("cgx/bits", run_->rules.usual().bits);
+    return metrics;
+  }
+
+  // Each rank's number, host and seconds a step for data, compute, the link and the others.
+  auto ranks() const {
+    std::vector<std::tuple<std::int64_t, std::string, double, double, double, double>> rows;
+    if (!run_->account) return rows;
+    const Breakdown& breakdown = run_->account->breakdown();
+    for (const control::Membership::Member& member : breakdown.membership().members) {
+      const auto [data, compute, link, wait] = breakdown.of(static_cast<int>(rows.size()));
+      rows.emplace_back(member.global_rank, member.host, data, compute, link, wait);
+    }
+    return rows;
   }
 
   // The steps, the raw and the sent bytes, and each parameter's name, bits and error.
@@ -127,12 +167,21 @@ class Strategy final : public torch::CustomClassHolder {
   }
 
  private:
+  static Run run_for(const Arguments& arguments) {
+    const auto& [bits, codec, block_size, layer_min_size, patterns, pattern_bits, transport, is_auto] =
+        arguments;
+    const Rules::Arguments rules{
+        is_auto ? BitChooser::kFirstBits : bits, codec, block_size, layer_min_size, patterns, pattern_bits};
+    return {group::with_torch_errors([&] { return Rules(rules); }), asks_for_mpi(transport), is_auto};
+  }
+
   void begin_step(std::int64_t step) {
     run_->step = step;
     ++run_->step_changes;
   }
 
   const Arguments arguments_;
+  const Run first_;
   std::shared_ptr<Run> run_;
 };
 
@@ -143,8 +192,26 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def("reduce", &Replica::reduce)
       .def("reduce_gradient", &reduce_gradient)
       .def("summary", &Replica::summary)
+      .def("report", &Replica::report)
       .def("parameters_to_probe", &Replica::parameters_to_probe)
       .def("assign_second_moments", &Replica::assign_second_moments);
+  library.class_<OuterOptimizer>("_OuterOptimizer")
+      .def(torch::init([](c10::intrusive_ptr<Replica> replica, const adapter::ProcessGroupPtr& host,
+                          const OuterOptimizer::Arguments& arguments, std::int64_t steps) {
+        return c10::make_intrusive<OuterOptimizer>(std::move(replica), adapter::group_of(*host), arguments,
+                                                   steps);
+      }))
+      .def("steps", &OuterOptimizer::steps)
+      .def("is_apart", &OuterOptimizer::is_apart)
+      .def("end_step", &OuterOptimizer::end_step)
+      .def("average", &OuterOptimizer::average)
+      .def("state", &OuterOptimizer::state)
+      .def("resume", &OuterOptimizer::resume);
+  library.def("_hosts", [](const adapter::ProcessGroupPtr& process_group) {
+    return c10::fmap(
+        adapter::group_of(*process_group)->membership().hosts(),
+        [](const std::vector<int>& ranks) { return std::vector<std::int64_t>(ranks.begin(), ranks.end()); });
+  });
   library.class_<Strategy>("Strategy")
       .def(torch::init<Strategy::Arguments>())
       // The spawn start method pickles the strategy, before it has a model.
@@ -156,7 +223,12 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def("follow_step", &Strategy::follow_step)
       .def("end_step", &Strategy::end_step)
       .def("ignore_steps", &Strategy::ignore_steps)
-      .def("checkpoint_entry", &Strategy::checkpoint_entry)
+      .def("step", &Strategy::step)
+      .def("choice", &Strategy::choice)
+      .def("resume_choice", &Strategy::resume_choice)
+      .def("turn_to", &Strategy::turn_to)
+      .def("take_notices", &Strategy::take_notices)
+      .def("ranks", &Strategy::ranks)
       .def("resume", &Strategy::resume)
       .def("metrics", &Strategy::metrics)
       .def("stats", &Strategy::stats);

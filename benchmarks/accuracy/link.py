@@ -20,7 +20,7 @@ import lightning
 import torch._dynamo
 import torch.distributed as dist
 from tasks import TASKS
-from training import METHODS, train
+from training import ALL_METHODS, METHODS, train
 
 UNMEASURED_STEPS = 12  # DDP rebuilds its buckets, and PowerSGD starts exact
 
@@ -42,6 +42,7 @@ class Meter(lightning.Callback):
         times, counts = zip(*self.readings[UNMEASURED_STEPS:], strict=True)
         self.result = {
             "seconds": statistics.median(end - begin for begin, end in itertools.pairwise(times)),
+            "mean_seconds": (times[-1] - times[0]) / (len(times) - 1),
             "bytes": (counts[-1] - counts[0]) / (len(counts) - 1),
         }
         if trainer.is_global_zero:
@@ -57,7 +58,7 @@ def measure(task: str, method: str, steps: int, pipe: Connection) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
+    parser.add_argument("--methods", nargs="+", choices=ALL_METHODS, default=[*METHODS])
     parser.add_argument("--steps", type=int, default=UNMEASURED_STEPS + 51)
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork

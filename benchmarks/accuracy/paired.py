@@ -18,7 +18,7 @@ import lightning
 import torch._dynamo
 import torch.distributed as dist
 from tasks import TASKS
-from training import METHODS, train
+from training import ALL_METHODS, METHODS, train
 
 EVALUATED_FIFTHS = (2, 3, 4, 5)  # of a run
 
@@ -29,9 +29,13 @@ class Evaluation(lightning.Callback):
 
     def on_train_batch_end(self, trainer: lightning.Trainer, task: Any, *_: Any) -> None:
         steps = [trainer.max_steps * fifths // 5 for fifths in EVALUATED_FIFTHS]
-        if trainer.is_global_zero and trainer.global_step in steps:
-            loss, accuracy = task.held_out()
-            self.curve.append({"step": trainer.global_step, "loss": loss, "accuracy": accuracy})
+        if trainer.global_step not in steps[len(self.curve) :]:
+            return
+        if hasattr(trainer.strategy, "synchronize"):
+            trainer.strategy.synchronize()
+        loss, accuracy = task.held_out() if trainer.is_global_zero else (0, 0)
+        step = trainer.global_step * trainer.accumulate_grad_batches
+        self.curve.append({"step": step, "loss": loss, "accuracy": accuracy})
 
 
 def rank_main(
@@ -41,7 +45,7 @@ def rank_main(
     os.environ.update(WORLD_SIZE=str(options.ranks), LOCAL_WORLD_SIZE=str(options.ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     evaluation = Evaluation()
-    train(task, method, seed, options.steps, evaluation)
+    train(task, method, seed, options.steps, evaluation, options.rate_factor)
     dist.destroy_process_group()
     if rank == 0:
         result.write_text(
@@ -77,10 +81,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
+    parser.add_argument("--methods", nargs="+", choices=ALL_METHODS, default=[*METHODS])
     parser.add_argument("--seeds", type=int, default=12)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--rate-factor", type=float, default=1, help="on the learning rate")
     arguments = parser.parse_args()
     arguments.results.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork

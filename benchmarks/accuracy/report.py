@@ -33,12 +33,12 @@ COLOURS = {method: f"C{number}" for number, method in enumerate(LABELS)}
 TARGET = 1.03
 
 
-def load(results: Path, task: str) -> Runs:
+def load(results: Path, task: str, labels: dict[str, str] = LABELS) -> Runs:
     runs: Runs = defaultdict(dict)
     for path in results.glob(f"{task}_*.json"):
         run = json.loads(path.read_text())
         runs[run["method"]][run["seed"]] = run["curve"]
-    return {method: runs[method] for method in LABELS if method in runs}
+    return {method: runs[method] for method in labels if method in runs}
 
 
 def pairs(runs: Runs, method: str) -> list[tuple[Curve, Curve]]:
@@ -62,10 +62,10 @@ def relative_curve(runs: Runs, method: str) -> list[tuple[float, float]]:
     ]
 
 
-def steps_to_target(curve: list[tuple[float, float]]) -> float | None:
+def steps_to_target(curve: list[tuple[float, float]], target: float = TARGET) -> float | None:
     for (step, loss), (next_step, next_loss) in itertools.pairwise(curve):
-        if loss > TARGET >= next_loss:
-            return step + (next_step - step) * (loss - TARGET) / (loss - next_loss)
+        if loss > target >= next_loss:
+            return step + (next_step - step) * (loss - target) / (loss - next_loss)
     return None
 
 

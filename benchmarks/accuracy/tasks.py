@@ -24,6 +24,7 @@ class Task(lightning.LightningModule):
 
     batch_size: int  # of one rank
     clip: float | None = None
+    rate_factor = 1.0  # on the optimizer's learning rate
 
     @staticmethod
     def data() -> tuple[Batch, Batch]:
@@ -53,10 +54,10 @@ class Task(lightning.LightningModule):
         return F.cross_entropy(logits, labels).item(), (logits.argmax(1) == labels).float().mean().item()
 
     def configure_optimizers(self) -> Any:
-        steps = self.trainer.max_steps
+        steps, warm_up = self.trainer.max_steps, WARM_UP_STEPS / self.trainer.accumulate_grad_batches
 
         def rate(step: int) -> float:
-            return min((step + 1) / WARM_UP_STEPS, (1 + math.cos(math.pi * step / steps)) / 2)
+            return self.rate_factor * min((step + 1) / warm_up, (1 + math.cos(math.pi * step / steps)) / 2)
 
         optimizer = self.optimizer()
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)

@@ -11,9 +11,12 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from tasks import TASKS
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
+from torch.distributed.algorithms.model_averaging.utils import average_parameters
 
 from lightning_cgx import CgxStrategy
+
+ROUND, WARM_UP = 32, 100  # steps, of the methods that exchange rarely
 
 
 class Stock(DDPStrategy):
@@ -22,6 +25,16 @@ class Stock(DDPStrategy):
     def _register_ddp_hooks(self) -> None:
         if self._ddp_comm_hook:
             self.model.register_comm_hook(self._ddp_comm_state, self._ddp_comm_hook)
+
+
+class PostLocalSgd(Stock):
+    def __init__(self) -> None:
+        state = post_localSGD_hook.PostLocalSGDState(None, None, WARM_UP, post_local_gradient_allreduce=False)
+        hook = post_localSGD_hook.post_localSGD_hook
+        super().__init__(ddp_comm_hook=hook, ddp_comm_state=state, model_averaging_period=ROUND)
+
+    def synchronize(self) -> None:
+        average_parameters(self.model.parameters(), dist.group.WORLD)
 
 
 def bf16_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -42,23 +55,35 @@ METHODS: dict[str, Callable[[], DDPStrategy]] = {
     "bf16": lambda: Stock(ddp_comm_hook=bf16_hook),
     "powersgd": power_sgd,
 }
+RARE_METHODS: dict[str, Callable[[], DDPStrategy]] = {
+    "sync": lambda: CgxStrategy(sync_every=ROUND, sync_warmup=WARM_UP),
+    "sync-momentum": lambda: CgxStrategy(sync_every=ROUND, sync_warmup=WARM_UP, outer_momentum=0.65),
+    "sync-warm": lambda: CgxStrategy(sync_every=ROUND, sync_warmup=0),  # to measure a step after the warm-up
+    "post-local": PostLocalSgd,
+    "accumulate": Stock,
+}
+ALL_METHODS = METHODS | RARE_METHODS
 
 
-def train(task: str, method: str, seed: int, steps: int, callback: lightning.Callback) -> None:
-    """Needs RANK, WORLD_SIZE and their kin."""
+def train(
+    task: str, method: str, seed: int, steps: int, callback: lightning.Callback, rate_factor: float = 1
+) -> None:
+    """Trains on `steps` batches a rank. Needs RANK, WORLD_SIZE and their kin."""
     warnings.filterwarnings("ignore", module="lightning|torch")
     for name in "lightning.pytorch", "lightning.fabric":
         logging.getLogger(name).setLevel(logging.WARNING)
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    model = TASKS[task]()
+    model, accumulation = TASKS[task](), ROUND if method == "accumulate" else 1
+    model.rate_factor = rate_factor
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=devices,
         num_nodes=int(os.environ["WORLD_SIZE"]) // devices,
-        strategy=METHODS[method](),
-        max_steps=steps,
+        strategy=ALL_METHODS[method](),
+        max_steps=steps // accumulation,
+        accumulate_grad_batches=accumulation,
         gradient_clip_val=model.clip,
         callbacks=[callback],
         logger=False,

@@ -28,19 +28,16 @@ def time_all_reduce(
     return {int(size): seconds for size, seconds in results.items()}
 
 
-def time_training(mbit: int, model: str, contenders: list[str], tokens: int = 128) -> Seconds:
+def time_training(mbit: int | None, model: str, contenders: list[str], tokens: int = 128) -> Seconds:
     options = ["--model", model, "--contenders", *contenders, "--tokens", str(tokens)]
     return run_program("time_training.py", mbit, *options)
 
 
-def time_trainer(mbit: int, round_trip_ms: int, contender: str, options: list[str]) -> float:
-    program = [sys.executable, HERE / "time_trainer.py", "--contender", contender, *options]
-    return _run(mbit, "1,1", program, _delay(round_trip_ms))
-
-
-def run_program(name: str, mbit: int, *options: str) -> Any:
-    """Runs a program of this directory on two hosts. They have no way out, so models must be cached."""
-    return _run(mbit, "1,1", [sys.executable, HERE / name, *options], {"HF_HUB_OFFLINE": "1"})
+def run_program(name: str, mbit: int | None, *options: str, round_trip_ms: int = 0) -> Any:
+    """Runs a program of this directory on two ranks, which share a host if there is no rate."""
+    # The simulated hosts have no way out, so a model must be in the cache by now.
+    variables = {"HF_HUB_OFFLINE": "1", **_delay(round_trip_ms)}
+    return _run(mbit, "1,1" if mbit else "2", [sys.executable, HERE / name, *options], variables)
 
 
 def time_calls(layouts: list[str], *options: object) -> dict[str, dict[str, Seconds]]:

@@ -25,6 +25,7 @@ from finetune_distilgpt2 import MODEL, PYTHON_REFERENCE, FineTuning, batches_of
 
 # DDP rebuilds its buckets for the second step, and PowerSGD starts with the third.
 WARM_UP_STEPS = 3
+STEPS_TO_CHOOSE_BITS = 30
 
 
 class OrderedPowerSgd(powerSGD_hook.PowerSGDState):
@@ -47,7 +48,8 @@ def bf16_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.future
 def contender(name: str, model: torch.nn.Module) -> DistributedDataParallel:
     if name.startswith("cgx"):
         wrapped = DistributedDataParallel(model)
-        lightning_cgx.register_hook(wrapped, bits=int(name.removeprefix("cgx")))
+        bits = name.removeprefix("cgx")
+        wrapped.compression = lightning_cgx.register_hook(wrapped, bits=int(bits) if bits.isdigit() else bits)
         return wrapped
     gloo = dist.new_group(backend="gloo")
     wrapped = DistributedDataParallel(model, process_group=gloo)
@@ -74,7 +76,9 @@ def workload(name: str) -> tuple[torch.nn.Module, list[int]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=["small", "distilgpt2"], default="small")
-    parser.add_argument("--contenders", nargs="+", required=True, help="ddp, none, bf16, powersgd, cgx<bits>")
+    parser.add_argument(
+        "--contenders", nargs="+", required=True, help="ddp, none, bf16, powersgd, cgx<bits>, cgxauto"
+    )
     parser.add_argument("--steps", type=int, default=15, help="timed steps of each contender")
     parser.add_argument("--tokens", type=int, default=128, help="in each rank's batch")
     options = parser.parse_args()
@@ -87,20 +91,31 @@ def main() -> None:
     apart = copy.deepcopy(model)  # replicas that do not communicate drift, and our hook would say so
     optimizers = {each: FineTuning(each).configure_optimizers() for each in (model, apart)}
     batches = itertools.cycle(batches_of(text, context=options.tokens, batch_size=1))
-    contenders = [contender(name, apart if name == "none" else model) for name in options.contenders]
-    seconds = torch.zeros(len(contenders), WARM_UP_STEPS + options.steps, dtype=torch.float64)
-    for step, (row, wrapped) in itertools.product(range(seconds.size(1)), enumerate(contenders)):
+    contenders = {name: contender(name, apart if name == "none" else model) for name in options.contenders}
+
+    def time_step(wrapped: DistributedDataParallel) -> float:
         (tokens,), optimizer = next(batches), optimizers[wrapped.module]
         dist.barrier()
         start = time.perf_counter()
         optimizer.zero_grad()
         wrapped(tokens, labels=tokens).loss.backward()
         optimizer.step()
-        seconds[row, step] = time.perf_counter() - start
+        return time.perf_counter() - start
+
+    results = {}
+    if auto := contenders.get("cgxauto"):
+        for _ in range(STEPS_TO_CHOOSE_BITS):
+            time_step(auto)
+        results["chosen"] = min(each["bits"] for each in auto.compression.stats()["parameters"].values())
+    steps = [[time_step(each) for each in contenders.values()] for _ in range(WARM_UP_STEPS + options.steps)]
+    seconds = torch.tensor(steps[WARM_UP_STEPS:], dtype=torch.float64)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)  # a step lasts until its slowest rank is done
     if dist.get_rank() == 0:
-        medians = map(statistics.median, seconds[:, WARM_UP_STEPS:].tolist())
-        print(json.dumps(dict(zip(options.contenders, medians, strict=True))))
+        print(
+            json.dumps(
+                results | dict(zip(contenders, map(statistics.median, seconds.T.tolist()), strict=True))
+            )
+        )
     dist.destroy_process_group()
 
 

@@ -76,16 +76,8 @@ void compare_with_cpu(Group& group, const at::Device& device, const TestBucket& 
              ": the GPU's bits differ from the CPU's. ", advice));
 }
 
-// Of one all-reduce, on the slowest rank.
-struct Measurement {
-  std::int64_t bytes = 0;
-  double exact_seconds = 0;
-  double compressed_seconds = 0;
+}  // namespace
 
-  double mebibytes() const { return static_cast<double>(bytes) / (1 << 20); }
-};
-
-// The median of three runs each, taken in turns. The bucket grows fivefold for as long as there is time.
 Measurement time_all_reduce(Group& group, const at::Device& device, const TestBucket& bucket,
                             bool asks_for_mpi, double seconds_left) {
   const auto seconds_of = [&](const auto& start) {
@@ -115,8 +107,6 @@ Measurement time_all_reduce(Group& group, const at::Device& device, const TestBu
     if (bytes == kBucketBytes || 5 * seconds[2] > seconds_left) return {bytes, seconds[0], seconds[1]};
   }
 }
-
-}  // namespace
 
 std::string rehearse(Group& group, const at::Device& device, const std::vector<TestBucket>& buckets,
                      bool asks_for_mpi) {

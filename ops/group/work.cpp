@@ -1,5 +1,7 @@
 #include "ops/group/work.h"
 
+#include "ops/group/wait_observer.h"
+
 namespace cgx::group {
 namespace {
 
@@ -27,6 +29,7 @@ std::exception_ptr as_torch_error(const std::exception_ptr& error) {
 }
 
 bool QueuedWork::wait(std::chrono::milliseconds timeout) {
+  const ObservedWait observed;
   if (const std::shared_ptr<Worker> worker = worker_.lock(); worker && timeout == kNoTimeout)
     worker->await(call_);
   Work::wait(timeout);

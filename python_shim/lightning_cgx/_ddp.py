@@ -73,3 +73,21 @@ def sync_buffers_now(model: DistributedDataParallel, source: int = 0) -> None:
 def after_own_backward(loss: torch.Tensor, callback: Callable[[], None]) -> None:
     """Calls back at the end of the loss's backward pass, before DDP waits for the other ranks."""
     loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
+
+
+def buffer_bytes(model: DistributedDataParallel) -> int:
+    """Returns what DDP broadcasts in each step."""
+    return sum(each.nbytes for each in model.modules_buffers) if model.broadcast_buffers else 0
+
+
+def change_group(model: DistributedDataParallel, group: dist.ProcessGroup) -> None:
+    model._update_process_group(group)
+
+
+def broadcast_state(model: DistributedDataParallel, group: dist.ProcessGroup, *, parameters: bool) -> None:
+    """Gives all ranks the first one's buffers, and its parameters if asked."""
+    state = dict(model.module.named_parameters() if parameters else ())
+    state.update(model.module.named_buffers() if model.broadcast_buffers else ())
+    tensors = [each.detach() for name, each in state.items() if name not in model.parameters_to_ignore]
+    if tensors:
+        dist._broadcast_coalesced(group, tensors, model.broadcast_bucket_size, 0)

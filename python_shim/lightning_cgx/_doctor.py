@@ -105,6 +105,9 @@ def _try_links(place: Place, device: torch.device, options: argparse.Namespace) 
     for check in checks:
         text = check(boxed_group(None), torch.empty(0, device=device))
         _write(_prose(options), text if place.global_rank == 0 else "")
+    if options.bandwidth:
+        text = torch.ops.cgx._describe_slowest_link(boxed_group(None))
+        _write(_prose(options), text if place.global_rank == 0 else "")
     torch.distributed.destroy_process_group()
 
 

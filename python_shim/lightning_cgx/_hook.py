@@ -1,10 +1,13 @@
 """Puts the C++ Strategy between DDP's backward pass and the process group."""
 
+import contextlib
+import enum
 import itertools
+import logging
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -20,6 +23,18 @@ from lightning_cgx._purpose import purpose
 
 hooks: "weakref.WeakKeyDictionary[Any, _Hook]" = weakref.WeakKeyDictionary()
 
+_RANK_KEYS = ("rank", "host", "data_seconds", "compute_seconds", "link_seconds", "wait_seconds")
+
+_log = logging.getLogger("lightning_cgx")
+
+
+class Activity(enum.IntEnum):
+    """Those of the C++ Account that only Python can see."""
+
+    COMPUTE = 0
+    DATA = 1
+    EVALUATION = 4
+
 
 class GradientCompression:
     """The compression of one run's gradients, and its statistics."""
@@ -27,7 +42,7 @@ class GradientCompression:
     def __init__(
         self,
         *,
-        bits: int | None = None,
+        bits: int | Literal["auto"] | None = None,
         codec: str = "hadamard",
         block_size: int | None = None,
         layer_min_size: int = 1024,
@@ -38,14 +53,16 @@ class GradientCompression:
         """Takes these arguments. CgxStrategy also takes DDPStrategy's.
 
         Args:
-            bits: 1 to 8 for each value, or 32 for exact gradients. None takes
-                CGX_COMPRESSION_QUANTIZATION_BITS, or else 4.
+            bits: 1 to 8 for each value, or 32 for exact gradients. "auto" finds the most exact that
+                does not hold a step up. None takes CGX_COMPRESSION_QUANTIZATION_BITS, or else 4.
             codec: "hadamard" or "minmax".
             block_size: How many values share a scale. By default 256 for hadamard and 512 for minmax.
             layer_min_size: Parameters with fewer values stay exact, as 1-D ones do.
             layers: Bits by a glob on the parameter's name. The first match wins.
             transport: "auto" for Gloo on CPUs and NCCL on GPUs, or "mpi".
         """
+        self._chooses_bits = isinstance(bits, str) and bits.strip().lower() == "auto"
+        bits = None if self._chooses_bits else bits
         check_type("bits", bits, int, optional=True)
         check_type("codec", codec, str)
         check_type("block_size", block_size, int, optional=True)
@@ -57,14 +74,24 @@ class GradientCompression:
             check_type("a key of layers", pattern, str)
             check_type(f"layers[{pattern!r}]", rule_bits, int)
         arguments = (bits, codec, block_size, layer_min_size, [*rules], [*rules.values()], transport)
-        self._native = torch.classes.cgx.Strategy(arguments)
+        self._native = torch.classes.cgx.Strategy((*arguments, self._chooses_bits))
         super().__init__(**kwargs)
 
     def stats(self) -> dict[str, Any]:
-        """Returns the steps, the bytes before and after packing, and each parameter's bits and error."""
+        """Returns the steps, the bytes before and after packing, and figures for each parameter and rank."""
         steps, raw_bytes, sent_bytes, rows = self._native.stats()
         parameters = {name: {"bits": bits, "error": error} for name, bits, error in rows}
-        return {"steps": steps, "raw_bytes": raw_bytes, "sent_bytes": sent_bytes, "parameters": parameters}
+        ranks = [dict(zip(_RANK_KEYS, row, strict=True)) for row in self._native.ranks()]
+        totals = {"steps": steps, "raw_bytes": raw_bytes, "sent_bytes": sent_bytes}
+        return {**totals, "parameters": parameters, "ranks": ranks}
+
+    @contextlib.contextmanager
+    def _spending(self, activity: Activity) -> Iterator[None]:
+        before = self._native.turn_to(activity)
+        try:
+            yield
+        finally:
+            self._native.turn_to(before)
 
     def _attach(self, model: DistributedDataParallel, *, more_may_follow: bool = False) -> str:
         """Returns a summary of what will be sent."""
@@ -73,7 +100,7 @@ class GradientCompression:
             self._native.check_patterns()
         model.register_comm_hook(hook, _REDUCE)
         model.register_forward_pre_hook(hook.before_forward, with_kwargs=True)
-        return hook.summary()
+        return hook.replica.summary()
 
     def _find_optimizers(self) -> Iterable[Optimizer]:
         return ()
@@ -85,19 +112,33 @@ class _Hook:
     def __init__(self, model: DistributedDataParallel, owner: GradientCompression) -> None:
         # DDP hides a hook's state from the garbage collector, so a cycle through it would leak.
         self.model: Callable[[], Any] = weakref.ref(model)
-        self._owner = weakref.ref(owner)
-        self._native, self._group = owner._native, cgx_group(model.process_group)
-        self._replica: Any = None
+        self._native, self._group = (
+            owner._native,
+            cgx_group(model.process_group),
+        )
+        self.apart: Any = None  # an Apart, under sync_every
+        self.replica: Any = None
         self._watched_optimizers = _parameters.watch_optimizers()
         self.reduced: set[int] = set()  # the ids of the parameters that DDP reduces
         self._bind()
-        self.drift = Drift(model, self.reduced, weakref.WeakMethod(owner._find_optimizers))
+        self._find_optimizers = weakref.WeakMethod(owner._find_optimizers)
+        self.drift = Drift(model, self.reduced, self._find_optimizers)
         self.counts_steps = False  # for a program whose optimizer steps go unseen
         self.has_reduced = False
         self._backward_pass: int | None = None
 
-    def summary(self) -> str:
-        return self._replica.summary()
+    def end_step(self) -> bool:
+        """After each step of the optimizer. Returns whether all hosts have been in touch in it."""
+        self.drift.end_step()
+        for notice in self._native.take_notices() if self._group.rank() == 0 else ():
+            _log.warning(notice)
+        return self.apart.end_step() if self.apart else True
+
+    def move_to(self, group: dist.ProcessGroup) -> None:
+        """Has DDP's own calls, such as its broadcast of buffers, and the check for drift use other ranks."""
+        if (model := self.model()).process_group is not group:
+            _ddp.change_group(model, group)
+            self.drift = Drift(model, self.reduced, self._find_optimizers)
 
     def before_forward(self, model: DistributedDataParallel, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled() and not _ddp.is_traced(model):
@@ -108,7 +149,7 @@ class _Hook:
         self._follow_unfreezing()
         if self.counts_steps and self.has_reduced:
             self.has_reduced = False
-            self.drift.end_step()
+            self.end_step()
         self.drift.see_batch(batch)
 
     def before_backward(self, loss: torch.Tensor, *, prepare: bool) -> None:
@@ -119,7 +160,9 @@ class _Hook:
 
     def _bind(self) -> None:
         model = self.model()
-        self._replica = self._native.bind(self._group.boxed(), _parameters.uses(model), self._replica)
+        self.replica = self._native.bind(
+            self._group.boxed(), _parameters.uses(model), _ddp.buffer_bytes(model), self.replica
+        )
         self._last_index = sys.maxsize
         own = [
             each for name, each in model.module.named_parameters() if name not in model.parameters_to_ignore
@@ -149,12 +192,14 @@ class _Hook:
         if isinstance(bucket, tuple):
             return self._reduce_gradient(*bucket)
         if _ddp.has_joined(self.model()):
+            if self.apart:
+                raise ValueError("sync_every cannot be used with join(). Remove one of them")
             self._native.ignore_steps()
         index = bucket.index()
         self._reach(index)
         if _ddp.divides_by_active_ranks(self.model()):
             self._weigh_by_active_ranks(bucket.buffer())
-        return future_of(self._replica.reduce(bucket.buffer(), bucket.parameters(), index, bucket.is_last()))
+        return future_of(self.replica.reduce(bucket.buffer(), bucket.parameters(), index, bucket.is_last()))
 
     def _weigh_by_active_ranks(self, gradients: torch.Tensor) -> None:
         """The average is over all ranks, and those that have joined add zeros to it."""
@@ -168,12 +213,12 @@ class _Hook:
         previous, self._backward_pass = self._backward_pass, torch._C._current_graph_task_id()
         index = self._last_index + 1 if self._backward_pass == previous else 0
         self._reach(index)
-        self._replica.reduce_gradient(gradient, parameter, index)
+        self.replica.reduce_gradient(gradient, parameter, index)
 
     def _reach(self, index: int) -> None:
         """Hands the optimizer's second moments over before a backward pass whose error is measured."""
-        if index <= self._last_index and (parameters := self._replica.parameters_to_probe()):
-            self._replica.assign_second_moments(
+        if index <= self._last_index and (parameters := self.replica.parameters_to_probe()):
+            self.replica.assign_second_moments(
                 _parameters.second_moments(parameters, self._watched_optimizers)
             )
         self._last_index = index

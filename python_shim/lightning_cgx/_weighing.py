@@ -17,7 +17,9 @@ class _NoBatchError(Exception):
 class Weighing:
     """All ranks must call `backward` and `step` alike."""
 
-    def __init__(self, vote: Any) -> None:
+    def __init__(self, vote: Any, group: dist.ProcessGroup) -> None:
+        """`vote` is over `group`, whose ranks average their gradients."""
+        self.vote, self.group = vote, group
         self.native = torch.classes.cgx._Weights(vote)
         self.is_whole = True  # every rank had each batch of the latest step
         self._hooks: Sequence[Any] = ()  # of the models that this step trains; none between steps
@@ -104,7 +106,7 @@ class Weighing:
         """Scales what this step has added to the gradients."""
         if factor == 1:
             return
-        if any(hook.model().process_group.size() != dist.get_world_size() for hook in self._hooks):
+        if any(hook.model().process_group.size() != self.group.size() for hook in self._hooks):
             raise RuntimeError("Uneven batches need DDP to average over all ranks. Remove its process_group")
         if any(leftover is None for leftover in self._leftovers.values()):
             raise RuntimeError("Only some ranks have called set_batch_weight. Call it on every rank")

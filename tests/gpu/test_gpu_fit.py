@@ -168,3 +168,32 @@ def save_around_a_fault(rank, device, directory):
 def test_no_checkpoint_is_written_from_results_that_a_fault_has_spoilt(route, tmp_path):
     run_on_gpus(route, save_around_a_fault, tmp_path)
     assert {path.suffix for path in tmp_path.iterdir()} == {".good"}
+
+
+def train_with(rank, device, arguments):
+    strategy, model = lightning_cgx.CgxStrategy(**arguments), Regression()
+    trainer = pl.Trainer(
+        accelerator=accelerator_for(device), devices=1, strategy=strategy, max_epochs=3, barebones=True
+    )
+    trainer.fit(model, DataLoader(TensorDataset(*examples(512 * trainer.world_size)), batch_size=32))
+    weights = nn.utils.parameters_to_vector(model.parameters()).tolist()
+    return weights, error_of(model.network, *examples(256, seed=1)).item(), strategy.stats()
+
+
+@on_routes(EMULATED_LOOPBACK, CUDA_LOOPBACK)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"bits": "auto"},
+        {"sync_every": 16, "sync_warmup": 2},
+        {"sync_every": 4, "sync_warmup": 2, "outer_on_cpu": True},
+    ],
+    ids=str,
+)
+def test_chosen_bits_and_hosts_apart_learn_one_model_and_account_for_their_time(route, arguments):
+    results = run_on_gpus(route, train_with, arguments, backend=None)
+    weights, error, stats = results[0]
+    assert all(each[0] == weights and each[2]["ranks"] == stats["ranks"] for each in results)
+    assert error < 0.1 * error_of(network(), *examples(256, seed=1))
+    assert all(rank["compute_seconds"] > 0 for rank in stats["ranks"])
+    assert "bits" in arguments or stats["raw_bytes"] > 15 * stats["sent_bytes"]

@@ -108,7 +108,7 @@ def report(rank):
     trainer = fit(CgxStrategy(), Straggling(), logger=logger, log_every_n_steps=2, accumulate_grad_batches=2)
     summaries = {line.getMessage() for line in lines.buffer if "fewer bytes" in line.getMessage()}
     stats = trainer.strategy.stats()
-    assert stats.keys() == {"steps", "raw_bytes", "sent_bytes", "parameters"}
+    assert stats.keys() == {"steps", "raw_bytes", "sent_bytes", "parameters", "ranks"}
     assert stats["raw_bytes"] == 4 * 4 * weights(trainer).numel()
     if rank > 0:
         assert not summaries and not logger.steps_with("cgx/error")

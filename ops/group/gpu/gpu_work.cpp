@@ -1,5 +1,7 @@
 #include "ops/group/gpu/gpu_work.h"
 
+#include "ops/group/wait_observer.h"
+
 #include <c10/core/StreamGuard.h>
 
 #include "ops/group/work.h"
@@ -28,6 +30,7 @@ StreamWork::StreamWork(const Operation& operation, StreamEventPtr end, WorkPtr c
 }
 
 bool StreamWork::wait(std::chrono::milliseconds timeout) {
+  const ObservedWait observed;
   synchronize();
   // The group's end is no fault of a call that was complete by then.
   const bool broken = monitor_->is_broken();

@@ -102,6 +102,8 @@ class Feeding:
         own = private.limited_length(combined)
         lengths = self._poll(own)
         has_stream = any(self._poll(any(map(_is_stream, combined.flattened))))
+        if has_stream and self._trainer.strategy._trains_apart:
+            return  # the hosts would have to ask each other before every batch
         if has_stream or min(lengths) < max(lengths):
             self._padding = padding = Padding(self._voting.vote, self._voting.group)
             longest = max(lengths)

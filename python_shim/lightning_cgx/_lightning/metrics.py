@@ -41,6 +41,11 @@ class SyncedMetrics:
             patches.wrap(results, "update_metrics", functools.partial(self._update, results))
             patches.wrap(results, "metrics", functools.partial(self._metrics, results))
 
+    def move_to(self, vote: Any, group: dist.ProcessGroup) -> None:
+        """Syncs over other ranks from now on."""
+        self._read_all()
+        self._vote, self._group = vote, group
+
     def lacks_ranks(self) -> bool:
         """Whether some other rank may not have one of this epoch's metrics."""
         self._trainer.callback_metrics  # noqa: B018 - posts and reads them

@@ -65,6 +65,7 @@ TRAINER_NAMES = (
     f"{_METRICS}.result._ResultCollection._computed",
     f"{_METRICS}.result._ResultCollection._forward_cache",
     "loops._FitLoop.on_advance_end()",
+    "loops._FitLoop.on_run_end()",
     "loops._FitLoop._should_accumulate()",
     "loops._TrainingEpochLoop.on_run_start()",
     "loops._TrainingEpochLoop.on_advance_end()",
@@ -102,6 +103,7 @@ BEGIN_EPOCH = "fit_loop.epoch_loop.on_run_start"
 END_BATCH = "fit_loop.epoch_loop.on_advance_end"
 VALIDATE = "fit_loop.epoch_loop.val_loop.run"
 END_EPOCH = "fit_loop.on_advance_end"
+END_FIT = "fit_loop.on_run_end"
 BEGIN_BATCH_OF_METRICS = "_logger_connector.on_batch_start"
 END_EPOCH_OF_METRICS = "_logger_connector.on_epoch_end"
 RUN_STAGE = "_run_stage"
@@ -173,6 +175,10 @@ class FabricBase(StrategyBase):
     _connector = _FABRIC_CONNECTOR
     _works_after_launch = True
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        _watch_loggers(self._lightning_class("Fabric"))
+
     def _set_world_ranks(self) -> None:
         self._settle_ranks()
 
@@ -205,6 +211,20 @@ def _watch_plugins(connector: Any, environment_class: type) -> None:
         check(*args, **kwargs)
 
     connector._check_config_and_set_final_flags = wrapper
+
+
+@functools.cache
+def _watch_loggers(fabric_class: Any) -> None:
+    """Tells a CgxStrategy of its Fabric's loggers, which Lightning never shows to a strategy either."""
+    construct = fabric_class.__init__
+
+    @functools.wraps(construct)
+    def wrapper(fabric: Any, *args: Any, **kwargs: Any) -> None:
+        construct(fabric, *args, **kwargs)
+        if isinstance(fabric.strategy, FabricBase):
+            fabric.strategy._fabric_loggers = fabric.loggers
+
+    fabric_class.__init__ = wrapper
 
 
 class _LauncherExtension(_Base):

@@ -237,6 +237,7 @@ class Rescue:
             return None
         length = self._trainer.num_training_batches
         entry = {"ranks": self._trainer.world_size, "batches": length, "traits": self._traits}
+        checkpoint = self._strategy._with_entry(checkpoint)
         return {**checkpoint, _ENTRY: {"version": torch.ops.cgx._rescue_version(), **entry}}
 
     def _dump_before(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Running(Saving):
             hook.drift.compare("at the end of the fit")
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self._voting and not self._voting.is_requeueing_alone and not self._is_failing():
+        if self._are_all_here():
             for hook in self._hooks():
                 hook.drift.compare("in save_checkpoint")
         with self._saving(filepath) as target:
@@ -76,9 +76,12 @@ class Running(Saving):
     def _hooks(self) -> list[Any]:
         return hooks_in(self.model)
 
-    def _after_step(self) -> None:
-        for hook in self._hooks():
-            hook.drift.end_step()
+    def _after_step(self) -> bool:
+        return all(hook.end_step() for hook in self._hooks())
+
+    def _are_all_here(self) -> bool:
+        """Whether the other ranks of a run are making the same call."""
+        return self._voting and not self._voting.is_requeueing_alone and not self._is_failing()
 
     def _is_failing(self) -> bool:
         """Whether the run is ending with an exception. The other ranks are then told of it."""

@@ -8,6 +8,8 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_cgx import _ddp, _stand_in
+from lightning_cgx._apart import host_group
+from lightning_cgx._hook import Activity
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.feeding import Feeding
 from lightning_cgx._lightning.rescue import Rescue
@@ -21,7 +23,11 @@ class _Run:
     def __init__(self, strategy: Any, trainer: Any) -> None:
         voting = strategy._voting
         self.feeding = Feeding(trainer, voting, strategy._global_batch_size, strategy._evaluates_exactly)
-        self.weighing = Weighing(voting.vote)
+        self.weighing = self.world_weighing = Weighing(voting.vote, voting.group)
+        self.host_weighing: Any = None  # under sync_every
+        if strategy._trains_apart:
+            host = host_group(strategy._group_timeout)
+            self.host_weighing = Weighing(torch.classes.cgx._Vote(host.boxed()), host)
         self.clock = torch.classes.cgx._PaceClock(strategy.root_device) if strategy._balances else None
         self.share: int | None = None  # see Uneven._weight
         self.outputs: Any = None  # of the rank's last true batch, for the hooks of a stand-in
@@ -45,6 +51,10 @@ class Stepping(Uneven, Running):
         patches.wrap(self.precision_plugin, "backward", self._backward)
         patches.wrap(trainer, private.BEGIN_BATCH_OF_METRICS, self._begin_batch)
         patches.wrap(trainer, private.END_EPOCH, self._end_epoch)
+        patches.wrap(trainer, private.BEGIN_EPOCH, self._fetch)
+        patches.wrap(trainer, private.RUN_BATCH, self._fetch)
+        patches.wrap(trainer, private.VALIDATE, self._validate)
+        patches.wrap(trainer, private.END_FIT, self._end_fit)
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
@@ -88,11 +98,31 @@ class Stepping(Uneven, Running):
         watch = run.rescue.watching if run.rescue else lambda closure: closure
         return run.weighing.step(lambda checked: step(optimizer, watch(checked), *args, **kwargs), closure)
 
+    def _fetch(self, go_on: Callable[[Any], None], fetcher: Any) -> None:
+        with self._spending(Activity.DATA):  # until a batch begins
+            go_on(fetcher)
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        self.synchronize()
+        with self._spending(Activity.EVALUATION):
+            return validate()
+
+    def _end_fit(self, end: Callable[[], None]) -> None:
+        self.synchronize()
+        end()
+
     def _begin_batch(self, begin: Callable[..., None], *args: Any) -> None:
+        run = self._run
+        if not self.lightning_module.trainer.training:
+            begin(*args)
+            return
+        self._native.turn_to(Activity.COMPUTE)
+        run.weighing = run.host_weighing if self._is_apart() else run.world_weighing
+        if run.weighing is run.host_weighing:
+            self._voting.stay_within_host(run.weighing.vote, run.weighing.group)
         begin(*args)
-        if self.lightning_module.trainer.training:
-            self._given_weight = None
-            self._voting.metrics.share = self._run.share = self._run.feeding.share()
+        self._given_weight = None
+        self._voting.metrics.share = run.share = run.feeding.share()
 
     def _backward(self, backward: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         run, trainer = self._run, self.lightning_module.trainer
@@ -120,8 +150,9 @@ class Stepping(Uneven, Running):
             run.feeding.balance(run.weighing.native.paces())
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
-        if self._run.has_lacked_batch:
-            self._run.has_lacked_batch = False
+        has_lacked_batch, self._run.has_lacked_batch = self._run.has_lacked_batch, False
+        # A host that trains apart does not know what the others have lacked.
+        if self._run.feeding.may_lack_batches if self._trains_apart else has_lacked_batch:
             self._voting.metrics.adopt()
         end()
 

@@ -1,6 +1,7 @@
 """CgxStrategy, less its base class: joins its parts, and tells the compression what the run is doing."""
 
 import weakref
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,11 +14,12 @@ from lightning_cgx._lightning import private
 from lightning_cgx._lightning.launch import Launch
 from lightning_cgx._lightning.saving import Saving
 from lightning_cgx._lightning.stepping import Stepping
+from lightning_cgx._lightning.syncing import ENTRY, Syncing
 from lightning_cgx._lightning.uneven_fabric import UnevenFabric
 from lightning_cgx._purpose import purpose, users_call
 
 _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
-_CHECKPOINT_KEY = "lightning_cgx"
+_STEPS_BETWEEN_FABRICS_LOGS = 10
 
 
 class _OnlyHook(private.StrategyBase):
@@ -32,11 +34,11 @@ class _OnlyHook(private.StrategyBase):
         super().__init__(**kwargs)
 
 
-class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBase, Stepping):
+class TrainerStrategy(GradientCompression, _OnlyHook, Syncing, Launch, private.TrainerBase, Stepping):
     _spawned_stats: dict[str, Any] | None = None  # from the process that ran the fit, if this one did not
 
     def stats(self) -> dict[str, Any]:
-        """Returns the steps, the bytes before and after packing, and each parameter's bits and error.
+        """Returns the steps, the bytes before and after packing, and figures for each parameter and rank.
 
         They count from the start of the latest fit.
         """
@@ -50,10 +52,38 @@ class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBas
         super().setup_distributed()
 
     def configure_ddp(self) -> None:
+        self._check_model(self.model)
         super().configure_ddp()
         self._native.restart()
         self._spawned_stats = None
-        rank_zero_info(self._attach(self.model))
+        rank_zero_info(self._attach(self.model) + self._begin_syncing(self.model))
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            self._check_optimizer(optimizer)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        for report in filter(None, [hook.replica.report() for hook in self._hooks()]):
+            rank_zero_info(report)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._are_all_here():
+            self.synchronize()
+        return super().lightning_module_state_dict()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        super().save_checkpoint(self._with_entry(checkpoint), filepath, storage_options)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        self._resume(checkpoint.get(ENTRY, {"version": 1, "step": checkpoint.get("global_step", 0)}))
+
+    def _with_entry(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Version 1 has only the step, which the Trainer saves itself."""
+        entry = self._entry(checkpoint["global_step"]) if "optimizer_states" in checkpoint else {"version": 1}
+        return checkpoint if entry["version"] == 1 else {**checkpoint, ENTRY: entry}
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
@@ -71,22 +101,26 @@ class TrainerStrategy(GradientCompression, _OnlyHook, Launch, private.TrainerBas
         if trainer.loggers and self.is_global_zero:
             step = private.logger_step(trainer)
             metrics = self._native.metrics(step, trainer.log_every_n_steps, bool(trainer.should_stop))
-            for logger in trainer.loggers if metrics else ():
-                logger.log_metrics(dict(metrics), step=step)
+            _log(trainer.loggers, metrics, step)
 
     def _find_optimizers(self) -> list[Optimizer]:
         return self.optimizers
 
 
-class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricBase, UnevenFabric, Saving):
+class FabricStrategy(
+    GradientCompression, _OnlyHook, Syncing, Launch, private.FabricBase, UnevenFabric, Saving
+):
     _optimizer_references: tuple[weakref.ref[Optimizer], ...] = ()
+    _fabric_loggers: Sequence[Any] = ()
 
     def setup_module(self, module: torch.nn.Module) -> Any:
+        self._check_model(module)
         model = super().setup_module(module)
-        rank_zero_info(self._attach(model, more_may_follow=True))
+        rank_zero_info(self._attach(model, more_may_follow=True) + self._begin_syncing(model))
         return model
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._check_optimizer(optimizer)
         optimizer = super().setup_optimizer(optimizer)
         self._optimizer_references += (weakref.ref(optimizer),)
         return optimizer
@@ -95,9 +129,12 @@ class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricBase,
         result = super().optimizer_step(optimizer, **kwargs)
         self._native.end_step()
         firsts = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
-        for hook in list(hooks.values()):
+        for hook in self._hooks():
             if not hook.reduced.isdisjoint(firsts):
-                hook.drift.end_step()
+                hook.end_step()
+        if self._fabric_loggers and self.is_global_zero:
+            step = self._native.step() - 1
+            _log(self._fabric_loggers, self._native.metrics(step, _STEPS_BETWEEN_FABRICS_LOGS, False), step)
         return result
 
     def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
@@ -117,21 +154,31 @@ class FabricStrategy(GradientCompression, _OnlyHook, Launch, private.FabricBase,
             super().barrier(*args, **kwargs)
 
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        self.synchronize()
         for module in (each for each in state.values() if isinstance(each, torch.nn.Module)):
             for hook in hooks_in(module):
                 hook.drift.compare(f"in fabric.save at {users_call()[0]}")
-        ours = dict(self._native.checkpoint_entry())
+        ours = self._entry(self._native.step())
         with self._saving(path) as target:
-            super().save_checkpoint(target, {**state, _CHECKPOINT_KEY: ours}, *args, **kwargs)
+            super().save_checkpoint(target, {**state, ENTRY: ours}, *args, **kwargs)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         remainder = super().load_checkpoint(*args, **kwargs)
-        if isinstance(remainder, dict) and (ours := remainder.pop(_CHECKPOINT_KEY, None)):
-            self._native.resume(ours["version"], ours.get("step"))
+        ours = remainder.pop(ENTRY, None) if isinstance(remainder, dict) else None
+        if ours or self._trains_apart:  # whose anchors must follow the new weights
+            self._resume(ours or {"version": 1, "step": self._native.step()})
         return remainder
+
+    def _hooks(self) -> list[Any]:
+        return [hook for hook in list(hooks.values()) if hook._native is self._native]
 
     def _find_optimizers(self) -> list[Optimizer]:
         return [each for reference in self._optimizer_references if (each := reference()) is not None]
+
+
+def _log(loggers: Sequence[Any], metrics: list[tuple[str, float]], step: int) -> None:
+    for logger in loggers if metrics else ():
+        logger.log_metrics(dict(metrics), step=step)
 
 
 def _at_users_line() -> AbstractContextManager[None]:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from lightning_cgx import _ddp, _loaders, _stand_in
-from lightning_cgx._hook import hooks
+from lightning_cgx._apart import host_group
+from lightning_cgx._hook import Activity, hooks
 from lightning_cgx._lightning.uneven import Uneven
 from lightning_cgx._own_group import cgx_group
 from lightning_cgx._padding import END, Padding
@@ -33,8 +34,16 @@ class UnevenFabric(Uneven):
         return torch.classes.cgx._Vote(cgx_group().boxed())
 
     @functools.cached_property
+    def _world_weighing(self) -> Weighing:
+        return Weighing(self._vote, cgx_group())
+
+    @functools.cached_property
+    def _host_weighing(self) -> Weighing:
+        return Weighing(torch.classes.cgx._Vote(host_group().boxed()), host_group())
+
+    @property
     def _weighing(self) -> Weighing:
-        return Weighing(self._vote)
+        return self._host_weighing if self._is_apart() else self._world_weighing
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -48,10 +57,11 @@ class UnevenFabric(Uneven):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         loader = super().process_dataloader(dataloader)
-        is_even = _loaders.distributed_sampler(loader) or self.world_size == 1
-        if self._global_batch_size or self._evaluates_exactly or not is_even:
-            return _Loader(loader, self, pads=not is_even)
-        return loader
+        if self.world_size == 1 and not self._global_batch_size:
+            return loader
+        # Hosts that train apart cannot ask each other before every batch.
+        is_even = _loaders.distributed_sampler(loader) or self.world_size == 1 or self._trains_apart
+        return _Loader(loader, self, pads=not is_even)
 
     def _backward(self, tensor: torch.Tensor, module: Any, *args: Any, **kwargs: Any) -> None:
         backward, weight = super().backward, self._weight(self._share)
@@ -61,7 +71,7 @@ class UnevenFabric(Uneven):
         if not (self._has_weights or is_padded):
             backward(tensor, module, *args, **kwargs)
             return
-        self._vote.begin_batch()
+        self._weighing.vote.begin_batch()
         reached = [hook for hook in self._forwarded if hook.model()]
         self._weighing.backward(lambda loss: backward(loss, module, *args, **kwargs), tensor, reached, weight)
 
@@ -72,9 +82,9 @@ class UnevenFabric(Uneven):
                 "The ranks' batches are uneven, and loss.backward() cannot weigh them. Call "
                 "fabric.backward(loss)"
             )
-        if "_vote" not in vars(self):
+        if not self._has_weights and "_vote" not in vars(self):
             return step(optimizer, **kwargs)
-        self._vote.collect()
+        self._weighing.vote.collect()
         return self._weighing.step(
             lambda closure: step(optimizer, **kwargs | ({"closure": closure} if closure else {})),
             kwargs.get("closure"),
@@ -137,9 +147,24 @@ class _Loader:
             loader.sampler.set_epoch(self._source.sampler.epoch)
         if self._has_trained:
             return self._train(loader)
+        self._strategy.synchronize()
         for model in list(hooks) if self._strategy._evaluates_exactly else ():
             _ddp.sync_buffers_now(model)
-        return iter(loader)
+        return self._evaluate(loader)
+
+    def _evaluate(self, loader: Any) -> Iterator[Any]:
+        with self._strategy._spending(Activity.EVALUATION):
+            yield from loader
+
+    def _timed(self, loader: Any) -> Iterator[Any]:
+        batches = None
+        while True:
+            with self._strategy._spending(Activity.DATA):
+                batches = iter(loader) if batches is None else batches
+                batch = next(batches, END)
+            if batch is END:
+                return
+            yield batch
 
     def begin_padding(self) -> None:
         """Until a model trains on it, an iteration may be one rank's own affair, and asks no other."""
@@ -152,7 +177,7 @@ class _Loader:
         strategy = self._strategy
         shares = getattr(loader.batch_sampler, "shares", None) if loader is not self._source else None
         try:
-            for number, (batch, is_stand_in) in enumerate(self._deal(iter(loader))):
+            for number, (batch, is_stand_in) in enumerate(self._deal(self._timed(loader))):
                 share = shares.share(number) if shares is not None else 0 if is_stand_in else None
                 strategy._loader, strategy._share, strategy._given_weight = self, share, None
                 with contextlib.ExitStack() as stack:

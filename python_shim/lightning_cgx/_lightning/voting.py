@@ -32,11 +32,13 @@ class Voting:
     flag. Here they only make a wish. The ranks vote wherever Lightning's loops are about to look at a flag.
     """
 
-    def __init__(self, trainer: Any, group: dist.ProcessGroup, after_step: Callable[[], None]) -> None:
+    def __init__(self, trainer: Any, group: dist.ProcessGroup, after_step: Callable[[], bool]) -> None:
+        """`after_step` returns whether all hosts have been in touch."""
         self._trainer, self.group, self._after_step = trainer, group, after_step
         self.vote = torch.classes.cgx._Vote(group.boxed())
         self._process = os.getpid()  # a forked loader worker inherits the handlers
         self._granted = Wish(0)
+        self._host_vote: Any = None  # during a batch for which hosts are apart
         self._has_ended_metrics = False
         self._requeue = lookup(trainer, private.ON_REQUEUE_SIGNAL)
         self.is_requeueing_alone = False
@@ -56,11 +58,24 @@ class Voting:
             self.patches.wrap(trainer, path, wrapper)
 
     def decide(self, place: str, *, after_step: bool = False, wait: bool = True) -> Wish:
+        self._leave_host()
         self.note_should_stop()
         granted = Wish(self.vote.decide(place, after_step, wait))
         self._trainer.should_stop = Wish.STOP in granted
         self._granted |= granted
         return granted
+
+    def stay_within_host(self, vote: Any, group: dist.ProcessGroup) -> None:
+        """For one batch. Wishes wait until the hosts are next in touch."""
+        self._host_vote = vote
+        self.metrics.move_to(vote, group)
+
+    def _leave_host(self) -> bool:
+        vote, self._host_vote = self._host_vote, None
+        if vote is not None:
+            vote.poll("after a batch", 0, True)  # evens out the posts
+            self.metrics.move_to(self.vote, self.group)
+        return vote is not None
 
     def note_should_stop(self) -> None:
         if self._trainer.should_stop:
@@ -102,12 +117,16 @@ class Voting:
     def _end_batch(self, validate_if_due: Callable[[Any], None], fetcher: Any) -> None:
         trainer = self._trainer
         after_step = private.has_stepped(trainer)
-        if after_step:
-            self._after_step()
+        was_apart = self._leave_host()
+        are_in_touch = self._after_step() if after_step else not was_apart
         interval, last_time = private.validation_clock(trainer)
         if interval is not None and time.monotonic() - last_time >= interval:
             self.vote.wish(Wish.VALIDATE)
-        granted = self.decide("after a batch", after_step=after_step, wait=False)
+        if are_in_touch:
+            granted = self.decide("after a batch", after_step=after_step, wait=False)
+        else:
+            self.note_should_stop()
+            granted, trainer.should_stop = Wish(0), False
         # Each rank has its own clock, so Lightning is shown one that gives the vote's answer.
         private.set_last_validation(trainer, -math.inf if Wish.VALIDATE in granted else math.inf)
         validate_if_due(fetcher)

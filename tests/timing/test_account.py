@@ -1,0 +1,171 @@
+"""Where a step's time goes. Delays are planted, and long enough to stand out on a machine under load."""
+
+import json
+import logging.handlers
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.loggers import CSVLogger
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_cgx import CgxStrategy, fabric
+from strategy.small_fit import QUIET, launch
+from support.hosts import require_namespaces
+from support.mpirun import run_to_end
+
+SLOW_LINK = Path(__file__).parents[1] / "tools" / "slow-link"
+DELAY = 0.15
+PARTS = ("data", "compute", "link", "wait")
+
+
+class Delayed(pl.LightningModule):
+    def __init__(self, data=0.0, compute=0.0, width=64, buffers=0):
+        super().__init__()
+        self.data, self.compute, self.layer = data, compute, nn.Linear(width, width)
+        self.register_buffer("mask", torch.ones(buffers) if buffers else None)
+
+    def forward(self, batch):
+        time.sleep(self.compute)
+        return self.layer(batch).square().mean()
+
+    def collate(self, rows):
+        time.sleep(self.data)
+        return torch.randn(len(rows), self.layer.in_features)
+
+    def train_dataloader(self):
+        return DataLoader(range(400), collate_fn=self.collate)
+
+    def training_step(self, batch):
+        return self(batch)
+
+    def val_dataloader(self):
+        return DataLoader(range(2))
+
+    def validation_step(self, _batch):
+        time.sleep(2 * DELAY)  # which is no part of a step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+def listen():
+    handler = logging.handlers.BufferingHandler(1000)
+    for name in "lightning.pytorch", "lightning.fabric", "lightning_cgx":
+        logging.getLogger(name).addHandler(handler)
+    return lambda: "\n".join(dict.fromkeys(each.getMessage() for each in handler.buffer))
+
+
+def fit(model, steps, **arguments):
+    """Returns the statistics, and what was printed."""
+    heard, strategy = listen(), CgxStrategy(**arguments)
+    options = {"max_steps": steps, "val_check_interval": 5, "num_sanity_val_steps": 0}
+    pl.Trainer(strategy=strategy, **QUIET, **options).fit(model)
+    return strategy.stats(), heard()
+
+
+def assert_split(ranks, *expected):
+    """Each rank's planted delays, in the order of PARTS. What a step takes without them counts as compute."""
+    step = sum(ranks[0][f"{part}_seconds"] for part in PARTS)
+    for rank, (own, delays) in enumerate(zip(ranks, expected, strict=True)):
+        assert own["rank"] == rank and own["host"]
+        assert [own[f"{part}_seconds"] for part in PARTS] == pytest.approx(delays, abs=0.1 * step), ranks
+
+
+def plant_delays(rank):
+    slow_loader = fit(Delayed(data=2 * DELAY * rank, buffers=4), 8)
+    slow_first = fit(Delayed(data=DELAY / 2, compute=DELAY * (2 - 2 * rank)), 24)
+    one_after_the_other = fit(Delayed(DELAY * (1 - rank), DELAY * rank, buffers=4), 8)
+    return slow_loader, slow_first, one_after_the_other
+
+
+def test_planted_delays_show_where_they_are_and_the_slow_rank_is_named():
+    first, second = launch(plant_delays, 2)
+    assert [stats for stats, _ in first] == [stats for stats, _ in second]
+    (slow_loader, advice), (slow_first, output), (both, _) = first
+    assert_split(slow_loader["ranks"], [0, 0, 0, 2 * DELAY], [2 * DELAY, 0, 0, 0])
+    assert re.search(
+        r"slowest: rank 1 \(.*\n.*estimate.*\n  most worth trying: give the loader of rank 1", advice
+    )
+    assert_split(slow_first["ranks"], [DELAY / 2, 2 * DELAY, 0, 0], [DELAY / 2, 0, 0, 2 * DELAY])
+    assert re.search(r"(?s)keep waiting for rank 0 \(.*balance=True.*cgx: a step took", output)
+    assert_split(both["ranks"], [DELAY, 0, 0, DELAY], [0, DELAY, 0, DELAY])
+
+
+def count_buffers(_rank):
+    return fit(Delayed(buffers=5000), 3), fit(Delayed(buffers=5000), 3, broadcast_buffers=False)
+
+
+def test_buffers_are_counted_and_named_when_they_cost_more_than_gradients():
+    (sent, output), (kept, quiet) = launch(count_buffers, 2)[0]
+    assert [sent[key] - kept[key] for key in ("raw_bytes", "sent_bytes")] == [3 * 20_000] * 2
+    assert "and 20 kB of buffers" in output and "broadcast_buffers=False" in output and "buffers" not in quiet
+
+
+def train_with_fabric(rank, directory):
+    logger = CSVLogger(directory, version=0)
+    runner = Fabric(accelerator="cpu", strategy=fabric.CgxStrategy(), loggers=logger)
+    runner.launch()
+    module = Delayed(data=2 * DELAY * (1 - rank))
+    model, optimizer = runner.setup(module, module.configure_optimizers())
+    loader, held_out = runner.setup_dataloaders(module.train_dataloader(), module.val_dataloader())
+    with torch.profiler.profile() as profile:
+        for _, batch in zip(range(10), loader, strict=False):
+            runner.backward(model(batch))
+            optimizer.step()
+            with torch.no_grad():
+                for _ in held_out:
+                    time.sleep(DELAY / 2)
+    logger.save()
+    return runner.strategy.stats()["ranks"], {each.name for each in profile.events()}
+
+
+def test_fabric_has_the_account_too_and_tells_its_loggers_and_the_profiler(tmp_path):
+    ranks, ranges = launch(train_with_fabric, 2, tmp_path)[0]
+    assert_split(ranks, [2 * DELAY, 0, 0, 0], [0, 0, 0, 2 * DELAY])
+    assert {"cgx:bucket", "cgx:all_reduce"} <= ranges
+    header, row = (line.split(",") for line in next(tmp_path.rglob("metrics.csv")).read_text().split())
+    logged = dict(zip(header, map(float, row), strict=True))
+    assert (logged["step"], logged["cgx/slowest_rank"]) == (9, 0)
+    assert logged["cgx/straggler_seconds"] == pytest.approx(DELAY, rel=0.2)
+    assert logged["cgx/link_seconds"] < DELAY / 4 and logged["cgx/compression_ratio"] > 3
+
+
+def on_a_slow_link(rate, layout, *arguments):
+    require_namespaces()
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    done = run_to_end([SLOW_LINK, rate, layout, sys.executable, *arguments], env={"PYTHONPATH": path})
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_a_slow_link_is_told_from_a_slow_rank():
+    stats, output = json.loads(on_a_slow_link("40mbit", "1,1", __file__))
+    link = 4 * 1024 * 1025 * 8 / 40e6
+    assert_split(stats["ranks"], [0, 0, link, 2 * DELAY], [0, 2 * DELAY, link, 0])
+    assert 'most worth trying: pass bits="auto"' in output
+
+
+@pytest.mark.slow
+def test_doctor_names_the_slowest_link():
+    throttle = "[ $RANK != 1 ] || tc qdisc replace dev eth0 root tbf rate 100mbit burst 64k latency 20ms"
+    doctor = f"import os; os.system('{throttle}'); from lightning_cgx.__main__ import main; main()"
+    output = on_a_slow_link("1gbit", "1,1,1", "-c", doctor, "doctor", "--bandwidth")
+    rate = re.search(
+        r"slowest link is from node1 to node[02]: ([\d.]+) Gbit/s .* round trip of [\d.]+ ms", output
+    )
+    assert rate and float(rate[1]) == pytest.approx(0.1, rel=0.4), output
+
+
+if __name__ == "__main__":
+    own = int(os.environ["RANK"])
+    result = fit(Delayed(compute=2 * DELAY * own, width=1024), 6, bits=32)
+    print(json.dumps(result) if own == 0 else "", end="")
