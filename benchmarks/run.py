@@ -127,6 +127,29 @@ def sync_every() -> str:
     return table(["No communication", "`sync_every=32`", "Ratio"], rows)
 
 
+def sharded() -> str:
+    download_distilgpt2()
+    rows = []
+    for model, name, mbit, steps in [
+        ("small", "The small GPT", 30, 6),
+        ("distilgpt2", "distilgpt2", 1000, 2),
+    ]:
+        run = partial(
+            run_program, "time_sharded.py", mbit, "--model", model, "--steps", str(steps), layout="2,2"
+        )
+        (stock_step, stock_bytes, stock_peak), (step, sent, peak) = run("--stock"), run()
+        rows.append(
+            [
+                name,
+                link(mbit),
+                f"{stock_step:.2f} s, {step:.2f} s (**{stock_step / step:.1f}x**)",
+                f"**{stock_bytes / sent:.1f}x**",
+                f"{stock_peak >> 10} MiB, {peak >> 10} MiB ({100 * (peak / stock_peak - 1):+.1f} %)",
+            ]
+        )
+    return table(["Model", "Link", "Step: stock, cgx", "Fewer bytes", "Peak memory: stock, cgx"], rows)
+
+
 def slow_rank() -> str:
     equal, balanced = run_program("time_balance.py", 1000)
     before, after = statistics.median(equal), statistics.median(balanced[20:])
@@ -251,6 +274,7 @@ def main() -> None:
             long_links,
             auto_bits,
             sync_every,
+            sharded,
             slow_rank,
             drift_check,
             small_calls,

@@ -15,6 +15,7 @@ constexpr float kNotYetKnown = -1;  // in place of the steps, while a GPU has ye
 Account::Account(std::shared_ptr<group::Group> group, at::Device device, Listener listener)
     : group_(std::move(group)),
       device_(device),
+      stream_(device.is_cpu() ? std::nullopt : std::optional(group::current_stream(device))),
       listener_(std::move(listener)),
       breakdown_(group_->membership()),
       logged_(breakdown_) {
@@ -37,18 +38,22 @@ void Account::end_step(std::int64_t steps, int bits) {
 
 void Account::begin_wait() {
   const std::scoped_lock lock(mutex_);
-  interrupted_.push_back(activity_);
-  if (activity_ <= Activity::kData) add({Instant(device_), Activity::kOtherWait});
+  // FSDP waits on streams of its own, beside the one that computes.
+  const bool holds_up =
+      activity_ <= Activity::kData && (!stream_ || group::current_stream(device_) == *stream_);
+  interrupted_.push_back(holds_up ? std::optional(activity_) : std::nullopt);
+  if (holds_up) add({Instant(device_), Activity::kOtherWait});
 }
 
 void Account::end_wait() noexcept {
   const std::scoped_lock lock(mutex_);
-  const Activity before = interrupted_.back();
+  const std::optional<Activity> before = interrupted_.back();
   interrupted_.pop_back();
+  if (!before) return;
   try {
-    if (before <= Activity::kData) add({Instant(device_), before});
+    add({Instant(device_), *before});
   } catch (const std::exception&) {
-    activity_ = before;  // the device has failed, as the program's next use of it will say
+    activity_ = *before;  // the device has failed, as the program's next use of it will say
   }
 }
 

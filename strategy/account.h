@@ -53,6 +53,7 @@ class Account final : public group::WaitObserver {
 
   const std::shared_ptr<group::Group> group_;
   const at::Device device_;
+  const std::optional<c10::Stream> stream_;
   const Listener listener_;
 
   std::mutex mutex_;
@@ -65,7 +66,7 @@ class Account final : public group::WaitObserver {
   double own_waits_ = 0;  // since the last metrics
   double own_steps_ = 0;
 
-  std::vector<Activity> interrupted_;
+  std::vector<std::optional<Activity>> interrupted_;
   at::Tensor table_;
   group::WorkPtr sharing_;
   Breakdown breakdown_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <functional>
-#include <ranges>
 
 #include "base/text.h"
 #include "ops/codec/settings.h"
@@ -99,11 +98,12 @@ void BitChooser::observe(int bits, const std::optional<Breakdown::Seconds>& seco
 
 void BitChooser::choose() {
   const auto link = [&](int bits) { return link_at(bits).value_or(0); };
-  const int fastest = std::ranges::min(std::views::keys(samples_), {}, link);
+  const int fastest =
+      std::ranges::min_element(samples_, {}, [&](const auto& each) { return link(each.first); })->first;
   const double allowed = link(fastest) + kTolerance * step_at(fastest).value_or(0);
   int chosen = fastest;
   std::vector<std::string> times;
-  for (const int bits : std::views::keys(samples_)) {
+  for (const auto& [bits, _] : samples_) {
     if (link(bits) <= allowed) chosen = bits;
     times.push_back(concat(describe_seconds(link(bits)), " at ", bits));
   }

@@ -204,8 +204,7 @@ void DriftCheck::report(const Comparison& comparison, std::int64_t row, double a
   if (!is_reduced) {
     cause =
         "it was added to the model, or unfrozen within a forward pass, after DDP had wrapped the model, so "
-        "its "
-        "gradient is not averaged. Add it before training starts, and unfreeze it between batches";
+        "its gradient is not averaged. Add it before training starts, and unfreeze it between batches";
   } else if (other_rate != of(alike[0])[kRate]) {
     cause = concat("its learning rate is ", other_rate, " on ", membership.describe(others[0]), " and ",
                    of(alike[0])[kRate], " on ", membership.describe(alike[0]),

@@ -82,7 +82,7 @@ std::string likely_cause(const Sites& sites, const control::Membership& membersh
     const std::string& monitor = site.monitor;
     const std::string who = only([&](const Site& each) { return each.monitor == monitor; });
     if (monitor.empty() || who.empty()) continue;
-    return who + " acted on the metric '" + monitor + "'. Log it on every rank, with sync_dist=True";
+    return concat(who, " acted on the metric '", monitor, "'. Log it on every rank, with sync_dist=True");
   }
   bool has_line = false;
   for (const auto& [rank, site] : sites) {
@@ -90,9 +90,9 @@ std::string likely_cause(const Sites& sites, const control::Membership& membersh
     if (line.empty() || site.callee.starts_with("log") || site.callee.ends_with("backward")) continue;
     has_line = true;
     if (const std::string who = only([&](const Site& each) { return each.line == line; }); !who.empty()) {
-      return who + " called " + site.callee + " at " + line +
-             ". Every rank must make that call, so keep it out of any branch that depends on the rank or its "
-             "data";
+      return concat(who, " called ", site.callee, " at ", line,
+                    ". Every rank must make that call, so keep it out of any branch that depends on the rank "
+                    "or its data");
     }
   }
   if (has_line) return "the ranks made that call with arguments that differ, as shown above";
@@ -101,7 +101,8 @@ std::string likely_cause(const Sites& sites, const control::Membership& membersh
       const std::string who =
           only([&](const Site& each) { return std::ranges::count(each.metrics, metric) > 0; });
       if (who.empty() || std::ssize(sites) < membership.size()) continue;
-      return who + " logged " + metric + " with sync_dist=True. Log it on every rank, or without sync_dist";
+      return concat(who, " logged ", metric,
+                    " with sync_dist=True. Log it on every rank, or without sync_dist");
     }
   }
   return "the ranks have different numbers of batches, or different models, callbacks or settings";

@@ -85,12 +85,12 @@ std::string size_in_words(double bytes) {
 }  // namespace
 
 Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
-                 const std::vector<NamedParameter>& parameters, std::int64_t buffer_bytes,
+                 const std::vector<NamedParameter>& parameters, const Wrapping& wrapping,
                  const Replica* earlier)
     : run_(std::move(run)),
       group_(std::move(group)),
       model_(earlier != nullptr ? earlier->model_ : run_->models++),
-      buffer_bytes_(group_->membership().size() > 1 ? buffer_bytes : 0),
+      wrapping_(group_->membership().size() > 1 ? wrapping : Wrapping()),
       layers_(enrol(*run_, *group_, model_, parameters)) {
   if (earlier != nullptr) {
     std::tie(round_, step_changes_, seed_, host_, is_step_open_) = std::tie(
@@ -129,7 +129,7 @@ void Replica::follow_rules() {
     const at::Tensor& parameter = layer.parameter;
     codec::Settings settings;
     if (!layer.names.empty())
-      settings = run_->rules.settings_for(layer.names, parameter.dim(), parameter.numel());
+      settings = run_->rules.settings_for(layer.names, parameter.dim(), wrapping_.shards * parameter.numel());
     if (!settings.exact() &&
         !group_->route_for(group::Traffic::Class::kCompressed, parameter.device(), run_->asks_for_mpi)
              .compressed) {
@@ -208,16 +208,22 @@ void Replica::begin_round() {
                               : codec::mix(step_changes_ == run_->step_changes ? seed_ : 0, run_->step);
   step_changes_ = run_->step_changes;
   run_->statistics->reach_step(round_ + 1);
-  run_->statistics->add_bytes(buffer_bytes_, host_ ? 0 : buffer_bytes_);
+  run_->statistics->add_bytes(wrapping_.exact_bytes, host_ ? 0 : wrapping_.exact_bytes);
   if (!host_) finishes_.clear();
   if (!host_ && model_ == 0) {
-    // The Python reducer does not say which gradient is the last.
-    if (std::exchange(is_step_open_, true)) run_->account->end_step(1, usual_.bits);
+    end_round();
+    is_step_open_ = true;
     run_->account->share();
     if (run_->chooser) run_->rules.set_bits(run_->chooser->next_bits());
   }
   if (usual_ != run_->rules.usual()) follow_rules();
-  if (const std::string warning = run_->statistics->take_warning(); !warning.empty()) TORCH_WARN(warning);
+  if (const std::string warning = run_->statistics->take_warning(); !warning.empty()) {
+    TORCH_WARN(warning);
+  }
+}
+
+void Replica::end_round() {
+  if (std::exchange(is_step_open_, false)) run_->account->end_step(1, usual_.bits);
 }
 
 std::vector<at::Tensor> Replica::parameters_to_probe() const {
@@ -271,6 +277,7 @@ group::WorkPtr Replica::reduce_exactly(const at::Tensor& bucket, const std::vect
 
 // While hosts train apart, what would have been sent is their gradients, and those are counted already.
 void Replica::count_bytes(std::size_t raw, std::size_t sent) {
+  if (wrapping_.reduces_all_shards) raw /= 2;  // a reduce-scatter is half of an all-reduce
   run_->statistics->add_bytes(host_ ? 0 : static_cast<std::int64_t>(raw), static_cast<std::int64_t>(sent));
 }
 
@@ -307,21 +314,28 @@ double Replica::packed_bytes() const {
   return static_cast<double>(bytes);
 }
 
+bool Replica::compresses() const {
+  return std::ranges::any_of(layers_, [](const Layer& each) { return !each.packing.settings.exact(); });
+}
+
 std::string Replica::summary() const {
   if (group_->membership().size() == 1)
     return "cgx: one process, so gradients are neither sent nor compressed";
   std::map<std::string, int> counts;
   for (const Layer& layer : layers_) ++counts[codec::describe(layer.packing.settings)];
-  const auto buffers = static_cast<double>(buffer_bytes_);
-  const double sent = packed_bytes() + buffers;
+  const bool is_fsdp = wrapping_.reduces_all_shards;
+  const auto exact = static_cast<double>(wrapping_.exact_bytes);
+  const auto copies = static_cast<double>(is_fsdp ? wrapping_.shards : 1);
+  const double raw = copies * raw_bytes() / (is_fsdp ? 2 : 1);
+  const double sent = copies * packed_bytes() + exact;
   std::ostringstream text;
-  text << "cgx: each step's " << size_in_words(raw_bytes()) << " of gradients"
-       << (buffers > 0 ? " and " + size_in_words(buffers) + " of buffers" : "") << " travel as "
-       << size_in_words(sent) << ", " << std::fixed << std::setprecision(1)
-       << (sent > 0 ? (raw_bytes() + buffers) / sent : 1) << "x fewer bytes";
+  text << "cgx: each step's " << size_in_words(raw) << " of gradients";
+  if (exact > 0) text << " and " << size_in_words(exact) << (is_fsdp ? " of weights" : " of buffers");
+  text << " travel as " << size_in_words(sent) << ", " << std::fixed << std::setprecision(1)
+       << (sent > 0 ? (raw + exact) / sent : 1) << "x fewer bytes";
   for (const auto& [settings, count] : counts)
     text << "\n  " << settings << ": " << count_of(count, "parameter");
-  if (buffers > packed_bytes())
+  if (!is_fsdp && exact > packed_bytes())
     text << "\n  DDP's broadcast of the buffers costs more than the gradients: " << kCureForBuffers;
   if (run_->chooser) text << "\n  bits=\"auto\" tries other settings too, and then says which it chose";
   for (const std::string& line : split(rehearsal_, "\n")) text << "\n  " << line;
@@ -337,13 +351,14 @@ std::string Replica::report() {
   const Breakdown& breakdown = run_->account->breakdown();
   if (breakdown.steps() == 0 || group_->membership().size() == 1) return "";
   Traffic traffic{.bits = usual_.bits,
+                  .is_sharded = wrapping_.shards > 1,
                   .chooses_bits = run_->chooses_bits,
                   .trains_apart = host_ != nullptr,
-                  .buffers_outweigh_gradients = static_cast<double>(buffer_bytes_) > packed_bytes()};
+                  .buffers_outweigh_gradients = static_cast<double>(wrapping_.exact_bytes) > packed_bytes()};
   const Layer& largest = *std::ranges::max_element(layers_, {}, [](const Layer& each) {
     return std::pair(!each.packing.settings.exact(), each.packing.numel);
   });
-  if (!largest.packing.settings.exact()) {
+  if (compresses() && !wrapping_.reduces_all_shards) {
     const group::Purpose purpose("the timing of the links at the end of the fit");
     const double seconds = kShareOfRunForTiming * breakdown.steps() * breakdown.mean().total();
     const group::Measurement timed = group::time_all_reduce(

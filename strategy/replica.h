@@ -26,24 +26,35 @@ struct NamedParameter {
   Kind kind;
 };
 
-// One rank's copy of one DDP model: turns each bucket into one all-reduce. A round is one backward pass that
-// reduces. Its seed follows from the trainer's step and the rounds made during that step, so a resumed run
-// repeats an unbroken one. DDP calls this from one thread at a time.
+// What a replica is of a model, and what travels beside its gradients.
+struct Wrapping {
+  std::int64_t exact_bytes =
+      0;                    // in each round: DDP's buffers, or the weights that FSDP gathers between hosts
+  std::int64_t shards = 1;  // each parameter is one of so many
+  bool reduces_all_shards = false;  // in place of FSDP's reduce-scatter
+};
+
+// One rank's copy of one model, or of its shards: turns each bucket into one all-reduce. A round is one
+// backward pass that reduces. Its seed follows from the trainer's step and the rounds made during that step,
+// so a resumed run repeats an unbroken one. DDP calls this from one thread at a time.
 class Replica final : public torch::CustomClassHolder {
  public:
   // If `earlier` is given, this takes its place, as the same model with other parameters to reduce.
-  // `buffer_bytes` are what DDP broadcasts in each round.
   Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
-          const std::vector<NamedParameter>& parameters, std::int64_t buffer_bytes, const Replica* earlier);
+          const std::vector<NamedParameter>& parameters, const Wrapping& wrapping, const Replica* earlier);
 
   group::WorkPtr reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                         std::int64_t bucket_index, bool is_last);
+
+  // For a caller that cannot say which bucket is the last, once all have arrived.
+  void end_round();
 
   // The compressed parameters, if the next round measures their error, and otherwise none. The optimizer's
   // second moments for those may then be assigned, in that order.
   std::vector<at::Tensor> parameters_to_probe() const;
   void assign_second_moments(const std::vector<std::optional<at::Tensor>>& moments);
 
+  bool compresses() const;
   std::string summary() const;
   // The lines at the end of a fit. This is a collective, which times the links for a moment.
   std::string report();
@@ -77,7 +88,7 @@ class Replica final : public torch::CustomClassHolder {
   const std::shared_ptr<Run> run_;
   const std::shared_ptr<group::Group> group_;
   const int model_;  // its number in the run
-  const std::int64_t buffer_bytes_;
+  const Wrapping wrapping_;
   std::vector<Layer> layers_;
   codec::Settings usual_;  // as the rules had them when the layers were last set
   std::shared_ptr<group::Group> host_;

@@ -23,6 +23,7 @@ double seconds_saved(const Breakdown::Seconds& mean, const Traffic& traffic) {
 }
 
 std::string cure_for_link(const Breakdown::Seconds& mean, const Traffic& traffic) {
+  if (traffic.is_sharded) return "accumulate batches, or make shard_size no larger than the model needs";
   if (traffic.trains_apart) return "raise sync_every";
   if (traffic.buffers_outweigh_gradients) return kCureForBuffers;
   if (traffic.exact_seconds && seconds_saved(mean, traffic) < 0) return "pass bits=32, as the link is fast";

@@ -10,6 +10,7 @@ namespace cgx::strategy {
 // What a run has sent, beside its times.
 struct Traffic {
   int bits = 0;
+  bool is_sharded = false;
   bool chooses_bits = false;
   bool trains_apart = false;
   bool buffers_outweigh_gradients = false;

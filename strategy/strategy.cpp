@@ -79,12 +79,15 @@ class Strategy final : public torch::CustomClassHolder {
   }
 
   c10::intrusive_ptr<Replica> bind(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
-                                   const std::vector<Use>& uses, std::int64_t buffer_bytes,
+                                   const std::vector<Use>& uses,
+                                   const std::tuple<std::int64_t, std::int64_t, bool>& wrapping,
                                    const std::optional<c10::intrusive_ptr<Replica>>& earlier) {
     std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
     if (run_->asks_for_mpi) group->start_mpi();
-    return c10::make_intrusive<Replica>(run_, std::move(group), merge_tied(uses), buffer_bytes,
-                                        earlier ? earlier->get() : nullptr);
+    return c10::make_intrusive<Replica>(
+        run_, std::move(group), merge_tied(uses),
+        Wrapping{std::get<0>(wrapping), std::get<1>(wrapping), std::get<2>(wrapping)},
+        earlier ? earlier->get() : nullptr);
   }
 
   void check_patterns() const {
@@ -191,6 +194,8 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.class_<Replica>("_Replica")
       .def("reduce", &Replica::reduce)
       .def("reduce_gradient", &reduce_gradient)
+      .def("end_round", &Replica::end_round)
+      .def("compresses", &Replica::compresses)
       .def("summary", &Replica::summary)
       .def("report", &Replica::report)
       .def("parameters_to_probe", &Replica::parameters_to_probe)
@@ -207,11 +212,6 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def("average", &OuterOptimizer::average)
       .def("state", &OuterOptimizer::state)
       .def("resume", &OuterOptimizer::resume);
-  library.def("_hosts", [](const adapter::ProcessGroupPtr& process_group) {
-    return c10::fmap(
-        adapter::group_of(*process_group)->membership().hosts(),
-        [](const std::vector<int>& ranks) { return std::vector<std::int64_t>(ranks.begin(), ranks.end()); });
-  });
   library.class_<Strategy>("Strategy")
       .def(torch::init<Strategy::Arguments>())
       // The spawn start method pickles the strategy, before it has a model.

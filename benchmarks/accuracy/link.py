@@ -31,7 +31,8 @@ def bytes_sent() -> int:
 
 
 class Meter(lightning.Callback):
-    def __init__(self) -> None:
+    def __init__(self, unmeasured_steps: int = UNMEASURED_STEPS) -> None:
+        self.unmeasured_steps = unmeasured_steps
         self.readings: list[tuple[float, int]] = []
         self.result: dict[str, float] = {}
 
@@ -39,13 +40,13 @@ class Meter(lightning.Callback):
         self.readings.append((time.perf_counter(), bytes_sent()))
 
     def on_train_end(self, trainer: lightning.Trainer, task: Any) -> None:
-        times, counts = zip(*self.readings[UNMEASURED_STEPS:], strict=True)
+        times, counts = zip(*self.readings[self.unmeasured_steps :], strict=True)
         self.result = {
             "seconds": statistics.median(end - begin for begin, end in itertools.pairwise(times)),
             "mean_seconds": (times[-1] - times[0]) / (len(times) - 1),
             "bytes": (counts[-1] - counts[0]) / (len(counts) - 1),
         }
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and hasattr(task, "held_out") and task.device_mesh is None:
             self.result["loss"] = task.held_out()[0]
 
 

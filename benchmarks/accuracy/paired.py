@@ -33,7 +33,7 @@ class Evaluation(lightning.Callback):
             return
         if hasattr(trainer.strategy, "synchronize"):
             trainer.strategy.synchronize()
-        loss, accuracy = task.held_out() if trainer.is_global_zero else (0, 0)
+        loss, accuracy = task.held_out() if trainer.is_global_zero or task.device_mesh else (0, 0)
         step = trainer.global_step * trainer.accumulate_grad_batches
         self.curve.append({"step": step, "loss": loss, "accuracy": accuracy})
 

@@ -9,12 +9,13 @@ from typing import Any
 import lightning
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from tasks import TASKS
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
 from torch.distributed.algorithms.model_averaging.utils import average_parameters
+from torch.distributed.fsdp import fully_shard
 
-from lightning_cgx import CgxStrategy
+from lightning_cgx import CgxShardedStrategy, CgxStrategy
 
 ROUND, WARM_UP = 32, 100  # steps, of the methods that exchange rarely
 
@@ -35,6 +36,22 @@ class PostLocalSgd(Stock):
 
     def synchronize(self) -> None:
         average_parameters(self.model.parameters(), dist.group.WORLD)
+
+
+class StockHsdp(ModelParallelStrategy):
+    """Two replicas over Gloo, with each block sharded, and then the root's child or the root."""
+
+    def __init__(self) -> None:
+        super().__init__(data_parallel_size=int(os.environ["WORLD_SIZE"]), tensor_parallel_size=1)
+
+    def setup(self, trainer: lightning.Trainer) -> None:
+        module = self.lightning_module
+        mesh = dist.init_device_mesh("cpu", (2, self.world_size // 2), mesh_dim_names=("replicate", "shard"))
+        blocks = [each for each in module.modules() if type(each).__name__.endswith("Block")]
+        for each in (*blocks, getattr(module, "model", module)):
+            fully_shard(each, mesh=mesh)
+        module.configure_model = lambda: None
+        super().setup(trainer)
 
 
 def bf16_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -62,7 +79,8 @@ RARE_METHODS: dict[str, Callable[[], DDPStrategy]] = {
     "post-local": PostLocalSgd,
     "accumulate": Stock,
 }
-ALL_METHODS = METHODS | RARE_METHODS
+SHARDED_METHODS = {"hsdp": StockHsdp, "cgx-sharded": lambda: CgxShardedStrategy(shard_size=2)}
+ALL_METHODS = METHODS | RARE_METHODS | SHARDED_METHODS
 
 
 def train(

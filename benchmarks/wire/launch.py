@@ -33,11 +33,13 @@ def time_training(mbit: int | None, model: str, contenders: list[str], tokens: i
     return run_program("time_training.py", mbit, *options)
 
 
-def run_program(name: str, mbit: int | None, *options: str, round_trip_ms: int = 0) -> Any:
-    """Runs a program of this directory on two ranks, which share a host if there is no rate."""
+def run_program(
+    name: str, mbit: int | None, *options: str, round_trip_ms: int = 0, layout: str = "1,1"
+) -> Any:
+    """Runs a program of this directory on hosts, or with no rate on two ranks of one host."""
     # The simulated hosts have no way out, so a model must be in the cache by now.
     variables = {"HF_HUB_OFFLINE": "1", **_delay(round_trip_ms)}
-    return _run(mbit, "1,1" if mbit else "2", [sys.executable, HERE / name, *options], variables)
+    return _run(mbit, layout if mbit else "2", [sys.executable, HERE / name, *options], variables)
 
 
 def time_calls(layouts: list[str], *options: object) -> dict[str, dict[str, Seconds]]:

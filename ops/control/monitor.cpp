@@ -406,7 +406,7 @@ std::optional<Laggards> Monitor::laggards_of(const Wait& wait) const {
 std::string Monitor::describe_awaited(const Wait& wait) const {
   const std::optional<Laggards> laggards = laggards_of(wait);
   if (!laggards) return wait.call == 0 ? "any rank" : "the transfer, which every rank has started";
-  const std::string ranks = membership_.describe(laggards->ranks);
+  std::string ranks = membership_.describe(laggards->ranks);
   if (wait.call == 0) return ranks;
   return ranks + (laggards->ranks.count > 1 ? ", which have" : ", which has") + " not made the call";
 }

@@ -9,9 +9,16 @@ from lightning_cgx._hook import register_hook
 from lightning_cgx._library import library_path
 
 if _typing.TYPE_CHECKING:
-    from lightning_cgx._pytorch import CgxEnvironment, CgxStrategy
+    from lightning_cgx._pytorch import CgxEnvironment, CgxShardedStrategy, CgxStrategy
 
-__all__ = ["CgxEnvironment", "CgxStrategy", "all_reduce", "library_path", "register_hook"]
+__all__ = [
+    "CgxEnvironment",
+    "CgxShardedStrategy",
+    "CgxStrategy",
+    "all_reduce",
+    "library_path",
+    "register_hook",
+]
 
 _library.load()
 _backend.register()
@@ -19,6 +26,6 @@ _backend.register()
 
 def __getattr__(name: str) -> _typing.Any:
     # Importing Lightning takes seconds, and plain PyTorch users need not have it.
-    if name in ("CgxEnvironment", "CgxStrategy"):
+    if name in ("CgxEnvironment", "CgxShardedStrategy", "CgxStrategy"):
         return getattr(_importlib.import_module("lightning_cgx._pytorch"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -72,7 +72,11 @@ def sync_buffers_now(model: DistributedDataParallel, source: int = 0) -> None:
 
 def after_own_backward(loss: torch.Tensor, callback: Callable[[], None]) -> None:
     """Calls back at the end of the loss's backward pass, before DDP waits for the other ranks."""
-    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
+    loss.register_hook(lambda _: at_end_of_backward(callback))
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def buffer_bytes(model: DistributedDataParallel) -> int:
@@ -88,6 +92,12 @@ def broadcast_state(model: DistributedDataParallel, group: dist.ProcessGroup, *,
     """Gives all ranks the first one's buffers, and its parameters if asked."""
     state = dict(model.module.named_parameters() if parameters else ())
     state.update(model.module.named_buffers() if model.broadcast_buffers else ())
-    tensors = [each.detach() for name, each in state.items() if name not in model.parameters_to_ignore]
-    if tensors:
-        dist._broadcast_coalesced(group, tensors, model.broadcast_bucket_size, 0)
+    broadcast(
+        [each.detach() for name, each in state.items() if name not in model.parameters_to_ignore], group
+    )
+
+
+def broadcast(tensors: list[torch.Tensor], group: dist.ProcessGroup) -> None:
+    """From the group's first rank, a few MB at a time."""
+    if tensors and group.size() > 1:
+        dist._broadcast_coalesced(group, tensors, 25 << 20, 0)

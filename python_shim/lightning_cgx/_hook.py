@@ -1,12 +1,10 @@
 """Puts the C++ Strategy between DDP's backward pass and the process group."""
 
-import contextlib
-import enum
 import itertools
 import logging
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -14,26 +12,19 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_cgx import _ddp, _parameters
+from lightning_cgx import _ddp, _fsdp, _parameters
 from lightning_cgx._arguments import check_type
 from lightning_cgx._collectives import future_of
 from lightning_cgx._drift import Drift
 from lightning_cgx._own_group import cgx_group
 from lightning_cgx._purpose import purpose
+from lightning_cgx._sharded_hook import ShardedHook
 
 hooks: "weakref.WeakKeyDictionary[Any, _Hook]" = weakref.WeakKeyDictionary()
 
 _RANK_KEYS = ("rank", "host", "data_seconds", "compute_seconds", "link_seconds", "wait_seconds")
 
 _log = logging.getLogger("lightning_cgx")
-
-
-class Activity(enum.IntEnum):
-    """Those of the C++ Account that only Python can see."""
-
-    COMPUTE = 0
-    DATA = 1
-    EVALUATION = 4
 
 
 class GradientCompression:
@@ -85,14 +76,6 @@ class GradientCompression:
         totals = {"steps": steps, "raw_bytes": raw_bytes, "sent_bytes": sent_bytes}
         return {**totals, "parameters": parameters, "ranks": ranks}
 
-    @contextlib.contextmanager
-    def _spending(self, activity: Activity) -> Iterator[None]:
-        before = self._native.turn_to(activity)
-        try:
-            yield
-        finally:
-            self._native.turn_to(before)
-
     def _attach(self, model: DistributedDataParallel, *, more_may_follow: bool = False) -> str:
         """Returns a summary of what will be sent."""
         hooks[model] = hook = _Hook(model, self)
@@ -130,8 +113,6 @@ class _Hook:
     def end_step(self) -> bool:
         """After each step of the optimizer. Returns whether all hosts have been in touch in it."""
         self.drift.end_step()
-        for notice in self._native.take_notices() if self._group.rank() == 0 else ():
-            _log.warning(notice)
         return self.apart.end_step() if self.apart else True
 
     def move_to(self, group: dist.ProcessGroup) -> None:
@@ -150,6 +131,8 @@ class _Hook:
         if self.counts_steps and self.has_reduced:
             self.has_reduced = False
             self.end_step()
+            if self._group.rank() == 0:
+                log_notices(self._native)
         self.drift.see_batch(batch)
 
     def before_backward(self, loss: torch.Tensor, *, prepare: bool) -> None:
@@ -161,7 +144,7 @@ class _Hook:
     def _bind(self) -> None:
         model = self.model()
         self.replica = self._native.bind(
-            self._group.boxed(), _parameters.uses(model), _ddp.buffer_bytes(model), self.replica
+            self._group.boxed(), _parameters.uses(model), (_ddp.buffer_bytes(model), 1, False), self.replica
         )
         self._last_index = sys.maxsize
         own = [
@@ -224,6 +207,11 @@ class _Hook:
         self._last_index = index
 
 
+def log_notices(native: Any) -> None:
+    for notice in native.take_notices():
+        _log.warning(notice)
+
+
 # Compiled autograd would try to trace it.
 _REDUCE = torch.compiler.disable(_Hook.reduce)
 
@@ -233,17 +221,27 @@ def hooks_in(model: torch.nn.Module) -> list[_Hook]:
     return list(itertools.islice((hooks[each] for each in model.modules() if each in hooks), 1))
 
 
-def register_hook(ddp_model: DistributedDataParallel, **compression_arguments: Any) -> GradientCompression:
-    """Compresses the gradients of a plain PyTorch DDP model. All of its ranks must call this.
+def register_hook(ddp_model: torch.nn.Module, **compression_arguments: Any) -> GradientCompression:
+    """Compresses the gradients of a DDP model, or one that fully_shard has sharded. All ranks must call.
 
     Takes CgxStrategy's ``bits``, ``codec``, ``block_size``, ``layer_min_size``, ``layers`` and ``transport``.
     Returns an object whose ``stats()`` is as CgxStrategy's.
     """
-    check_type("ddp_model", ddp_model, DistributedDataParallel)
+    is_sharded = isinstance(ddp_model, torch.nn.Module) and _fsdp.sharded_modules(ddp_model)
+    if not is_sharded:
+        check_type("ddp_model", ddp_model, DistributedDataParallel)
     if unknown := compression_arguments.keys() - (GradientCompression.__init__.__kwdefaults__ or {}).keys():
         raise TypeError(f"register_hook() got an unexpected keyword argument {min(unknown)!r}")
     compression = GradientCompression(**compression_arguments)
-    compression._attach(ddp_model)
-    hooks[ddp_model].counts_steps = True
+    if isinstance(ddp_model, DistributedDataParallel):
+        compression._attach(ddp_model)
+        hooks[ddp_model].counts_steps = True
+    elif compression._chooses_bits:
+        raise ValueError('bits="auto" cannot be used with a sharded model. Pass a number')
+    else:
+        hook = ShardedHook(ddp_model, compression._native)
+        compression._native.check_patterns()
+        if not hook.is_in_use and compression_arguments.get("bits") != 32 and dist.get_rank() == 0:
+            _log.warning(hook.summary())
     torch.ops.cgx._keep_plain_calls_exact()  # metrics are never compressed, whatever the variables say
     return compression

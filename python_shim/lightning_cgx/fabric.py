@@ -1,12 +1,13 @@
-"""CgxStrategy and CgxEnvironment for ``lightning.fabric``."""
+"""The strategies and CgxEnvironment for ``lightning.fabric``."""
 
 from lightning.fabric.plugins.environments import ClusterEnvironment
-from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
 
 from lightning_cgx._lightning.environment import Environment
+from lightning_cgx._lightning.sharded import FabricSharded
 from lightning_cgx._lightning.strategy import FabricStrategy
 
-__all__ = ["CgxEnvironment", "CgxStrategy"]
+__all__ = ["CgxEnvironment", "CgxShardedStrategy", "CgxStrategy"]
 
 
 class CgxEnvironment(Environment, ClusterEnvironment):
@@ -15,5 +16,11 @@ class CgxEnvironment(Environment, ClusterEnvironment):
 
 class CgxStrategy(FabricStrategy, DDPStrategy):
     """Data-parallel training that compresses gradients and starts correctly under any launcher."""
+
+    _package, _environment_class = "lightning.fabric", CgxEnvironment
+
+
+class CgxShardedStrategy(FabricSharded, ModelParallelStrategy):
+    """Shards a model within each host, and compresses its gradients between the hosts."""
 
     _package, _environment_class = "lightning.fabric", CgxEnvironment

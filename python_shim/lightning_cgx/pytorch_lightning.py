@@ -1,12 +1,13 @@
-"""CgxStrategy and CgxEnvironment for ``pytorch_lightning``."""
+"""The strategies and CgxEnvironment for ``pytorch_lightning``."""
 
 from pytorch_lightning.plugins.environments import SLURMEnvironment
-from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 
 from lightning_cgx._lightning.environment import Environment
+from lightning_cgx._lightning.sharded import TrainerSharded
 from lightning_cgx._lightning.strategy import TrainerStrategy
 
-__all__ = ["CgxEnvironment", "CgxStrategy"]
+__all__ = ["CgxEnvironment", "CgxShardedStrategy", "CgxStrategy"]
 
 
 # Lightning requeues a job only for a SLURMEnvironment.
@@ -16,5 +17,11 @@ class CgxEnvironment(Environment, SLURMEnvironment):
 
 class CgxStrategy(TrainerStrategy, DDPStrategy):
     """Data-parallel training that compresses gradients and starts correctly under any launcher."""
+
+    _package, _environment_class = "pytorch_lightning", CgxEnvironment
+
+
+class CgxShardedStrategy(TrainerSharded, ModelParallelStrategy):
+    """Shards a model within each host, and compresses its gradients between the hosts."""
 
     _package, _environment_class = "pytorch_lightning", CgxEnvironment

@@ -143,6 +143,7 @@ def go_on_without_the_leaders(rank, number):
     time.sleep(LIVENESS + 1)
     if rank == 3:
         dist.send(torch.ones(1), 1)
+        time.sleep(LIVENESS / 2)  # until their monitors have a connection, a death looks like an exit
         suffer(number)
     dist.recv(torch.ones(1), 3)
     message = failure_of(dist.recv, torch.ones(1), 3)

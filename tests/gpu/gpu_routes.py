@@ -130,6 +130,13 @@ def start_emulation():
         current_device=lambda: 1,
         manual_seed_all=lambda seed: None,
         _is_in_bad_fork=lambda: False,
+        # For FSDP, and its checkpointed blocks.
+        get_amp_supported_dtype=lambda: [torch.half, torch.bfloat16],
+        set_device=lambda index: None,
+        current_stream=torch.accelerator.current_stream,
+        stream=lambda stream: stream,
+        Stream=lambda priority=0: torch.Stream("emulated"),
+        Event=lambda: torch.Event("emulated"),
     )
     torch._register_device_module("emulated", module)
     dist.Backend.backend_capability["cgx"].append("emulated")

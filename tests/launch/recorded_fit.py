@@ -122,7 +122,8 @@ class Mishap(pl.Callback):
 
     def on_train_epoch_end(self, trainer, module):
         if self.kind == "requeue" and attempt() == 0 and trainer.is_global_zero:
-            subprocess.run(["scancel", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=True)
+            # As a child of the task, scancel gets the signal too.
+            subprocess.run("trap '' USR1; scancel --signal=USR1 $SLURM_JOB_ID", shell=True, check=True)
             time.sleep(1)
 
 

@@ -25,7 +25,9 @@ def fit(transport):
     model = BoringModel()
     model.layer = torch.nn.Linear(32, 8192)
     options = {"accelerator": "cpu", "max_steps": 8, "limit_val_batches": 0, "barebones": True}
-    pl.Trainer(strategy=CgxStrategy(transport=transport), **options).fit(model)
+    strategy = CgxStrategy(transport=transport)
+    strategy.on_train_end = lambda: None  # which would send more, to time the link
+    pl.Trainer(strategy=strategy, **options).fit(model)
     return model.layer.weight
 
 assert torch.equal(fit("auto"), fit("mpi"))

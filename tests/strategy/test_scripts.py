@@ -46,6 +46,7 @@ def test_lightning_cli_gives_one_result_with_every_start_method(tmp_path):
         (tmp_path / "fit.yaml").write_text(CONFIG.format(start_method=start_method))
         command = [sys.executable, TESTS / "strategy" / "start_methods.py", "fit", "--config", "fit.yaml"]
         results.append(last_line_of(command, env=env, cwd=tmp_path))
+        assert len(results[-1].pop("ranks")) == 2
     assert results[0] == results[1] == results[2]
     assert results[0]["steps"] == 8
     assert [each["bits"] for each in results[0]["parameters"].values()] == [5, 5, 32, 5, 32, 8]

@@ -58,7 +58,7 @@ class Delayed(pl.LightningModule):
 
 def listen():
     handler = logging.handlers.BufferingHandler(1000)
-    for name in "lightning.pytorch", "lightning.fabric", "lightning_cgx":
+    for name in "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_cgx":
         logging.getLogger(name).addHandler(handler)
     return lambda: "\n".join(dict.fromkeys(each.getMessage() for each in handler.buffer))
 

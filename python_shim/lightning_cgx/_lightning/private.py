@@ -94,6 +94,13 @@ TRAINER_NAMES = (
     f"{_CHECKPOINTS}.dump_checkpoint()",
     f"{_CHECKPOINTS}._loaded_checkpoint",
 )
+_SHARDED_NAMES = (
+    "strategies.ModelParallelStrategy._configure_launcher()",
+    "strategies.ModelParallelStrategy._setup_distributed()",
+    "strategies.ModelParallelStrategy._device_mesh",
+)
+SHARDED_FABRIC_NAMES = (*FABRIC_NAMES, *_SHARDED_NAMES, "strategies.ModelParallelStrategy._set_world_ranks()")
+SHARDED_TRAINER_NAMES = (*TRAINER_NAMES, *_SHARDED_NAMES, "core.LightningModule._device_mesh")
 
 # Methods that a run wraps, as paths from the Trainer. Lightning has no hooks at these places.
 ON_SIGTERM = "_signal_connector._sigterm_notifier_fn"
@@ -137,6 +144,7 @@ class StrategyBase(_Base):
     _launcher: Any
     _ddp_kwargs: dict[str, Any]
     _works_after_launch = False  # as Fabric does, whose launch() may return at once
+    _is_sharded = False
 
     def __init__(self, **kwargs: Any) -> None:
         paths = [f"{self._package}.{name}" for name in self._private_names]
@@ -167,11 +175,11 @@ class StrategyBase(_Base):
             launcher_class = _extend(self._lightning_class(_SCRIPT_LAUNCHER))
             self._launcher = launcher_class(self.cluster_environment, self.num_processes, self.num_nodes)
             self._launcher.time_for_children = self._group_timeout
-            self._launcher.spares_survivors = bool(self._rescue_dir)
+            self._launcher.spares_survivors = not self._is_sharded and bool(self._rescue_dir)
 
 
 class FabricBase(StrategyBase):
-    _private_names = FABRIC_NAMES
+    _private_names: tuple[str, ...] = FABRIC_NAMES
     _connector = _FABRIC_CONNECTOR
     _works_after_launch = True
 
@@ -188,12 +196,55 @@ class FabricBase(StrategyBase):
 
 
 class TrainerBase(StrategyBase):
-    _private_names = TRAINER_NAMES
+    _private_names: tuple[str, ...] = TRAINER_NAMES
     _connector = _TRAINER_CONNECTOR
+
+    def set_world_ranks(self) -> None:
+        self._settle_ranks()
 
     def _replace_endless_barrier(self, barrier: Callable[[], Any]) -> None:
         patches = _roll_call.job.run.enter_context(Patches())
         patches.wrap(self._lightning_class(_DATA_CONNECTOR), "_InfiniteBarrier", lambda _theirs: barrier())
+
+
+class _ShardedBase(StrategyBase):
+    """Gives a ModelParallelStrategy what `Launch` expects of a DDPStrategy, and a mesh of our own making."""
+
+    _node_count = 1
+
+    def __init__(self, start_method: str, **kwargs: Any) -> None:
+        self._ddp_kwargs = {}
+        super().__init__(**kwargs)
+
+    @property
+    def num_nodes(self) -> int:
+        return self._node_count
+
+    @num_nodes.setter
+    def num_nodes(self, num_nodes: int) -> None:
+        self._node_count = num_nodes
+
+    def setup_environment(self) -> None:
+        self.accelerator.setup_device(self.root_device)
+        self._make_group()
+        self._setup_distributed()
+        self._device_mesh = self._make_mesh()
+
+
+class ShardedFabricBase(_ShardedBase, FabricBase):
+    _private_names = SHARDED_FABRIC_NAMES
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(parallelize_fn=self._parallelize, **kwargs)
+
+
+class ShardedTrainerBase(_ShardedBase, TrainerBase):
+    _private_names = SHARDED_TRAINER_NAMES
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.lightning_module is not None:
+            self.lightning_module._device_mesh = self._device_mesh
 
 
 @functools.cache

@@ -10,14 +10,14 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sequ
 
 from lightning_cgx import _loaders
 from lightning_cgx._lightning import private
-from lightning_cgx._lightning.feeding import Feeding
 from lightning_cgx._patches import Patches, lookup
 
 
 class Resuming:
     """Lasts for one fit."""
 
-    def __init__(self, trainer: Any, patches: Patches, feeding: Feeding) -> None:
+    def __init__(self, trainer: Any, patches: Patches, feeding: Any) -> None:
+        """`feeding` is told how many batches are `skipped`."""
         self._trainer, self._feeding = trainer, feeding
         self._is_due = False
         self._owes_end_of_batch = False  # the checkpoint came before the validation that may be due

@@ -9,7 +9,6 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_cgx import _ddp, _stand_in
 from lightning_cgx._apart import host_group
-from lightning_cgx._hook import Activity
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.feeding import Feeding
 from lightning_cgx._lightning.rescue import Rescue
@@ -51,9 +50,6 @@ class Stepping(Uneven, Running):
         patches.wrap(self.precision_plugin, "backward", self._backward)
         patches.wrap(trainer, private.BEGIN_BATCH_OF_METRICS, self._begin_batch)
         patches.wrap(trainer, private.END_EPOCH, self._end_epoch)
-        patches.wrap(trainer, private.BEGIN_EPOCH, self._fetch)
-        patches.wrap(trainer, private.RUN_BATCH, self._fetch)
-        patches.wrap(trainer, private.VALIDATE, self._validate)
         patches.wrap(trainer, private.END_FIT, self._end_fit)
 
     def setup(self, trainer: Any) -> None:
@@ -98,15 +94,6 @@ class Stepping(Uneven, Running):
         watch = run.rescue.watching if run.rescue else lambda closure: closure
         return run.weighing.step(lambda checked: step(optimizer, watch(checked), *args, **kwargs), closure)
 
-    def _fetch(self, go_on: Callable[[Any], None], fetcher: Any) -> None:
-        with self._spending(Activity.DATA):  # until a batch begins
-            go_on(fetcher)
-
-    def _validate(self, validate: Callable[[], Any]) -> Any:
-        self.synchronize()
-        with self._spending(Activity.EVALUATION):
-            return validate()
-
     def _end_fit(self, end: Callable[[], None]) -> None:
         self.synchronize()
         end()
@@ -116,7 +103,6 @@ class Stepping(Uneven, Running):
         if not self.lightning_module.trainer.training:
             begin(*args)
             return
-        self._native.turn_to(Activity.COMPUTE)
         run.weighing = run.host_weighing if self._is_apart() else run.world_weighing
         if run.weighing is run.host_weighing:
             self._voting.stay_within_host(run.weighing.vote, run.weighing.group)

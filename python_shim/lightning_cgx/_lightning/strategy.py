@@ -1,7 +1,7 @@
 """CgxStrategy, less its base class: joins its parts, and tells the compression what the run is doing."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_cgx._hook import GradientCompression, hooks, hooks_in
 from lightning_cgx._lightning import private
+from lightning_cgx._lightning.accounting import FabricAccounting, TrainerAccounting
 from lightning_cgx._lightning.launch import Launch
 from lightning_cgx._lightning.saving import Saving
 from lightning_cgx._lightning.stepping import Stepping
@@ -19,7 +20,6 @@ from lightning_cgx._lightning.uneven_fabric import UnevenFabric
 from lightning_cgx._purpose import purpose, users_call
 
 _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
-_STEPS_BETWEEN_FABRICS_LOGS = 10
 
 
 class _OnlyHook(private.StrategyBase):
@@ -34,19 +34,9 @@ class _OnlyHook(private.StrategyBase):
         super().__init__(**kwargs)
 
 
-class TrainerStrategy(GradientCompression, _OnlyHook, Syncing, Launch, private.TrainerBase, Stepping):
-    _spawned_stats: dict[str, Any] | None = None  # from the process that ran the fit, if this one did not
-
-    def stats(self) -> dict[str, Any]:
-        """Returns the steps, the bytes before and after packing, and figures for each parameter and rank.
-
-        They count from the start of the latest fit.
-        """
-        return self._spawned_stats or super().stats()
-
-    def set_world_ranks(self) -> None:
-        self._settle_ranks()
-
+class TrainerStrategy(
+    TrainerAccounting, GradientCompression, _OnlyHook, Syncing, Launch, private.TrainerBase, Stepping
+):
     def setup_distributed(self) -> None:
         self._make_group()
         super().setup_distributed()
@@ -54,8 +44,7 @@ class TrainerStrategy(GradientCompression, _OnlyHook, Syncing, Launch, private.T
     def configure_ddp(self) -> None:
         self._check_model(self.model)
         super().configure_ddp()
-        self._native.restart()
-        self._spawned_stats = None
+        self._restart()
         rank_zero_info(self._attach(self.model) + self._begin_syncing(self.model))
 
     def setup_optimizers(self, trainer: Any) -> None:
@@ -63,10 +52,11 @@ class TrainerStrategy(GradientCompression, _OnlyHook, Syncing, Launch, private.T
         for optimizer in self.optimizers:
             self._check_optimizer(optimizer)
 
-    def on_train_end(self) -> None:
-        super().on_train_end()
-        for report in filter(None, [hook.replica.report() for hook in self._hooks()]):
-            rank_zero_info(report)
+    def _replica(self) -> Any:
+        return self._hooks()[0].replica
+
+    def _before_evaluation(self) -> None:
+        self.synchronize()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._are_all_here():
@@ -93,50 +83,12 @@ class TrainerStrategy(GradientCompression, _OnlyHook, Syncing, Launch, private.T
                 "CgxStrategy.configure_ddp() must be what wraps it in DistributedDataParallel: an override "
                 "has to call super(). If you have none, upgrade lightning-cgx or use Lightning 2.6"
             )
-        self._native.follow_step(self.lightning_module.trainer.global_step)
-
-    def post_backward(self, closure_loss: torch.Tensor) -> None:
-        super().post_backward(closure_loss)
-        trainer = self.lightning_module.trainer
-        if trainer.loggers and self.is_global_zero:
-            step = private.logger_step(trainer)
-            metrics = self._native.metrics(step, trainer.log_every_n_steps, bool(trainer.should_stop))
-            _log(trainer.loggers, metrics, step)
 
     def _find_optimizers(self) -> list[Optimizer]:
         return self.optimizers
 
 
-class FabricStrategy(
-    GradientCompression, _OnlyHook, Syncing, Launch, private.FabricBase, UnevenFabric, Saving
-):
-    _optimizer_references: tuple[weakref.ref[Optimizer], ...] = ()
-    _fabric_loggers: Sequence[Any] = ()
-
-    def setup_module(self, module: torch.nn.Module) -> Any:
-        self._check_model(module)
-        model = super().setup_module(module)
-        rank_zero_info(self._attach(model, more_may_follow=True) + self._begin_syncing(model))
-        return model
-
-    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._check_optimizer(optimizer)
-        optimizer = super().setup_optimizer(optimizer)
-        self._optimizer_references += (weakref.ref(optimizer),)
-        return optimizer
-
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        result = super().optimizer_step(optimizer, **kwargs)
-        self._native.end_step()
-        firsts = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
-        for hook in self._hooks():
-            if not hook.reduced.isdisjoint(firsts):
-                hook.end_step()
-        if self._fabric_loggers and self.is_global_zero:
-            step = self._native.step() - 1
-            _log(self._fabric_loggers, self._native.metrics(step, _STEPS_BETWEEN_FABRICS_LOGS, False), step)
-        return result
-
+class NamedCalls(private.StrategyBase):
     def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
         with _at_users_line():
             return super().all_reduce(*args, **kwargs)
@@ -152,6 +104,40 @@ class FabricStrategy(
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         with _at_users_line():
             super().barrier(*args, **kwargs)
+
+
+class FabricStrategy(
+    FabricAccounting,
+    GradientCompression,
+    _OnlyHook,
+    Syncing,
+    Launch,
+    private.FabricBase,
+    UnevenFabric,
+    Saving,
+    NamedCalls,
+):
+    _optimizer_references: tuple[weakref.ref[Optimizer], ...] = ()
+
+    def setup_module(self, module: torch.nn.Module) -> Any:
+        self._check_model(module)
+        model = super().setup_module(module)
+        rank_zero_info(self._attach(model, more_may_follow=True) + self._begin_syncing(model))
+        return model
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._check_optimizer(optimizer)
+        optimizer = super().setup_optimizer(optimizer)
+        self._optimizer_references += (weakref.ref(optimizer),)
+        return optimizer
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(optimizer, **kwargs)
+        firsts = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
+        for hook in self._hooks():
+            if not hook.reduced.isdisjoint(firsts):
+                hook.end_step()
+        return result
 
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         self.synchronize()
@@ -174,11 +160,6 @@ class FabricStrategy(
 
     def _find_optimizers(self) -> list[Optimizer]:
         return [each for reference in self._optimizer_references if (each := reference()) is not None]
-
-
-def _log(loggers: Sequence[Any], metrics: list[tuple[str, float]], step: int) -> None:
-    for logger in loggers if metrics else ():
-        logger.log_metrics(dict(metrics), step=step)
 
 
 def _at_users_line() -> AbstractContextManager[None]:

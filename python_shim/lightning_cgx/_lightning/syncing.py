@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_cgx import _fsdp
 from lightning_cgx._apart import Apart, host_group
 from lightning_cgx._arguments import check_type
 from lightning_cgx._hook import hooks
@@ -73,6 +74,10 @@ class Syncing(private.StrategyBase):
         self._refuse_if_apart("ZeroRedundancyOptimizer", hasattr(optimizer, "consolidate_state_dict"))
 
     def _check_model(self, module: torch.nn.Module) -> None:
+        if _fsdp.sharded_modules(module):
+            raise TypeError(
+                "CgxStrategy cannot take a model that fully_shard has sharded. Use CgxShardedStrategy"
+            )
         is_synced = any(isinstance(each, torch.nn.SyncBatchNorm) for each in module.modules())
         self._refuse_if_apart("SyncBatchNorm", is_synced)
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from lightning_cgx import _ddp, _loaders, _stand_in
+from lightning_cgx._activity import Activity, spending
 from lightning_cgx._apart import host_group
-from lightning_cgx._hook import Activity, hooks
+from lightning_cgx._hook import hooks
 from lightning_cgx._lightning.uneven import Uneven
 from lightning_cgx._own_group import cgx_group
 from lightning_cgx._padding import END, Padding
@@ -153,13 +154,13 @@ class _Loader:
         return self._evaluate(loader)
 
     def _evaluate(self, loader: Any) -> Iterator[Any]:
-        with self._strategy._spending(Activity.EVALUATION):
+        with spending(self._strategy._native, Activity.EVALUATION):
             yield from loader
 
     def _timed(self, loader: Any) -> Iterator[Any]:
         batches = None
         while True:
-            with self._strategy._spending(Activity.DATA):
+            with spending(self._strategy._native, Activity.DATA):
                 batches = iter(loader) if batches is None else batches
                 batch = next(batches, END)
             if batch is END:

@@ -96,6 +96,7 @@ class Voting:
             return
         # Evaluation changes no weight and may outlast Slurm's notice, so rank 0 does not wait for its end.
         is_sharded = any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers)
+        is_sharded |= trainer.strategy._is_sharded
         if trainer.training or is_sharded or not trainer.is_global_zero:
             self.vote.wish(Wish.REQUEUE)
             return

@@ -145,7 +145,7 @@ struct Streams final : c10::impl::DeviceGuardImplInterface {
     use_current_device("events were timed");
     TORCH_CHECK(is_reached(*static_cast<Point*>(first)) && is_reached(*static_cast<Point*>(second)),
                 "events were timed before the stream had reached them");
-    return 0;
+    return 1;  // there is no time here, so every span has a millisecond
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     use_current_device("an event was destroyed");
@@ -169,6 +169,13 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex index) const override { return index == kOwnDevice; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
+  // FSDP frees and refills the storage of gathered weights.
+  void resizePrivateUse1Bytes(const c10::Storage& storage, std::size_t size) const override {
+    TORCH_CHECK(size == 0 || storage.nbytes() == 0,
+                "only to empty a storage, or to fill an empty one, is emulated");
+    storage.set_data_ptr_noswap(device_memory.allocate(size));
+    storage.set_nbytes(size);
+  }
 };
 
 // With the CUDA kernel's demands.

@@ -1,0 +1,64 @@
+"""FSDP on the GPU path, where its collectives run on streams of their own."""
+
+import torch
+import torch.distributed as dist
+from gpu_routes import (
+    CUDA_2X2,
+    CUDA_LOOPBACK,
+    EMULATED_2X2,
+    EMULATED_LOOPBACK,
+    accelerator_for,
+    on_routes,
+    run_on_gpus,
+)
+from torch.distributed.fsdp import fully_shard
+
+import lightning_cgx
+from sharded.blocks import TEXT, Model, Net, distance, fit, needs_custom_collectives, plain, whole
+from strategy.small_fit import assert_identical, ratio
+
+pytestmark = needs_custom_collectives
+
+
+def moved(net, device):
+    net.to(device)
+    net.table.weight = net.head.weight  # a move to the emulated GPU unties them
+    return net
+
+
+def train_with_the_hook(rank, device):
+    results = []
+    for shape in (2, 2), (1, 4):
+        mesh = dist.init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+        net = moved(Net(), device)
+        for module in (*net.blocks, net):
+            fully_shard(module, mesh=mesh)
+        compression, optimizer = lightning_cgx.register_hook(net), net.configure_optimizers()
+        for words in TEXT.split(8):
+            optimizer.zero_grad()
+            net(words[rank::4].to(device)).backward()
+            optimizer.step()
+        assert ratio(compression.stats()) > 1.1
+        results.append(whole(net))
+    return torch.stack(results)
+
+
+@on_routes(EMULATED_2X2, CUDA_2X2)
+def test_shards_within_hosts_and_across_them_train_as_one_process_does(route):
+    results = run_on_gpus(route, train_with_the_hook)
+    assert_identical(results)
+    assert all(1e-4 < distance(weights, plain()) < 0.2 for weights in results[0])
+
+
+def fit_in_one_line(rank, device):
+    strategy, model = lightning_cgx.CgxShardedStrategy(), moved(Model(), device)
+    fit(strategy, model, ranks=2, accelerator=accelerator_for(device), devices=1)
+    assert ratio(strategy.stats()) > 4
+    return whole(model)
+
+
+@on_routes(EMULATED_LOOPBACK, CUDA_LOOPBACK)
+def test_the_sharded_strategy_fits(route):
+    results = run_on_gpus(route, fit_in_one_line, backend=None)
+    assert_identical(results)
+    assert 1e-4 < distance(results[0], plain()) < 0.2
