@@ -122,9 +122,9 @@ def auto_bits() -> str:
 
 
 def sync_every() -> str:
-    alone, apart = run_program("time_sync_every.py", 20, round_trip_ms=ROUND_TRIP_MS)
-    rows = [[milliseconds(alone), milliseconds(apart), f"**{apart / alone:.2f}x**"]]
-    return table(["No communication", "`sync_every=32`", "Ratio"], rows)
+    apart, saving, alone = run_program("time_sync_every.py", 20, round_trip_ms=ROUND_TRIP_MS)
+    rows = [[milliseconds(alone), milliseconds(apart), f"**{apart / alone:.2f}x**", f"{saving:.0f}x"]]
+    return table(["No communication", "`sync_every=32`", "Ratio", "Fewer bytes"], rows)
 
 
 def sharded() -> str:

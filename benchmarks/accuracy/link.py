@@ -20,9 +20,10 @@ import lightning
 import torch._dynamo
 import torch.distributed as dist
 from tasks import TASKS
-from training import ALL_METHODS, METHODS, train
+from training import ALL_METHODS, METHODS, ROUND, train
 
 UNMEASURED_STEPS = 12  # DDP rebuilds its buckets, and PowerSGD starts exact
+WHOLE_ROUNDS = 16 * ROUND  # steps, in which sync_every measures its error once
 
 
 def bytes_sent() -> int:
@@ -69,8 +70,9 @@ def main() -> None:
         for method in arguments.methods:
             os.environ["MASTER_PORT"] = str(int(os.environ["MASTER_PORT"]) + 1)
             ours, theirs = multiprocessing.Pipe(duplex=False)
+            steps = UNMEASURED_STEPS + 1 + WHOLE_ROUNDS if method == "sync-warm" else arguments.steps
             fork = multiprocessing.get_context("fork").Process
-            (rank := fork(target=measure, args=(task, method, arguments.steps, theirs))).start()
+            (rank := fork(target=measure, args=(task, method, steps, theirs))).start()
             theirs.close()
             results[task][method] = ours.recv()
             rank.join()

@@ -2,7 +2,7 @@
 
     python benchmarks/accuracy/report.py RESULTS docs/images
 
-The long runs are those in RESULTS/long.
+The long runs are those in RESULTS/long, and the sharded ones those in RESULTS/sharded.
 """
 
 import argparse
@@ -142,6 +142,9 @@ def main() -> None:
             print_long_table(task, long_runs)
         plot_changes(changes.add_subplot(1, 2, column, title=title), runs)
         plot_times(times.add_subplot(1, 2, column, title=title), runs, link[task])
+    if sharded := load(arguments.results / "sharded", "gpt", {"hsdp": "", "cgx-sharded": ""}):
+        change = mean_and_error(loss_changes({**sharded, "ddp": sharded["hsdp"]}, "cgx-sharded"))
+        print("\nSharded, against stock HSDP: {:+.2f} ± {:.2f} %".format(*change))
     arguments.images.mkdir(exist_ok=True)
     changes.savefig(arguments.images / "accuracy-loss.png", dpi=90)
     times.savefig(arguments.images / "accuracy-time.png", dpi=90)

@@ -5,7 +5,8 @@ The two take turns, a few rounds at a time, so that a drift in speed hits both a
 
 import json
 import statistics
-import time
+import sys
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -14,36 +15,33 @@ from time_training import FineTuning, batches_of, workload
 
 from lightning_cgx import CgxStrategy
 
-ROUND = 32
+sys.path.append(str(Path(__file__).parents[1] / "accuracy"))
+from link import Meter
+from training import ROUND
+
 UNTIMED_STEPS, TIMED_STEPS, TURNS = ROUND // 2, 2 * ROUND, 3
 
 
-class Clock(pl.Callback):
-    def __init__(self) -> None:
-        self.starts: list[float] = []
-
-    def on_train_batch_start(self, *_: Any) -> None:
-        self.starts.append(time.perf_counter())
-
-
-def time_step(strategy: Any) -> float:
+def measure(strategy: Any) -> tuple[float, float]:
+    """Returns a step's seconds, and the size of its gradients over the bytes that left this host."""
     model, text = workload("small")
-    steps, clock = UNTIMED_STEPS + TIMED_STEPS + 1, Clock()
-    options = {"accelerator": "cpu", "devices": 1, "max_steps": steps, "barebones": True}
-    trainer = pl.Trainer(strategy=strategy, callbacks=[clock], **options)
+    options = {"accelerator": "cpu", "devices": 1, "max_steps": UNTIMED_STEPS + TIMED_STEPS + 1}
+    trainer = pl.Trainer(
+        strategy=strategy, callbacks=[meter := Meter(UNTIMED_STEPS)], barebones=True, **options
+    )
     if dist.is_initialized():
         dist.barrier()
     trainer.fit(FineTuning(model), batches_of(text, context=128, batch_size=1))
-    return (clock.starts[-1] - clock.starts[UNTIMED_STEPS]) / TIMED_STEPS
+    gradients = sum(each.nbytes for each in model.parameters())
+    return meter.result["mean_seconds"], gradients / max(1, meter.result["bytes"])
 
 
 def main() -> None:
     turns = [
-        (time_step(CgxStrategy(sync_every=ROUND, sync_warmup=0)), time_step("auto")) for _ in range(TURNS)
+        (*measure(CgxStrategy(sync_every=ROUND, sync_warmup=0)), measure("auto")[0]) for _ in range(TURNS)
     ]
-    apart, alone = map(statistics.mean, zip(*turns, strict=True))
     if dist.get_rank() == 0:
-        print(json.dumps([alone, apart]))
+        print(json.dumps([statistics.mean(each) for each in zip(*turns, strict=True)]))
 
 
 if __name__ == "__main__":

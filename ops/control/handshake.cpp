@@ -137,7 +137,9 @@ class Handshake {
       entries = gather.poll();
       if (!entries.empty()) return true;
       throw_if_hopeless();
-      if (reminder.is_due()) log_line("waiting for " + absent() + " to join " + membership_.describe_group());
+      // All may have come, while rank 0 has yet to pass their entries on.
+      if (const std::string ranks = reminder.is_due() ? absent() : ""; !ranks.empty())
+        log_line("waiting for " + ranks + " to join " + membership_.describe_group());
       if (deadline.elapsed() < 200ms) return false;
       // An absent rank may be waiting for this one elsewhere.
       while (first_absent < membership_.size() && !gather.is_absent(first_absent)) ++first_absent;

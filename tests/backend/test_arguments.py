@@ -83,7 +83,7 @@ def reduce_after(rank, mistakes):
                 call()
         lightning_cgx.all_reduce(tensor := torch.arange(300.0).sin() + rank)
         results.append(tensor.tolist())
-    return results, world._get_sequence_number_for_group()
+    return results  # whose random signs follow from the number of calls before
 
 
 def test_a_call_that_one_rank_refuses_changes_nothing():
