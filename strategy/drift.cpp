@@ -11,6 +11,7 @@
 #include "ops/c10d/bindings.h"
 #include "ops/codec/combine.h"
 #include "ops/group/description.h"
+#include "strategy/arithmetic.h"
 #include "strategy/rules.h"
 
 namespace cgx::strategy {
@@ -34,12 +35,6 @@ constexpr double kTypicalWeight = 0.1;
 // On unlike processors, an optimizer that works in half precision, as Muon does, differs by a share of its
 // update.
 constexpr double kShareOfUpdate = 0.03;
-
-struct DriftArithmetic {
-  c10::InferenceMode no_inference{false};
-  at::NoGradGuard no_grad;
-  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
-};
 
 bool can_sketch(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_meta() &&
@@ -83,7 +78,7 @@ DriftCheck::DriftCheck(std::shared_ptr<group::Group> group, const std::string& p
                        const std::vector<Parameter>& parameters)
     : group_(std::move(group)), processor_(static_cast<float>(hash_of(processor) >> 40)) {
   if (!group_->checks_agreement() || group_->membership().size() == 1 || parameters.empty()) return;
-  const DriftArithmetic plain;
+  const LastingArithmetic plain;
   signs_ = random_signs(std::get<at::Tensor>(parameters[0]).device());
   for (const auto& [name, values, rate, is_reduced] : parameters) {
     if (can_sketch(values)) histories_[name].seen = drift_sketch(values, signs_);
@@ -96,7 +91,7 @@ bool DriftCheck::is_due() const {
 }
 
 void DriftCheck::see_batch(const std::vector<at::Tensor>& tensors) {
-  const DriftArithmetic plain;
+  const LastingArithmetic plain;
   batch_ = at::zeros({kSums}, signs_.options());
   for (const at::Tensor& tensor : tensors) {
     if (can_sketch(tensor)) batch_ += drift_sketch(tensor, signs_);
@@ -111,7 +106,7 @@ bool DriftCheck::count_step() {
 
 void DriftCheck::start(const std::vector<Parameter>& parameters, const std::string& occasion) {
   if (!signs_.defined()) return;
-  const DriftArithmetic plain;
+  const LastingArithmetic plain;
   const at::Tensor zeros = at::zeros({kSums}, signs_.options());
   const auto number = [&](double value) { return at::full({1}, value, signs_.options()); };
   std::vector<at::Tensor> cells;
@@ -141,7 +136,7 @@ void DriftCheck::start(const std::vector<Parameter>& parameters, const std::stri
 
 std::string DriftCheck::finish() {
   if (!comparison_) return "";
-  const DriftArithmetic plain;
+  const LastingArithmetic plain;
   const Comparison comparison = *std::exchange(comparison_, std::nullopt);
   if (!comparison.on_host) comparison.work->wait();
   const at::Tensor extremes = comparison.on_host ? comparison.on_host->wait() : comparison.extremes;

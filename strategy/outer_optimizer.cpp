@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "strategy/arithmetic.h"
+
 namespace cgx::strategy {
 namespace {
 
@@ -11,12 +13,6 @@ constexpr std::int64_t kFragments = 8;
 // In a shorter round, a fragment would have too little time to travel.
 constexpr std::int64_t kShortestSpreadRound = 16;
 constexpr std::int64_t kLargestBucket = 25 << 20;
-
-struct OuterArithmetic {
-  c10::InferenceMode no_inference{false};
-  at::NoGradGuard no_grad;
-  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
-};
 
 // Changes are far noisier than this rounding. It makes room for a travelling fragment within two copies.
 at::ScalarType dtype_of_momentum(const at::Tensor& parameter) {
@@ -41,7 +37,7 @@ OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_
 }
 
 void OuterOptimizer::go_apart() {
-  const OuterArithmetic plain;
+  const LastingArithmetic plain;
   std::vector<const Layer*> layers;
   for (const Layer& layer : replica_->layers()) layers.push_back(&layer);
   std::ranges::stable_sort(layers, std::greater(), [](const Layer* each) { return each->packing.numel; });
@@ -77,7 +73,7 @@ bool OuterOptimizer::end_step() {
   const auto turns_by = [&](std::int64_t step) { return (step - warmup_) * std::ssize(fragments_) / round_; };
   if (turns_by(steps_) == turns_by(steps_ - 1)) return false;
 
-  const OuterArithmetic plain;
+  const LastingArithmetic plain;
   const bool is_spread = fragments_.size() > 1;
   std::vector<Bucket>& fragment = fragments_[turns_by(steps_) % std::ssize(fragments_)];
   if (is_spread) {
@@ -95,7 +91,7 @@ bool OuterOptimizer::end_step() {
 
 bool OuterOptimizer::average() {
   if (!replica_->have_hosts_differ(false)) return false;
-  const OuterArithmetic plain;
+  const LastingArithmetic plain;
   receive_and_apply();
   for (std::vector<Bucket>& fragment : fragments_) {
     for (Bucket& bucket : fragment) {
@@ -167,7 +163,7 @@ std::tuple<OuterOptimizer::State, OuterOptimizer::State> OuterOptimizer::state()
 }
 
 void OuterOptimizer::resume(const State& anchors, const State& momenta) {
-  const OuterArithmetic plain;
+  const LastingArithmetic plain;
   for (std::vector<Bucket>& fragment : fragments_) {
     for (Bucket& bucket : fragment) {
       for (Weights& each : bucket.weights) {

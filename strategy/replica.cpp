@@ -12,6 +12,7 @@
 #include "ops/group/description.h"
 #include "ops/group/rehearsal.h"
 #include "ops/group/work.h"
+#include "strategy/arithmetic.h"
 #include "strategy/report.h"
 #include "strategy/scales.h"
 
@@ -20,12 +21,6 @@ namespace {
 
 constexpr std::int64_t kRoundsBetweenProbes = 50;
 constexpr std::int64_t kSyncsBetweenProbes = 16;
-
-// A backward pass may run under autocast, or build a graph.
-struct PlainArithmetic {
-  at::NoGradGuard no_grad;
-  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
-};
 
 // Not std::hash, which may differ between the hosts' standard libraries.
 std::uint64_t key_for(const std::string& name) {

@@ -95,10 +95,7 @@ class _Hook:
     def __init__(self, model: DistributedDataParallel, owner: GradientCompression) -> None:
         # DDP hides a hook's state from the garbage collector, so a cycle through it would leak.
         self.model: Callable[[], Any] = weakref.ref(model)
-        self._native, self._group = (
-            owner._native,
-            cgx_group(model.process_group),
-        )
+        self._native, self._group = owner._native, cgx_group(model.process_group)
         self.apart: Any = None  # an Apart, under sync_every
         self.replica: Any = None
         self._watched_optimizers = _parameters.watch_optimizers()

@@ -36,6 +36,11 @@ def watch_optimizers() -> Iterable[Optimizer]:
     return optimizers
 
 
+def has_sharded_state(optimizer: Optimizer) -> bool:
+    """Whether each rank holds only a part of its state, as under ZeroRedundancyOptimizer."""
+    return hasattr(optimizer, "consolidate_state_dict")
+
+
 def second_moments(
     parameters: list[torch.Tensor], optimizers: Iterable[Optimizer]
 ) -> list[torch.Tensor | None]:

@@ -14,6 +14,7 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.resuming import Resuming
+from lightning_cgx._parameters import has_sharded_state
 from lightning_cgx._patches import Patches
 from lightning_cgx._rescue_file import RescueFile
 
@@ -95,7 +96,7 @@ class Rescue:
 
     def _restore_training(self, restore: Callable[[], None]) -> None:
         trainer, size = self._trainer, self._strategy._global_batch_size
-        if any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers):
+        if any(map(has_sharded_state, trainer.optimizers)):
             raise ValueError(
                 "rescue_dir cannot be used with ZeroRedundancyOptimizer, as a lost rank takes its part of "
                 "the optimizer's state along. Remove one of them"

@@ -59,7 +59,8 @@ class _Sharding(private.StrategyBase):
             save_distributed_checkpoint: Each rank saves its shards. With False, rank 0 saves one file.
         """
         _fsdp.check_release()
-        for name in [*others, *['bits="auto"'] * self._chooses_bits]:
+        if others or self._chooses_bits:
+            name = next(iter(others), 'bits="auto"')
             raise ValueError(f"CgxShardedStrategy cannot take {name}. Remove it, or use CgxStrategy")
         self._shard_size = None if str(shard_size).strip().lower() == "auto" else shard_size
         for name, size in (("shard_size", self._shard_size), ("tensor_parallel_size", tensor_parallel_size)):
@@ -97,7 +98,7 @@ class _Sharding(private.StrategyBase):
 
         mesh = self.device_mesh[_DIMENSIONS[:2]]
         root = _fsdp.uncompiled(model)
-        for block in () if _fsdp.sharded_modules(model) else _repeated_blocks(root, root):
+        for block in () if _fsdp.sharded_modules(model) else _repeated_blocks(root, _uses(root)):
             fully_shard(block, mesh=mesh)
         if unsharded_parameters(model) or not _fsdp.sharded_modules(model):
             fully_shard(root, mesh=mesh)
@@ -221,15 +222,15 @@ def _lightnings(strategy: Any, name: str) -> Any:
     return getattr(strategy._lightning_class("LightningModule"), name)
 
 
-def _repeated_blocks(module: nn.Module, root: nn.Module) -> Iterator[nn.Module]:
+def _repeated_blocks(module: nn.Module, all_uses: collections.Counter[int]) -> Iterator[nn.Module]:
     """Yields the outermost modules of which a container holds several, unless they share a parameter."""
     containers = nn.ModuleList | nn.ModuleDict
     kinds = collections.Counter(map(type, module.children()))
     for child in module.children():
         is_block = isinstance(module, containers | nn.Sequential) and not isinstance(child, containers)
         if not (is_block and kinds[type(child)] > 1):
-            yield from _repeated_blocks(child, root)
-        elif (own := _uses(child)) and own.items() <= _uses(root).items():
+            yield from _repeated_blocks(child, all_uses)
+        elif (own := _uses(child)) and own.items() <= all_uses.items():
             yield child
 
 

@@ -12,6 +12,7 @@ from lightning_cgx._apart import Apart, host_group
 from lightning_cgx._arguments import check_type
 from lightning_cgx._hook import hooks
 from lightning_cgx._lightning import private
+from lightning_cgx._parameters import has_sharded_state
 
 ENTRY = "lightning_cgx"
 
@@ -71,7 +72,7 @@ class Syncing(private.StrategyBase):
             )
 
     def _check_optimizer(self, optimizer: Any) -> None:
-        self._refuse_if_apart("ZeroRedundancyOptimizer", hasattr(optimizer, "consolidate_state_dict"))
+        self._refuse_if_apart("ZeroRedundancyOptimizer", has_sharded_state(optimizer))
 
     def _check_model(self, module: torch.nn.Module) -> None:
         if _fsdp.sharded_modules(module):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.metrics import SyncedMetrics
+from lightning_cgx._parameters import has_sharded_state
 from lightning_cgx._patches import Patches, lookup
 
 
@@ -95,8 +96,7 @@ class Voting:
         if os.getpid() != self._process:
             return
         # Evaluation changes no weight and may outlast Slurm's notice, so rank 0 does not wait for its end.
-        is_sharded = any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers)
-        is_sharded |= trainer.strategy._is_sharded
+        is_sharded = trainer.strategy._is_sharded or any(map(has_sharded_state, trainer.optimizers))
         if trainer.training or is_sharded or not trainer.is_global_zero:
             self.vote.wish(Wish.REQUEUE)
             return
