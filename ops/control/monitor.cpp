@@ -289,6 +289,7 @@ void Monitor::handle(Mesh::Arrival arrival) {
     case Kind::kBytes:
       return liveness_.heard(peer, now_);
     case Kind::kClosed: {
+      if (left_) return;  // that is how a peer answers a goodbye
       const bool is_counted = options_.check_agreement && tree_.is_branch(peer);
       return learn(peer, {peer, Presence::kDied,
                           is_counted ? agreement_.calls_from(peer) : PresenceChanged::kUnknown});

@@ -252,6 +252,30 @@ TEST(Control, RanksLeaveInAnyOrderWithCallsInFlight) {
   }
 }
 
+// Its peers hang up on a rank that says goodbye, and it may still be there to notice.
+TEST(Control, ARankThatLeavesGivesNobodyOutForDead) {
+  for (int round = 0; round < 100; ++round) {
+    Meeting store;
+    store.ranks = kRanksWithRelay;
+    const int leaver = round % 2 == 0 ? 0 : round % store.ranks;
+    std::latch left(1);
+    std::latch checked(store.ranks - 1);
+    on_ranks(store.ranks, [&](int rank) {
+      const auto process = std::make_shared<control::Process>();
+      Member member(store, rank, process);
+      EXPECT_EQ(member.call("barrier"), "");
+      if (rank == leaver) {
+        member.monitor->leave();
+        return left.count_down();
+      }
+      left.wait();
+      const control::Cause cause = process->check_members({}, true).value_or(control::Cause{});
+      EXPECT_NE(cause.kind, control::FaultKind::kDied) << cause.text;
+      checked.arrive_and_wait();
+    });
+  }
+}
+
 TEST(Control, CarriedCallsSeeTheResultsOfEarlierOnesAndHoldUpNoOthers) {
   Meeting store;
   store.ranks = kRanksWithRelay;
