@@ -27,12 +27,12 @@ include(cmake/testing.cmake)
 include(cmake/torch.cmake)
 include(cmake/cuda.cmake)
 
-# Each directory adds the files that need torch's headers to `cgx` itself. The rest go into static
-# libraries, which the C++ tests link without torch.
+# The adapter, `cgx`, fits one release of torch. Each directory adds the files that need torch's headers to it.
 add_library(cgx SHARED)
-target_link_libraries(cgx PRIVATE cgx_torch)
+target_link_libraries(cgx PUBLIC cgx_core PRIVATE cgx_torch)
 target_link_options(cgx PRIVATE LINKER:--no-undefined)
-set_target_properties(cgx PROPERTIES UNITY_BUILD "${CGX_UNITY}" UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(cgx PROPERTIES
+  OUTPUT_NAME "cgx_torch${CGX_TORCH_RELEASE}" UNITY_BUILD "${CGX_UNITY}" UNITY_BUILD_BATCH_SIZE 0)
 
 # Adds sources to `cgx` that are compiled together, as each would spend a quarter of a minute on torch's headers.
 function(cgx_add_torch_sources name)
@@ -50,6 +50,14 @@ add_subdirectory(base)
 add_subdirectory(environments)
 add_subdirectory(ops)
 add_subdirectory(strategy)
+
+# The core has all the other files, and serves every adapter. The C++ tests link its parts singly.
+add_library(cgx_core SHARED)
+foreach(part IN ITEMS base codec collective control environments group_core shared_memory strategy_core)
+  target_sources(cgx_core PRIVATE $<TARGET_OBJECTS:cgx_${part}>)
+endforeach()
+target_link_libraries(cgx_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(cgx_core PRIVATE LINKER:--no-undefined)
 
 cgx_add_test_directories()
 include(cmake/package.cmake)

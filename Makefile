@@ -1,6 +1,7 @@
 # make demo [TEXT=file]          trains a small language model on two processes
 # make test [SLOW=1] [ARGS=...]  runs the tests; SLOW=1 includes the slow ones, and ARGS goes to pytest
 # make build                     builds the libraries in place, in python_shim/
+# make wheel [TORCH="X Y"]       writes a wheel for any recent Linux and those releases of torch to dist/
 # make lint                      checks format, style and types
 # make benchmark [ARGS=...]      measures speed on simulated hosts, and rewrites docs/performance.md
 # make gpu-check [ARGS=stages]   builds, tests and measures on this machine's GPUs, and installs nothing
@@ -18,7 +19,7 @@ export PYTHONPATH := $(CURDIR)/python_shim$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: build configure demo test benchmark gpu-check lint clean needs-run needs-test needs-lint needs-benchmark
+.PHONY: build configure demo test benchmark gpu-check wheel lint clean needs-run needs-test needs-lint needs-benchmark
 
 build: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries
@@ -41,6 +42,9 @@ benchmark: needs-benchmark $(VENV)/optional build
 
 gpu-check:
 	tests/tools/gpu-check $(ARGS)
+
+wheel:
+	distribution/make-wheel $(TORCH)
 
 lint: needs-lint
 	$(SOURCES) '*.cpp' '*.h' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror

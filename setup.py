@@ -1,85 +1,72 @@
-"""Builds the C++ libraries with CMake, for the torch that the user already has."""
+"""Builds the C++ libraries with CMake, for the user's torch. distribution/backend.py has chosen that."""
 
-import json
+import importlib.metadata
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path(__file__).resolve().parent
-ANY_TORCH = "torch>=2.10"
+sys.path.insert(0, str(SOURCE / "distribution"))
 
-# Does not import torch, which takes seconds.
-FIND_TORCH = """
-import importlib.metadata, importlib.util, json
-directory, = importlib.util.find_spec("torch").submodule_search_locations
-print(json.dumps([directory, importlib.metadata.version("torch")]))
-"""
+import build_adapter  # noqa: E402
+from build_adapter import Torch  # noqa: E402
+from installer import UNKNOWN_TORCH, Installer  # noqa: E402
 
 
-class Torch(NamedTuple):
-    directory: str
-    version: str
+def torches() -> list[Torch]:
+    if listed := os.environ.get("LIGHTNING_CGX_TORCHES"):  # by distribution/make-wheel
+        return [Torch.at(Path(each)) for each in listed.split(os.pathsep)]
+    torch = Torch.importable() or Installer().installed_torch()
+    if torch is None:
+        raise SystemExit(UNKNOWN_TORCH.format(""))
+    return [torch]
 
 
-def torch_of(python: str, environment: dict[str, str]) -> Torch | None:
-    found = subprocess.run([python, "-c", FIND_TORCH], env=environment, capture_output=True, text=True)
-    return Torch(*json.loads(found.stdout.splitlines()[-1])) if found.returncode == 0 else None
+def cuda_options(torch: Torch) -> list[str]:
+    # Without the kernels the install would succeed, and the job fail at its first tensor on a GPU.
+    options = ["-DCGX_CUDA=ON"] if torch.cuda and not os.environ.get("CGX_CUDA") else []
+    for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
+        options += [
+            f"-DCGX_PACKAGED_NVCC={each.locate()}" for each in package.files or [] if each.name == "nvcc"
+        ]
+    return options
 
 
-def users_python() -> tuple[str, dict[str, str]]:
-    """Returns the interpreter and the variables that the user started the installer with.
-
-    An installer isolates a build by replacing both. It is our parent process, and still shows the originals.
-    """
-    hiding = ("PYTHONPATH", "PYTHONNOUSERSITE")
-    environment = {name: value for name, value in os.environ.items() if name not in hiding}
-    installer = Path("/proc", str(os.getppid()))
-    try:
-        program = os.fsdecode((installer / "cmdline").read_bytes()).partition("\0")[0]
-        entries = os.fsdecode((installer / "environ").read_bytes()).split("\0")
-        directory = (installer / "cwd").readlink()
-    except OSError:
-        return sys.executable, environment
-    original = dict(entry.partition("=")[::2] for entry in entries)
-    environment |= {name: original[name] for name in hiding if name in original}
-    if not Path(program).name.startswith("python"):  # such as uv, which installs into the active environment
-        prefix = original.get("VIRTUAL_ENV") or original.get("CONDA_PREFIX") or ".venv"
-        program = f"{prefix}/bin/python"
-    python = shutil.which(str(directory / program) if "/" in program else program, path=original.get("PATH"))
-    return python or sys.executable, environment
-
-
-def has_tool(name: str, oldest: tuple[int, int]) -> bool:
-    # Run, not just found: isolation breaks a tool that pip put into the user's environment.
-    try:
-        words = subprocess.run([name, "--version"], capture_output=True, text=True, check=True).stdout.split()
-    except (OSError, subprocess.CalledProcessError):
-        return False
-    version = next((word for word in words if word[0].isdigit()), "0.0")
-    return tuple(map(int, version.split(".")[:2])) >= oldest
+def keep_adapter_sources(whole: Path, destination: Path) -> None:
+    """`whole` is a file that includes all of the adapter's."""
+    names = [line.split('"')[1] for line in whole.read_text().splitlines()]
+    for part in {name.partition("/")[0] for name in names} | {"base"}:
+        names += [str(header.relative_to(SOURCE)) for header in (SOURCE / part).rglob("*.h")]
+    for name in names:
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(SOURCE / name, destination / name)
+    shutil.copy(whole, destination)
+    shutil.copy(build_adapter.__file__, destination)
 
 
 class BuildWithCMake(build_ext):
     def run(self) -> None:
-        if TORCH is None:
-            raise SystemExit(f"lightning-cgx is built for a particular torch. Install '{ANY_TORCH}' first.")
-        package = Path(self.get_ext_fullpath("lightning_cgx.libcgx")).resolve().parent
+        first, *others = torches()
+        package = Path(self.get_ext_fullpath("lightning_cgx.libcgx_core")).resolve().parent
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(min(8, len(os.sched_getaffinity(0))))
         # Never reused: CMake would remember tools that vanish with the installer's environment.
         with tempfile.TemporaryDirectory(prefix="build-", dir=SOURCE) as build:
-            options = ["-GNinja", "-DCGX_UNITY=ON", *shlex.split(os.environ.get("CMAKE_ARGS", ""))]
-            options += [f"-DCGX_TORCH_DIR={TORCH.directory}", f"-DCGX_OUTPUT_DIR={package}"]
+            options = ["-GNinja", *cuda_options(first), *shlex.split(os.environ.get("CMAKE_ARGS", ""))]
+            options += ["-DCGX_UNITY=ON", f"-DCGX_TORCH_DIR={first.directory}", f"-DCGX_OUTPUT_DIR={package}"]
             self.spawn(["cmake", "-S", str(SOURCE), "-B", build, *options])
             self.spawn(["cmake", "--build", build, "--target", "cgx_libraries", "--parallel", jobs])
+            if not self.editable_mode:  # a checkout has `make build`
+                keep_adapter_sources(Path(build, "adapter.cpp"), package / "_adapter")
+        with ThreadPoolExecutor(int(jobs)) as pool:
+            list(pool.map(lambda torch: build_adapter.build(torch, package), others))
 
 
 class WheelForAnyPython(bdist_wheel):
@@ -87,21 +74,7 @@ class WheelForAnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]  # the libraries use no symbol of Python's
 
 
-# The build's own interpreter sees a torch without isolation, or once `setup_requires` has brought one.
-TORCH = torch_of(sys.executable, dict(os.environ)) or torch_of(*users_python())
-
 setup(
-    setup_requires=[
-        *([] if TORCH else [ANY_TORCH]),
-        *([] if has_tool("cmake", (3, 22)) else ["cmake>=3.22"]),
-        *([] if has_tool("ninja", (1, 10)) else ["ninja>=1.10"]),
-    ],
-    # The pin leaves the user's torch in place, and where there is none brings the one built for.
-    install_requires=[
-        f"torch=={TORCH.version.partition('+')[0]}" if TORCH else ANY_TORCH,
-        "filelock",
-        "lightning>=2.6",
-    ],
-    ext_modules=[Extension("lightning_cgx.libcgx", sources=[])],
+    ext_modules=[Extension("lightning_cgx.libcgx_core", sources=[])],
     cmdclass={"build_ext": BuildWithCMake, "bdist_wheel": WheelForAnyPython},
 )

@@ -28,4 +28,3 @@ target_compile_options(cgx_environments PRIVATE -Og)
 set_target_properties(cgx_environments PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 target_sources(cgx PRIVATE environment.cpp)
-target_link_libraries(cgx PRIVATE cgx_environments)

@@ -13,6 +13,7 @@
 #include "environments/report.h"
 #include "environments/startup_monitor.h"
 #include "ops/c10d/torch_store.h"
+#include "ops/c10d/versions.h"
 #include "ops/group/registry.h"
 
 namespace cgx::environments {
@@ -27,6 +28,7 @@ std::shared_ptr<Store> open_store(const std::string& address, int port, std::opt
   options.isServer = listener.has_value();
   options.multiTenant = true;  // so that a later init_process_group() can share the port
   options.masterListenFd = listener;
+  options.useLibUV = versions::kLibuvTakesListeners;
   options.waitWorkers = false;
   options.timeout = std::chrono::seconds(30);
   return TorchStore::guarded(
@@ -36,10 +38,8 @@ std::shared_ptr<Store> open_store(const std::string& address, int port, std::opt
 // A wait on a TCPStore blocks every other user of that connection, so we make our own. Other stores are
 // shared: the end of a FileStore's clone counts as a rank's, and the last of those removes the file.
 std::shared_ptr<Store> connect_beside(const c10::intrusive_ptr<c10d::Store>& store) {
-  auto* const prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
-  const auto inner = prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store;
-  if (dynamic_cast<c10d::TCPStore*>(inner.get()) == nullptr) return std::make_shared<TorchStore>(store);
-  return TorchStore::guarded([&] { return std::make_shared<TorchStore>(store->clone()); });
+  if (tcp_store_in(*store) == nullptr) return std::make_shared<TorchStore>(store);
+  return TorchStore::guarded([&] { return std::make_shared<TorchStore>(versions::clone_tcp_store(*store)); });
 }
 
 Duration from_seconds(double seconds) {
@@ -96,7 +96,7 @@ class Startup : public torch::CustomClassHolder {
                  .size = carrier->getSize(),
                  .name = name_of(global_rank, host_name()),
                  .store_owner = "the store's process (as a rule, rank 0)",
-                 .connect = [store = carrier->getStore()] { return connect_beside(store); }}) {}
+                 .connect = [store = versions::store_of(*carrier)] { return connect_beside(store); }}) {}
 
   static std::string name_of(std::int64_t rank, const std::string& host) {
     return concat("rank ", rank, " (", host, ")");
@@ -217,7 +217,7 @@ class Environment : public torch::CustomClassHolder {
         .serve = [](Socket listener, int port) { return open_store("127.0.0.1", port, listener.release()); },
         .connect = [](const std::string& address,
                       int port) { return open_store(address, port, std::nullopt); },
-        .group_store = group ? connect_beside((*group)->getStore()) : nullptr};
+        .group_store = group ? connect_beside(versions::store_of(**group)) : nullptr};
     thread_.emplace().start(
         [options, shared = shared_] { shared->result = rendezvous(options, shared->progress); });
   }

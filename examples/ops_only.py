@@ -8,7 +8,7 @@ import argparse
 import torch
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("library", help="the path of libcgx.so")
+parser.add_argument("library", help="what lightning_cgx.library_path() returns")
 torch.ops.load_library(parser.parse_args().library)
 
 torch.manual_seed(0)

@@ -7,4 +7,3 @@ set_target_properties(cgx_strategy_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BA
 cgx_add_torch_sources(cgx_strategy
   board.cpp drift.cpp failure.cpp rescue.cpp shares.cpp vote.cpp weights.cpp
   account.cpp error_probe.cpp links.cpp mesh.cpp outer_optimizer.cpp replica.cpp scales.cpp statistics.cpp strategy.cpp)
-target_link_libraries(cgx PRIVATE cgx_strategy_core)

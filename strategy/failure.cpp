@@ -13,6 +13,7 @@
 #include "base/thread.h"
 #include "ops/c10d/bindings.h"
 #include "ops/c10d/torch_store.h"
+#include "ops/c10d/versions.h"
 #include "ops/group/description.h"
 
 namespace cgx::strategy {
@@ -116,7 +117,7 @@ std::string explain_mismatch(const adapter::ProcessGroupPtr& process_group, std:
   Sites sites = {{membership.rank, own}};
   const auto exchanged = std::make_shared<Sites>();
   AbandonableThread thread;
-  thread.start([=, store = process_group->getStore()] {
+  thread.start([=, store = versions::store_of(*process_group)] {
     TorchStore adapter(store);
     *exchanged = exchange_sites(adapter, membership.rank, membership.size(), own);
   });

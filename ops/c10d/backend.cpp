@@ -65,8 +65,9 @@ bool Backend::supportsCoalescing() const {
 // torch takes a default group that can split and has a device for NCCL's. Before 2.16 it then fails to make
 // any other group with the nccl backend.
 bool Backend::supportsSplitting() const {
-  constexpr bool kTorchTellsThemApart = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16;
-  return kTorchTellsThemApart || !(group_->membership().is_default && getBoundDeviceId());
+  const bool is_mistaken =
+      !CGX_TORCH_AT_LEAST(2, 16) && group_->membership().is_default && getBoundDeviceId();
+  return CGX_TORCH_AT_LEAST(2, 9) && !is_mistaken;
 }
 
 // The part is a group like any other, with connections of its own. Only the shim can make one.
@@ -79,7 +80,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   const auto own = std::ranges::find(ranks, rank_);
   if (own == ranks.end()) return nullptr;
   const auto part = c10::make_intrusive<c10d::ProcessGroup>(store, own - ranks.begin(), ranks.size());
-  torch::jit::Stack arguments = {part, options->group_name, global_ranks,
+  torch::jit::Stack arguments = {part, versions::name_in(*options), global_ranks,
                                  std::int64_t{options->timeout.count()}};
   c10::Dispatcher::singleton().findSchemaOrThrow("cgx::_add_backend", "").callBoxed(arguments);
   return part->getBackend(at::kCPU);
@@ -172,7 +173,7 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
     auto from = staging.input(inputs);
     auto to = staging.output(outputs);
-    return inner.reduce_scatter(to, from, inner_options);
+    return versions::reduce_scatter(inner, to, from, inner_options);
   };
   return run(describe_call("reduce_scatter", {describe(options.reduceOp), describe(joined(inputs))}),
              OpType::REDUCE_SCATTER, joined(inputs), outputs, options, issue);

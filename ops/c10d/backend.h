@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ops/c10d/tensor_lists.h"
+#include "ops/c10d/versions.h"
 #include "ops/group/description.h"
 #include "ops/group/group.h"
 
@@ -20,8 +21,8 @@ class Backend final : public c10d::Backend {
   Backend(std::shared_ptr<group::Group> group, std::chrono::milliseconds timeout);
 
   const std::string getBackendName() const override { return "cgx"; }  // NOLINT(*-const-return-type)
-  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
-  void setTimeout(std::chrono::milliseconds timeout) override;
+  c10::intrusive_ptr<Options> getBackendOptions() CGX_OVERRIDE_FROM_2_9 { return options_; }
+  void setTimeout(std::chrono::milliseconds timeout) CGX_OVERRIDE_FROM_2_9;
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return group_->calls(); }
   void enableCollectivesTiming() override {}
@@ -32,7 +33,7 @@ class Backend final : public c10d::Backend {
   bool supportsSplitting() const override;
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,
-                                          const c10::intrusive_ptr<Options>& options) override;
+                                          const c10::intrusive_ptr<Options>& options) CGX_OVERRIDE_FROM_2_9;
 
   bool supportsCoalescing() const override;
   void startCoalescing() override { group_->start_batch(); }

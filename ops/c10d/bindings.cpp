@@ -41,7 +41,7 @@ std::shared_ptr<group::Group> group_of(const c10d::ProcessGroup& process_group) 
 TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def("_all_reduce", all_reduce_op);
   library.def(
-      "_add_nccl(__torch__.torch.classes.c10d.ProcessGroup carrier, str name, int[] ranks, "
+      "_add_nccl(__torch__.torch.classes.c10d.ProcessGroup carrier, str name, str prefix, int[] ranks, "
       "int timeout_ms, int? max_ctas) -> ()");  // the shim implements it
   // `like` is a tensor on the device to try.
   library.def("_rehearse", [](const ProcessGroupPtr& process_group, const at::Tensor& like) {

@@ -10,6 +10,7 @@
 #include "ops/c10d/backend.h"
 #include "ops/c10d/bindings.h"
 #include "ops/c10d/torch_store.h"
+#include "ops/c10d/versions.h"
 #include "ops/control/handshake.h"
 #include "ops/control/interrupts.h"
 #include "ops/group/registry.h"
@@ -51,7 +52,7 @@ class NewGroup final : public torch::CustomClassHolder {
     control::Membership membership = membership_of(*carrier_, std::move(name), std::move(ranks));
     process_ = group::registry::prepare(membership, runs_backward_for_another_thread);
     const std::string group = membership.describe_group();
-    TorchStore store(carrier_->getStore());
+    TorchStore store(versions::store_of(*carrier_));
     try {
       connections_ =
           control::connect_members(store, std::move(membership), config_.describe(), timeout_, *process_);
@@ -68,9 +69,9 @@ class NewGroup final : public torch::CustomClassHolder {
     const auto monitor = std::make_shared<control::Monitor>(
         std::move(connections_.membership), std::move(connections_.sockets), process_,
         control::Monitor::Options{config_.check_agreement, config_.liveness_timeout});
-    auto group =
-        std::make_shared<group::Group>(group::GroupContext{config_, world_size_, connections_.nonce, monitor},
-                                       timeout_, carrier_->getStore(), carrier_->getBackend(at::kCPU));
+    auto group = std::make_shared<group::Group>(
+        group::GroupContext{config_, world_size_, connections_.nonce, monitor}, timeout_,
+        versions::store_of(*carrier_), carrier_->getBackend(at::kCPU));
     if (config_.wants_mpi() && group->membership().is_default) group->start_mpi();
     group::registry::add(group);
     result->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM,

@@ -1,10 +1,18 @@
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/store.h"
 
 namespace cgx {
+
+// The TCPStore that `store` is, under any number of prefixes, or null.
+inline const c10d::TCPStore* tcp_store_in(c10d::Store& store) {
+  auto* const prefixed = dynamic_cast<c10d::PrefixStore*>(&store);
+  return dynamic_cast<c10d::TCPStore*>(prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore().get()
+                                                           : &store);
+}
 
 // torch's store behind our interface.
 class TorchStore final : public Store {
@@ -34,7 +42,12 @@ class TorchStore final : public Store {
   }
 
   std::string claim(const std::string& key, const std::string& value) override {
-    return guarded([&] { return store_->compareSet(key, std::string(), value); });
+    std::string claimed = guarded([&] { return store_->compareSet(key, std::string(), value); });
+    // torch's older server, which USE_LIBUV=0 chooses, wakes nobody who waits for a key that is set in this
+    // way.
+    const c10d::TCPStore* const tcp = tcp_store_in(*store_);
+    if (claimed == value && tcp != nullptr && !tcp->isLibUvBackend()) set(key, value);
+    return claimed;
   }
 
   std::int64_t add(const std::string& key, std::int64_t amount) override {

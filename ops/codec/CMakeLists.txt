@@ -18,7 +18,6 @@ if(CGX_FUZZERS) # with coverage on top of the sanitizers, optimising these takes
 endif()
 
 target_sources(cgx PRIVATE ops.cpp)
-target_link_libraries(cgx PRIVATE cgx_codec)
 
 if(TARGET cgx_cuda)
   target_sources(cgx_cuda PRIVATE cuda/current_stream.cpp cuda/driver.cu)

@@ -3,7 +3,6 @@ add_library(cgx_group_core STATIC callback_pool.cpp config.cpp pipelines.cpp rou
 target_compile_options(cgx_group_core PRIVATE -O1) # none of it touches a value
 set_target_properties(cgx_group_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(cgx_group_core PUBLIC cgx_collective cgx_control cgx_shared_memory)
-target_link_libraries(cgx PRIVATE cgx_group_core)
 
 # The GPU's engine needs no CUDA headers, so it shares the other files' one pass over torch's.
 cgx_add_torch_sources(cgx_group

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "ops/c10d/versions.h"
 #include "ops/collective/host_device.h"
 #include "ops/group/description.h"
 #include "ops/group/typed_transfers.h"
@@ -77,11 +78,11 @@ class HostEngine::HostTask final : public Worker::Task {
 HostEngine::HostEngine(const GroupContext& context, c10::intrusive_ptr<c10d::Backend> gloo)
     : context_(context),
       gloo_(std::move(gloo)),
-      gloo_transport_(gloo_),
+      gloo_transport_(gloo_, control::kNeverTimesOut),
       threads_(kernel_threads(context.membership())),
       pipelines_(context_, gloo_transport_),
       worker_(std::make_shared<Worker>(context.monitor)) {
-  gloo_->setTimeout(control::kNeverTimesOut);
+  versions::set_timeout(*gloo_, control::kNeverTimesOut);
 }
 
 // Not at::parallel_for: OpenMP would start a second team, whose threads spin beside those of the backward

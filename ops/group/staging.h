@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "ops/c10d/versions.h"
+
 namespace cgx::group {
 
 using Tensors = std::vector<at::Tensor>;
@@ -43,7 +45,7 @@ class Staging {
   template <typename Options>
   Options options(Options options) const {
     options.timeout = c10d::kUnsetTimeout;  // the monitor keeps the time, and can say who is late
-    options.asyncOp = for_gloo_;
+    versions::set_async(options, for_gloo_);
     if constexpr (requires { options.reduceOp; }) options.reduceOp = inner_op();
     return options;
   }

@@ -53,8 +53,7 @@ void Gloo::wait_for(c10::intrusive_ptr<c10d::Work> work) {
   const bool aborted = aborted_;
   lock.unlock();
   // Unless it is given one, this wait keeps the timeout that Gloo was made with, and ignores `setTimeout`.
-  const std::chrono::milliseconds timeout = gloo_->getBackendOptions()->timeout;
-  if (aborted || !work->wait(timeout)) throw std::runtime_error("the Gloo transport was aborted");
+  if (aborted || !work->wait(timeout_)) throw std::runtime_error("the Gloo transport was aborted");
 }
 
 std::unique_ptr<Channel> Gloo::open(int number) {

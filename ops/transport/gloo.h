@@ -11,7 +11,8 @@ namespace cgx::transport {
 // Carries messages as the sends and receives of torch's Gloo backend.
 class Gloo final : public Transport {
  public:
-  explicit Gloo(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
+  Gloo(c10::intrusive_ptr<c10d::Backend> gloo, std::chrono::milliseconds timeout)
+      : gloo_(std::move(gloo)), timeout_(timeout) {}
 
   // The user's own sends go through the same backend, and must keep clear of these.
   static constexpr int kFirstTag = 0x7c670000;
@@ -28,7 +29,8 @@ class Gloo final : public Transport {
   void wait_for(c10::intrusive_ptr<c10d::Work> work);
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  std::mutex mutex_;  // for `abort`
+  const std::chrono::milliseconds timeout_;  // of each wait
+  std::mutex mutex_;                         // for `abort`
   bool aborted_ = false;
   c10::intrusive_ptr<c10d::Work> awaited_;
 };

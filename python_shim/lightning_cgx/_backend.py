@@ -33,31 +33,30 @@ def register() -> None:
 
 def _create(options: Any, _backend_options: object) -> Any:
     group = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
-    timeout_ms = round(options.timeout.total_seconds() * 1000)
-    _add_backend(group.boxed(), options.group_id, options.global_ranks_in_group, timeout_ms)
+    _connect(group, options.store, options.group_id, options.global_ranks_in_group, options.timeout)
     return group._get_backend(_CPU)
 
 
 def _add_backend(boxed_group: Any, name: str, ranks: list[int], timeout_ms: int) -> None:
+    """For a part of a group that is being split."""
+    group = dist.ProcessGroup.unbox(boxed_group)
+    _connect(group, group.get_group_store(), name, ranks, timedelta(milliseconds=timeout_ms))
+
+
+def _connect(result: dist.ProcessGroup, store: Any, name: str, ranks: list[int], timeout: timedelta) -> None:
     """Connects to the other ``ranks``, and puts the backend in the group, which has none yet."""
-    with _roll_call.making_group(dist.ProcessGroup.unbox(boxed_group), timedelta(milliseconds=timeout_ms)):
-        _connect(boxed_group, name, ranks, timeout_ms)
+    with _roll_call.making_group(result, timeout):
+        _warn_about_variables()
+        _ending.watch_for_interrupts()
 
-
-def _connect(boxed_group: Any, name: str, ranks: list[int], timeout_ms: int) -> None:
-    _warn_about_variables()
-    _ending.watch_for_interrupts()
-
-    result = dist.ProcessGroup.unbox(boxed_group)
-    store, rank, size = result.get_group_store(), result.rank(), result.size()
-    carrier = dist.ProcessGroup(store, rank, size)
-    world_size = dist.get_world_size() if dist.is_initialized() else size
-    watched = functools.partial(_ending.run_watched, ranks)
-    group = watched(torch.classes.cgx._NewGroup, carrier.boxed(), name, ranks, world_size, timeout_ms)
-    timeout = timedelta(milliseconds=timeout_ms)
-    gloo = watched(_gloo.make_gloo, dist.PrefixStore(group.nonce(), store), rank, size, timeout)
-    carrier._register_backend(_CPU, dist.ProcessGroup.BackendType.GLOO, gloo)
-    group.finish(boxed_group)
+        rank, size, timeout_ms = result.rank(), result.size(), round(timeout.total_seconds() * 1000)
+        carrier = dist.ProcessGroup(store, rank, size)
+        world_size = dist.get_world_size() if dist.is_initialized() else size
+        watched = functools.partial(_ending.run_watched, ranks)
+        group = watched(torch.classes.cgx._NewGroup, carrier.boxed(), name, ranks, world_size, timeout_ms)
+        gloo = watched(_gloo.make_gloo, dist.PrefixStore(group.nonce(), store), rank, size, timeout)
+        carrier._register_backend(_CPU, dist.ProcessGroup.BackendType.GLOO, gloo)
+        group.finish(result.boxed())
 
 
 def _warn_about_variables() -> None:

@@ -10,6 +10,15 @@ import torch.distributed as dist
 
 
 def make_gloo(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    # Before torch 2.9 Gloo keeps the timeout that it is made with, and would cut short the group's own waits.
+    # So it gets one that never runs out, and first a trial shows in time whether the ranks can connect.
+    if not hasattr(dist.ProcessGroupGloo, "set_timeout"):
+        _connect(dist.PrefixStore("trial", store), rank, size, timeout)
+        timeout = datetime.timedelta(days=24)
+    return _connect(store, rank, size, timeout)
+
+
+def _connect(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
     with _new_threads_do_not_preempt():
         gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
     # A rank that went on and destroyed the group would otherwise break the others' connecting.

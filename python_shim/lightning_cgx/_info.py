@@ -14,11 +14,11 @@ def report() -> str:
     rows = {
         "lightning-cgx": record["version"],
         "python": f"{platform.python_version()} ({platform.machine()})",
-        "torch": _library.describe_torch(torch.__version__, torch.version.cuda),
+        "torch": _library.describe_torch(),
         "lightning": _installed_version("lightning"),
         "pytorch-lightning": _installed_version("pytorch-lightning"),
         "library": _library.library_path(),
-        "built for torch": _library.describe_torch(record["torch"], record["torch_cuda"]),
+        "built for torch": ", ".join(_library.releases()),
         "compiler": record["compiler"],
         "vector path": torch.ops.cgx._vector_path(),
         "CUDA kernels": _cuda_kernels(record),
@@ -38,9 +38,7 @@ def _installed_version(distribution: str) -> str:
 def _cuda_kernels(record: dict[str, Any]) -> str:
     if "cuda" not in record["companions"]:
         return "not built"
-    use = (
-        f"{torch.cuda.device_count()} GPUs visible" if _library.uses_cuda(record) else "unused by this torch"
-    )
+    use = f"{torch.cuda.device_count()} GPUs visible" if torch.version.cuda else "unused by this torch"
     return f"built with CUDA {record['cuda_compiler']}; {use}"
 
 

@@ -1,6 +1,5 @@
-"""Finds the C++ library, checks that it was built for this torch, and loads it."""
+"""Finds the adapter that was built for this torch, and loads it. It brings the core with it."""
 
-import importlib.metadata
 import json
 import shlex
 import sys
@@ -8,68 +7,57 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 _PACKAGE = Path(__file__).resolve().parent
+_OLDEST_TORCH = "2.7"
 
 
 def library_path() -> str:
     """Returns the path of the C++ library, for ``torch.ops.load_library``."""
-    return str(_PACKAGE / "libcgx.so")
+    # torch promises no stable C++ interface for backends, even between patch releases. The CPU and CUDA
+    # builds of one release share theirs.
+    return str(_PACKAGE / f"libcgx_torch{torch.__version__.partition('+')[0]}.so")
+
+
+def releases() -> list[str]:
+    """Returns the releases of torch that there are adapters for."""
+    names = (path.stem.removeprefix("libcgx_torch") for path in _PACKAGE.glob("libcgx_torch*.so"))
+    return sorted(names, key=TorchVersion)
 
 
 def build_record() -> dict[str, Any]:
     """Returns what the build wrote down about itself."""
-    record = _PACKAGE / "_build.json"
-    if not (record.exists() and Path(library_path()).exists()):
-        raise ImportError(f"lightning-cgx's library is not built in {_PACKAGE}. Run:\n  {rebuild_command()}")
-    return json.loads(record.read_text())
+    return json.loads((_PACKAGE / "_build.json").read_text())
 
 
-def rebuild_command() -> str:
-    """Returns the shell command that builds this installation again, for the torch now installed."""
-    checkout = _PACKAGE.parents[1]
-    if (checkout / "CMakeLists.txt").exists() and _PACKAGE.parent.name == "python_shim":
-        return shlex.join(["make", "-C", str(checkout), "build", f"VENV={sys.prefix}"])
-    pip = [sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps", "--no-cache-dir"]
-    source = _installed_from()
-    return f"{shlex.join(pip)} {shlex.quote(source) if source else '<directory or git URL of the source>'}"
-
-
-def _installed_from() -> str | None:
-    """Returns the source that the installer recorded (PEP 610), unless that was a wheel."""
-    for distribution in importlib.metadata.distributions(name="lightning-cgx", path=[str(_PACKAGE.parent)]):
-        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-        if vcs := origin.get("vcs_info"):
-            return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-        if origin and not origin["url"].endswith(".whl"):
-            return origin["url"]
-    return None
-
-
-def uses_cuda(record: dict[str, Any]) -> bool:
-    return "cuda" in record["companions"] and torch.version.cuda is not None
-
-
-def _fits_installed_torch(record: dict[str, Any]) -> bool:
-    # torch promises no stable C++ interface for backends, even between patch releases. Its CPU and CUDA
-    # builds of one release share theirs, but our kernels must use the same major version of CUDA as torch.
-    if record["torch"].partition("+")[0] != torch.__version__.partition("+")[0]:
-        return False
-    if uses_cuda(record):
-        return record["torch_cuda"].partition(".")[0] == str(torch.version.cuda).partition(".")[0]
-    return True
+def _build_command() -> str:
+    script = _PACKAGE / "_adapter/build_adapter.py"
+    if script.exists():
+        return shlex.join([sys.executable, str(script)])
+    return shlex.join(["make", "-C", str(_PACKAGE.parents[1]), "build", f"VENV={sys.prefix}"])
 
 
 def load() -> None:
-    record = build_record()
-    if not _fits_installed_torch(record):
+    if torch.__version__ < f"{_OLDEST_TORCH}.dev0":
         raise ImportError(
-            f"lightning-cgx was built for torch {describe_torch(record['torch'], record['torch_cuda'])}, "
-            f"but torch {describe_torch(torch.__version__, torch.version.cuda)} is installed. "
-            f"Rebuild it:\n  {rebuild_command()}"
+            f"lightning-cgx needs torch {_OLDEST_TORCH} or newer, and this is {describe_torch()}"
+        )
+    if not Path(library_path()).exists():
+        state = f"was built for torch {', '.join(releases())}" if releases() else "is not built"
+        raise ImportError(
+            f"lightning-cgx {state}, but torch {describe_torch()} is installed. "
+            f"This builds it for that release, with a C++20 compiler:\n  {_build_command()}"
+        )
+    kernels, theirs = build_record()["cuda_compiler"], torch.version.cuda
+    if kernels and theirs and int(kernels.partition(".")[0]) > int(theirs.partition(".")[0]):
+        raise ImportError(
+            f"lightning-cgx's kernels were built with CUDA {kernels}, and need a newer driver than torch "
+            f"{describe_torch()} does. Install its wheel, or build it again from its source:\n"
+            "  pip install --force-reinstall --no-deps --no-cache-dir <its source>"
         )
     torch.ops.load_library(library_path())
 
 
-def describe_torch(version: str, cuda: str | None) -> str:
-    return f"{version} (CUDA {cuda})" if cuda else f"{version} (CPU)"
+def describe_torch() -> str:
+    return f"{torch.__version__} ({f'CUDA {torch.version.cuda}' if torch.version.cuda else 'CPU'})"

@@ -17,7 +17,9 @@ def register() -> None:
     _OPS.impl("_add_nccl", _add_nccl, "CompositeExplicitAutograd")
 
 
-def _add_nccl(boxed_carrier: Any, name: str, ranks: list[int], timeout_ms: int, max_ctas: int | None) -> None:
+def _add_nccl(
+    boxed_carrier: Any, name: str, prefix: str, ranks: list[int], timeout_ms: int, max_ctas: int | None
+) -> None:
     """Called at a group's first tensor on a GPU, to which the carrier is bound."""
     if not dist.is_nccl_available():
         raise RuntimeError(f"torch {torch.__version__} was built without NCCL")
@@ -32,8 +34,12 @@ def _add_nccl(boxed_carrier: Any, name: str, ranks: list[int], timeout_ms: int, 
         options.config.max_ctas = max_ctas
     # torch's second NCCL backend connects as it is made.
     devices = [device] if backend is getattr(dist, "ProcessGroupNCCL2", None) else []
+    if hasattr(carrier, "get_group_store"):
+        store = carrier.get_group_store()
+    else:  # before torch 2.9
+        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
     with _watchdog_that_only_reports():
-        nccl = backend(carrier.get_group_store(), carrier.rank(), carrier.size(), options, *devices)
+        nccl = backend(store, carrier.rank(), carrier.size(), options, *devices)
     carrier._register_backend(device, dist.ProcessGroup.BackendType.NCCL, nccl)
 
 

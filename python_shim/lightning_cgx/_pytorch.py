@@ -1,5 +1,9 @@
 """The strategies and CgxEnvironment for ``lightning.pytorch``."""
 
+from lightning_cgx._lightning.private import require_release
+
+require_release("lightning")  # before any name that an older one lacks
+
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 

@@ -1,5 +1,9 @@
 """The strategies and CgxEnvironment for ``lightning.fabric``."""
 
+from lightning_cgx._lightning.private import require_release
+
+require_release("lightning")  # before any name that an older one lacks
+
 from lightning.fabric.plugins.environments import ClusterEnvironment
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
 

@@ -1,5 +1,9 @@
 """The strategies and CgxEnvironment for ``pytorch_lightning``."""
 
+from lightning_cgx._lightning.private import require_release
+
+require_release("pytorch_lightning")  # before any name that an older one lacks
+
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 

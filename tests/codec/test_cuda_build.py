@@ -1,6 +1,7 @@
 """What can be checked of the CUDA library without a GPU. cuda_emulation_test.cpp checks its results."""
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -20,11 +21,16 @@ def test_the_ops_have_cuda_kernels(op):
     assert torch._C._dispatch_has_kernel_for_dispatch_key(op, "CUDA")
 
 
-def test_the_library_loads_without_a_driver_or_a_toolkit():
+def test_the_library_loads_without_a_driver_a_toolkit_or_torch():
     require(COMPANION.exists(), "a build with CUDA")
     assert hasattr(ctypes.CDLL(str(COMPANION)), "cgx_cuda_driver")
     needed = subprocess.check_output(["readelf", "--dynamic", COMPANION], text=True, timeout=60)
-    assert "libc10_cuda.so" in needed and not re.search(r"libcuda(rt)?\.so", needed)
+    assert not re.search(r"\[lib(cuda|c10|torch)", needed)
+
+
+def test_torch_has_the_function_that_gives_the_kernels_their_stream():
+    require(torch.version.cuda, "a CUDA build of torch")
+    assert hasattr(ctypes.CDLL("libtorch_cuda.so", os.RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream")
 
 
 def architectures_for(wanted, directory):

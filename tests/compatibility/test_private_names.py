@@ -7,6 +7,7 @@ import inspect
 import pickle
 import pkgutil
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,7 @@ def test_a_lightning_that_lacks_a_name_is_refused_with_its_version_and_the_fix(p
     module, names = FLAVOURS[package]
     strategy_class = importlib.import_module(module).CgxStrategy
     root = importlib.import_module(package.partition(".")[0])
-    for path in (f"{package}.{name}" for name in names):
+    for path in (f"{package}.{name}" for name in private.names_in(root.__version__, names)):
         parent_path, class_name, name = path.removesuffix("()").rsplit(".", 2)
         parent = pkgutil.resolve_name(parent_path)
         message = f"{re.escape(path)}.* {root.__name__} {root.__version__} does not have.*pip install"
@@ -56,6 +57,20 @@ def test_a_lightning_that_lacks_a_name_is_refused_with_its_version_and_the_fix(p
             patch.delattr(parent, class_name)
             strategy_class()
     strategy_class()
+
+
+@pytest.mark.parametrize("package", FLAVOURS)
+def test_each_flavour_checks_the_version_of_its_own_package(package, monkeypatch):
+    def import_anew():
+        runpy.run_path(importlib.util.find_spec(FLAVOURS[package][0]).origin)
+
+    own = package.partition(".")[0]
+    (other,) = {"lightning", "pytorch_lightning"} - {own}
+    monkeypatch.setattr(f"{other}.__version__", "2.3.3")
+    import_anew()
+    monkeypatch.setattr(f"{own}.__version__", "2.3.3")
+    with pytest.raises(ImportError, match=rf"this is 2\.3\.3.*pip install '{own.replace('_', '-')}>=2\.4'"):
+        import_anew()
 
 
 def is_private(name):

@@ -1,9 +1,9 @@
-# The device that the Python tests of this directory load in the place of a GPU. They look for it beside libcgx.so.
+# The device that the Python tests of this directory load in the place of a GPU. They look for it beside the adapter.
 if(NOT CGX_TESTS)
   return()
 endif()
 
-set(CGX_INSTALLED_LIBRARY "" CACHE FILEPATH "A libcgx.so to build the emulated GPU for, instead of this build's")
+set(CGX_INSTALLED_LIBRARY "" CACHE FILEPATH "An adapter to build the emulated GPU for, instead of this build's")
 set(library cgx)
 if(CGX_INSTALLED_LIBRARY)
   set(library "${CGX_INSTALLED_LIBRARY}")

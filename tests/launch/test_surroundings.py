@@ -109,3 +109,14 @@ def test_ranks_come_from_a_group_that_a_framework_has_made(tmp_path):
         *run_on_hosts(fit_in_a_frameworks_group, [2, 1], tmp_path / "store", backend=None), strict=True
     ):
         check_reports(reports, ["node0", "node0", "node1"])
+
+
+def fit_in_a_group_of_the_programs(rank, directory):
+    make_trainer(devices=2).fit(Recorder(directory))
+
+
+@pytest.mark.parametrize("use_libuv", ["0", "1"])
+def test_the_roll_call_works_with_either_server_of_torchs_store(use_libuv, tmp_path):
+    """A rank that the server did not wake would wait for half a minute."""
+    run_ranks(fit_in_a_group_of_the_programs, 2, tmp_path, env={"USE_LIBUV": use_libuv}, deadline=25)
+    check_reports(read_reports(tmp_path), [socket.gethostname()] * 2)

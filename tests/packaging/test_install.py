@@ -1,83 +1,24 @@
-"""Installs the project as its users do, each time into a new environment, and uses it there."""
+"""Installs the project from its source as users do, each time into a new environment, and uses it there."""
 
-import json
+import importlib.metadata
 import os
-import shlex
 import shutil
-import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
+import uv
+from venvs import CHECKOUT, OUR_PACKAGES, Environment, run
 
-from lightning_cgx import _library
 from support.requirements import require
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-CHECKOUT = Path(__file__).resolve().parents[2]
-
-USE = """
-import sys, torch, torch.distributed as dist
-if torch.__version__ < "2.14":
-    import lightning_cgx  # older versions do not look for the backend's entry point
-dist.init_process_group("cgx", store=dist.HashStore(), rank=0, world_size=1)
-import cgx_utils, lightning_cgx, torch_cgx
-from lightning_cgx._info import report
-assert lightning_cgx.library_path().startswith(sys.prefix)
-packed = torch.ops.cgx.quantize(torch.full((999,), 3.0), 4, 512, "minmax", 0)
-assert torch.ops.cgx.dequantize(packed, 999, torch.float32).eq(3).all()
-print(report())
-"""
-
-
-def run(*command, cwd, env=None, check=True):
-    variables = {
-        name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "CMAKE_ARGS")
-    }
-    variables |= {"CGX_CUDA": "OFF", "CGX_MPI": "OFF"}  # one test builds the companions
-    if shutil.which("ccache"):  # the builds differ only in how they are started
-        variables |= {f"CMAKE_{language}_COMPILER_LAUNCHER": "ccache" for language in ("CXX", "CUDA")}
-    variables |= env or {}
-    result = subprocess.run(list(map(str, command)), cwd=cwd, env=variables, capture_output=True, text=True)
-    assert not check or result.returncode == 0, result.stdout + result.stderr
-    return result
-
-
-class Environment:
-    """A virtual environment. With `has_torch`, the packages that run these tests count as installed in it."""
-
-    def __init__(self, prefix, has_torch=True):
-        run(sys.executable, "-m", "venv", "--without-pip", prefix, cwd=prefix.parent)
-        self.prefix = prefix
-        self.packages = Path(sysconfig.get_path("purelib", vars={"base": prefix}))
-        ours = Path(sysconfig.get_path("purelib"))
-        if has_torch:
-            (self.packages / "installed.pth").write_text(str(ours))
-        else:
-            (self.packages / "pip").symlink_to(ours / "pip")
-
-    def python(self, *arguments, **options):
-        return run(self.prefix / "bin/python", *arguments, **{"cwd": self.prefix, **options})
-
-    def pip(self, *arguments, **options):
-        return self.python("-m", "pip", *arguments, **options)
-
-    def check_works(self):
-        installed = [path.name for path in self.packages.glob("*.dist-info")]
-        assert installed == [f"lightning_cgx-{_library.build_record()['version']}.dist-info"]
-        report = self.python("-c", USE).stdout
-        assert f"built for torch    {torch.__version__}" in report
-        return report
-
-    def refusal_when_built_for(self, version):
-        record = self.packages / "lightning_cgx/_build.json"
-        record.write_text(json.dumps(json.loads(record.read_text()) | {"torch": version}))
-        (self.packages / "lightning_cgx/libcgx.so").write_text("loading this would be another error")
-        return self.python("-c", "import lightning_cgx", check=False).stderr
+RELEASE = importlib.metadata.version("torch")
+NEWEST = "99.0.0"
+UV = uv.find_uv_bin()
 
 
 @pytest.fixture
@@ -91,63 +32,106 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-def test_install_from_a_directory_and_rebuild_for_another_torch(source, tmp_path):
-    environment = Environment(tmp_path / "an environment")
-    environment.pip("install", ".", cwd=source)
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    """The variables for a small index. Its torch RELEASE leads to the real one; its NEWEST is unusable."""
+    directory = tmp_path_factory.mktemp("index")
+    wheels = {
+        ("torch", RELEASE): {"real.pth": str(OUR_PACKAGES)},
+        ("torch", NEWEST): {
+            "torch/__init__.py": "",
+            "torch/version.py": f"__version__ = '{NEWEST}'\ncuda = None",
+        },
+        ("lightning", NEWEST): {},
+        ("filelock", NEWEST): {},
+    }
+    for (name, version), files in wheels.items():
+        listing = f"{name}-{version}.dist-info"
+        files[f"{listing}/METADATA"] = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        files[f"{listing}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        files[f"{listing}/RECORD"] = "".join(f"{each},,\n" for each in [*files, f"{listing}/RECORD"])
+        with zipfile.ZipFile(directory / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            for path, text in files.items():
+                wheel.writestr(path, text)
+    run(sys.executable, "-m", "pip", "download", "--no-deps", "setuptools", "cmake", "ninja", cwd=directory)
+    (directory / "uv.toml").write_text(f'no-index = true\nfind-links = ["{directory}"]\nno-cache = true\n')
+    return {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": directory, "UV_CONFIG_FILE": directory / "uv.toml"}
 
-    refusal = environment.refusal_when_built_for("2.10.99")
-    assert "built for torch 2.10.99" in refusal
-    assert f"but torch {torch.__version__}" in refusal
-    run(*shlex.split(refusal.splitlines()[-1]), cwd=tmp_path)
-    shutil.rmtree(source)
-    environment.check_works()
 
-
-def test_install_from_git(source, tmp_path):
+def test_from_git_beside_the_torch_that_is_there(source, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in (["init"], ["add", "."], ["commit", "-m", "Everything"]):
         run("git", *identity, *command, cwd=source)
-    environment = Environment(tmp_path / "environment")
+    environment = Environment(tmp_path / "an environment")
     environment.pip("install", f"git+{source.as_uri()}")
+    shutil.rmtree(source)
+    assert list(environment.installed()) == ["lightning_cgx"]
     environment.check_works()
-    assert f"git+{source.as_uri()}@" in environment.refusal_when_built_for("2.10.99")
+    environment.check_trains()
 
 
-def test_a_wheel_built_from_the_source_archive(source, tmp_path):
-    builder, user = Environment(tmp_path / "builder"), Environment(tmp_path / "user")
-    builder.python("-c", f"from setuptools.build_meta import *; build_sdist({str(tmp_path)!r})", cwd=source)
-    builder.pip(
-        *("wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", tmp_path, *tmp_path.glob("*.tar.gz")),
-        env={"CGX_CUDA": "AUTO", "CGX_MPI": "AUTO"},
-    )
-    (wheel,) = tmp_path.glob("lightning_cgx-*-py3-none-linux_*.whl")
-    user.pip("install", wheel)
-    report = user.check_works()
-    for companion, line in {"mpi": "Open MPI", "cuda": "built with CUDA"}.items():
-        assert line in report or companion not in _library.build_record()["companions"]
+@pytest.mark.parametrize(
+    ("before", "command"),
+    [
+        (None, "pip install torch=={release} {source}"),
+        (NEWEST, "pip install --quiet -r requirements.txt"),
+        (RELEASE, "uv pip install --python {prefix} {source}"),
+        (NEWEST, "uv pip install -q --python={prefix}/bin/python -r requirements.txt"),
+    ],
+)
+def test_it_is_built_for_the_torch_that_the_user_chose(source, tmp_path, index, before, command):
+    environment = Environment(tmp_path / "environment", has_torch=False)
+    if before:
+        environment.pip("install", f"torch=={before}", env=index)
+    (tmp_path / "requirements.txt").write_text(f"torch<{NEWEST}\n./source\n")
+    installer, *arguments = command.format(release=RELEASE, source=source, prefix=environment.prefix).split()
+    program = [UV] if installer == "uv" else [environment.prefix / "bin/python", "-m", "pip"]
+    run(*program, *arguments, cwd=tmp_path, env=index)
+    assert environment.installed()["torch"] == RELEASE
+    environment.check_works()
 
 
-def torch_files(version):
-    """Enough of a torch for an installer to plan with."""
-    return {
+def test_in_a_project_of_uv(source, tmp_path, index):
+    project = tmp_path / "project"
+    run(UV, "init", "--bare", "--python", sys.executable, project, cwd=tmp_path, env=index)
+    for command in (["add", f"torch=={RELEASE}", source], ["sync"]):
+        shutil.rmtree(project / ".venv", ignore_errors=True)
+        environment = Environment(project / ".venv", has_torch=False)
+        run(UV, *command, cwd=project, env=index)
+        assert environment.installed()["torch"] == RELEASE
+        environment.check_works()
+
+
+@pytest.mark.parametrize("command", ["wheel --no-deps", "install --no-deps"])
+def test_it_stops_where_no_torch_can_be_known(source, tmp_path, index, command):
+    environment = Environment(tmp_path / "environment", has_torch=False)
+    result = environment.pip(*command.split(), source, env=index, check=False)
+    assert result.returncode != 0 and "Install torch first" in result.stderr
+
+
+def test_a_torch_that_is_too_old_is_named_and_stays(source, tmp_path, index):
+    """As a cluster's module provides it."""
+    files = {
         "torch/__init__.py": "",
-        f"torch-{version}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n",
-        f"torch-{version}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"torch-{version}.dist-info/RECORD": "",
+        "torch/version.py": "__version__ = '2.6.0a0+site'\ncuda = None",
+        "torch-2.6.0a0.dist-info/METADATA": "Metadata-Version: 2.1\nName: torch\nVersion: 2.6.0a0\n",
     }
-
-
-@pytest.mark.parametrize(("on_python_path", "pinned"), [(None, "99.0.0"), ("2.11.0a0+site", "2.11.0a0")])
-def test_the_torch_built_for_is_the_one_required(source, tmp_path, on_python_path, pinned):
-    with zipfile.ZipFile(tmp_path / "torch-99.0.0-py3-none-any.whl", "w") as newest:
-        for name, text in torch_files("99.0.0").items():
-            newest.writestr(name, text)
-    for name, text in (torch_files(on_python_path) if on_python_path else {}).items():
+    for name, text in files.items():
         (tmp_path / "module" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "module" / name).write_text(text)
+    environment = Environment(tmp_path / "environment", has_torch=False)
+    result = environment.pip("install", source, env=index | {"PYTHONPATH": tmp_path / "module"}, check=False)
+    assert "needs torch 2.7 or newer" in result.stderr and "2.6.0a0+site" in result.stderr
+    assert not environment.installed()
 
-    plan = Environment(tmp_path / "environment", has_torch=False).pip(
-        *("install", "--quiet", "--dry-run", "--no-deps", "--report", "-", "--find-links", tmp_path, source),
-        env={"PYTHONPATH": str(tmp_path / "module")},
-    )
-    assert f"torch=={pinned}" in json.loads(plan.stdout)["install"][0]["metadata"]["requires_dist"]
+
+def test_a_cuda_build_of_torch_gets_the_kernels_or_an_error(source, tmp_path):
+    require(torch.version.cuda and not torch.version.cuda.startswith("12."), "a torch for CUDA 13")
+    environment = Environment(tmp_path / "environment")
+    refusal = environment.pip("install", source, env={"CGX_CUDA": None, "CUDACXX": "false"}, check=False)
+    assert "Cannot build the CUDA kernels" in refusal.stderr and "CGX_CUDA=OFF" in refusal.stderr
+
+    path = os.pathsep.join(each for each in os.get_exec_path() if not Path(each, "nvcc").exists())
+    no_nvcc = {"CGX_CUDA": None, "CUDACXX": None, "CUDA_HOME": tmp_path, "PATH": path}
+    environment.pip("install", source, env=no_nvcc | {"TORCH_CUDA_ARCH_LIST": "8.0"})
+    assert f"built with CUDA {torch.version.cuda}." in environment.check_works()

@@ -1,5 +1,5 @@
 // GCC 12's ThreadSanitizer does not know the call with which std::timed_mutex waits, and so misses the lock.
-// This one takes its place in libcgx.so, and uses a call that the sanitizer knows.
+// This one takes its place in our libraries, and uses a call that the sanitizer knows.
 
 #include <pthread.h>
 

@@ -18,7 +18,7 @@ std::vector<c10::intrusive_ptr<c10d::ProcessGroup>> groups;
 void run_on_gloo(const std::function<void(Gloo&, int, int)>& rank_main) {
   const auto size = static_cast<int>(groups.size());
   run_on_threads(size, [&](int rank) {
-    Gloo gloo(groups[rank]->getBackend(at::kCPU));
+    Gloo gloo(groups[rank]->getBackend(at::kCPU), std::chrono::hours(1));
     rank_main(gloo, rank, size);
   });
 }

@@ -42,7 +42,7 @@ struct Driver {
 inline const Driver& load_driver() {
   static const auto& driver = load_companion<Driver>(
       "libcgx_cuda.so", "cgx_cuda_driver", "CUDA",
-      "Rebuild it with nvcc on PATH and a CUDA build of torch installed:\n"
+      "Install its wheel, or build it again with a CUDA build of torch installed:\n"
       "  CGX_CUDA=ON pip install --force-reinstall --no-deps --no-cache-dir <its source>");
   return driver;
 }

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <vector>
 
+#include "ops/c10d/versions.h"
 #include "ops/control/monitor.h"
 #include "ops/group/gpu/stream_event.h"
 #include "ops/group/operation.h"
@@ -23,7 +24,7 @@ class StreamWork final : public c10d::Work {
 
   bool wait(std::chrono::milliseconds timeout) override;
   void synchronize() override;
-  void blockCurrentStream() override { synchronize(); }
+  void blockCurrentStream() CGX_OVERRIDE_FROM_2_9 { synchronize(); }
   bool isCompleted() override { return confirmation_->isCompleted() || end_->is_reached(); }
   bool isSuccess() const override { return confirmation_->isSuccess(); }
   std::exception_ptr exception() const override { return confirmation_->exception(); }

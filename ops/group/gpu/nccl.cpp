@@ -27,13 +27,14 @@ c10d::Backend& Nccl::get(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
   if (!backend_ && !ended_) {
     lock.unlock();
-    c10::intrusive_ptr<c10d::Backend> made = make(timeout + kWatchdogDelay);
+    c10::intrusive_ptr<c10d::Backend> made =
+        make(versions::kTimeoutsCanChange ? timeout + kWatchdogDelay : control::kNeverTimesOut);
     lock.lock();
     backend_ = std::move(made);
     if (ended_) backend_->abort();
   }
   TORCH_CHECK(!ended_, "NCCL has been stopped");
-  backend_->setTimeout(timeout + kWatchdogDelay);
+  versions::set_timeout(*backend_, timeout + kWatchdogDelay);
   return *backend_;
 }
 
@@ -42,15 +43,15 @@ c10::intrusive_ptr<c10d::Backend> Nccl::make(std::chrono::milliseconds timeout) 
   const control::Membership& membership = context_.membership();
   const std::vector<int>& members = identity_.members;
   const std::string name = membership.name + identity_.purpose;
-  const auto store =
-      c10::make_intrusive<c10d::PrefixStore>(concat(context_.nonce, "/nccl/", name, "/", members[0]), store_);
+  const std::string prefix = concat(context_.nonce, "/nccl/", name, "/", members[0]);
+  const auto store = c10::make_intrusive<c10d::PrefixStore>(prefix, store_);
   const auto carrier =
       c10::make_intrusive<c10d::ProcessGroup>(store, rank_of(membership.rank), members.size());
   carrier->setBoundDeviceId(device_);  // or torch guesses one from the rank
   const std::vector<std::int64_t> ranks =
       c10::fmap(members, [&](int member) { return std::int64_t{membership.members[member].global_rank}; });
-  torch::jit::Stack arguments = {carrier, name, ranks, std::int64_t{timeout.count()},
-                                 identity_.most_channels};
+  torch::jit::Stack arguments = {
+      carrier, name, prefix, ranks, std::int64_t{timeout.count()}, identity_.most_channels};
   c10::Dispatcher::singleton().findSchemaOrThrow("cgx::_add_nccl", "").callBoxed(arguments);
   return carrier->getBackend(device_.type());
 }

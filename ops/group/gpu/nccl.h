@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 
+#include "ops/c10d/versions.h"
 #include "ops/group/operation.h"
 #include "ops/group/pipelines.h"
 
@@ -58,7 +59,7 @@ class Nccl {
 template <typename Options>
 Options on_current_stream() {
   Options options;
-  options.asyncOp = false;
+  versions::set_async(options, false);
   return options;
 }
 

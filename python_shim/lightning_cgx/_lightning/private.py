@@ -1,6 +1,6 @@
 """Every private name of Lightning that CgxStrategy relies on, and the check that each is there.
 
-What is here has no public counterpart in Lightning 2.6. The other files use only its public names.
+What is here has no public counterpart in Lightning 2.4 to 2.6. The other files use only its public names.
 """
 
 import atexit
@@ -10,6 +10,8 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
+
+from torch.torch_version import TorchVersion
 
 from lightning_cgx import _roll_call, _variables
 from lightning_cgx._lightning.children import await_children
@@ -30,6 +32,13 @@ _DATA_CONNECTOR = "trainer.connectors.data_connector"
 _SIGNALS = "trainer.connectors.signal_connector._SignalConnector"
 _METRICS = "trainer.connectors.logger_connector"
 _CHECKPOINTS = "trainer.connectors.checkpoint_connector._CheckpointConnector"
+OLDEST_RELEASE = "2.4"
+# An older release has nothing in the place of these.
+_ADDED_IN = {
+    "loops._TrainingEpochLoop._broadcast_sigterm_tensor()": "2.5.2",
+    "loops._TrainingEpochLoop._val_check_time_interval": "2.6",
+    "loops._TrainingEpochLoop._last_val_time": "2.6",
+}
 _SHARED_NAMES = (
     "strategies.DDPStrategy._configure_launcher()",
     "strategies.DDPStrategy._launcher",
@@ -46,6 +55,7 @@ FABRIC_NAMES = (
 )
 TRAINER_NAMES = (
     *_SHARED_NAMES,
+    *_ADDED_IN,
     f"{_TRAINER_CONNECTOR}._check_config_and_set_final_flags()",
     f"{_DATA_CONNECTOR}._InfiniteBarrier()",
     f"{_SPAWN_LAUNCHER}.get_extra_results()",
@@ -53,7 +63,6 @@ TRAINER_NAMES = (
     "trainer.trainer.Trainer._signal_connector",
     "trainer.trainer.Trainer._logger_connector",
     "trainer.trainer.Trainer._results",
-    "loops._TrainingEpochLoop._val_check_time_interval",
     f"{_SIGNALS}._sigterm_notifier_fn()",
     f"{_SIGNALS}._slurm_sigusr_handler_fn()",
     f"{_SIGNALS}.received_sigterm",
@@ -69,10 +78,8 @@ TRAINER_NAMES = (
     "loops._FitLoop._should_accumulate()",
     "loops._TrainingEpochLoop.on_run_start()",
     "loops._TrainingEpochLoop.on_advance_end()",
-    "loops._TrainingEpochLoop._broadcast_sigterm_tensor()",
     "loops._TrainingEpochLoop._batches_that_stepped",
     "loops._TrainingEpochLoop._is_training_done",
-    "loops._TrainingEpochLoop._last_val_time",
     "loops._TrainingEpochLoop._results",
     "loops._TrainingEpochLoop.advance()",
     "loops._TrainingEpochLoop.reset()",
@@ -135,6 +142,21 @@ def _exists(path: str) -> bool:
     return any(name in method.__code__.co_names for method in filter(inspect.isfunction, methods))
 
 
+def names_in(release: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if TorchVersion(release) >= _ADDED_IN.get(name, "0")]
+
+
+def require_release(root: str) -> None:
+    """Each flavour's package has a version of its own, and an installer upgrades only `lightning`."""
+    version = importlib.import_module(root).__version__
+    if TorchVersion(version) < f"{OLDEST_RELEASE}.dev0":
+        name = root.replace("_", "-")
+        raise ImportError(
+            f"lightning-cgx needs {name} {OLDEST_RELEASE} or newer, and this is {version}. "
+            f"Run: pip install '{name}>={OLDEST_RELEASE}'"
+        )
+
+
 class StrategyBase(_Base):
     """The base of CgxStrategy's parts. Turns Lightning's private calls into calls of `Launch`."""
 
@@ -147,9 +169,9 @@ class StrategyBase(_Base):
     _is_sharded = False
 
     def __init__(self, **kwargs: Any) -> None:
-        paths = [f"{self._package}.{name}" for name in self._private_names]
+        root = importlib.import_module(self._package.partition(".")[0])
+        paths = [f"{self._package}.{name}" for name in names_in(root.__version__, self._private_names)]
         if missing := [path for path in paths if not _exists(path)]:
-            root = importlib.import_module(self._package.partition(".")[0])
             raise RuntimeError(
                 f"CgxStrategy needs {', '.join(missing)}, which {root.__name__} {root.__version__} does not "
                 f"have. Upgrade lightning-cgx, or run: pip install '{root.__name__}==2.6.*'"
@@ -348,6 +370,10 @@ def is_epoch_done(trainer: Any) -> bool:
     return trainer.fit_loop.epoch_loop._is_training_done
 
 
+def broadcasts_sigterm(trainer: Any) -> bool:
+    return hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
+
+
 def set_received_sigterm(trainer: Any) -> None:
     trainer._signal_connector.received_sigterm = True
 
@@ -358,7 +384,7 @@ def sigterm_exception(trainer: Any) -> BaseException:
 
 def validation_clock(trainer: Any) -> tuple[float | None, float]:
     """Returns `val_check_interval` in seconds, if it is a time, and when validation last ended."""
-    return trainer._val_check_time_interval, getattr(trainer, "_last_val_time", 0.0)
+    return getattr(trainer, "_val_check_time_interval", None), getattr(trainer, "_last_val_time", 0.0)
 
 
 def set_last_validation(trainer: Any, time: float) -> None:

@@ -48,13 +48,14 @@ class Voting:
         wrappers: dict[str, Callable[..., Any]] = {
             private.ON_SIGTERM: self._on_sigterm,
             private.ON_REQUEUE_SIGNAL: self._on_requeue_signal,
-            private.BROADCAST_SIGTERM: lambda _broadcast: None,
             private.BEGIN_EPOCH: self._begin_epoch,
             private.END_BATCH: self._end_batch,
             private.VALIDATE: self._validate,
             private.END_EPOCH_OF_METRICS: self._end_metrics,
             private.END_EPOCH: self._end_epoch,
         }
+        if private.broadcasts_sigterm(trainer):  # the vote does that
+            wrappers[private.BROADCAST_SIGTERM] = lambda _broadcast: None
         for path, wrapper in wrappers.items():
             self.patches.wrap(trainer, path, wrapper)
 

@@ -15,6 +15,7 @@
 #include <mutex>
 #include <set>
 
+#include "ops/c10d/versions.h"
 #include "ops/codec/cuda/job.h"
 #include "ops/codec/kernels.h"
 #include "ops/group/gpu/kernel.h"
@@ -308,7 +309,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 void start() {
-  c10::impl::registerDeviceGuard(kType, new Streams);
+  static const c10::impl::DeviceGuardImplRegistrar registrar(kType, new Streams);
   c10::SetAllocator(kType, &device_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   cgx::group::emulate_gpu({combine, measure_scales, rescale, is_capturing, beside_captures, pci_bus_id});
@@ -349,6 +350,13 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
 }
+
+#if !CGX_TORCH_AT_LEAST(2, 10)
+// torch has this for its own devices alone.
+TORCH_LIBRARY_IMPL(_, AutogradPrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
+}
+#endif
 
 TORCH_LIBRARY_FRAGMENT(emulated, library) {
   library.def("start", start);

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "ops/c10d/tensor_lists.h"
+#include "ops/c10d/versions.h"
 #include "ops/transport/gloo.h"
 #include "tests/gpu/emulation/device.h"
 
@@ -39,13 +40,23 @@ class TransferWork final : public c10d::Work {
   const Point end_;
 };
 
+// Gloo has AVG only from torch 2.8 on.
+template <typename Options, typename Reduce>
+WorkPtr averaged(const Gloo& gloo, Options options, const Tensors& results, const Reduce& reduce) {
+  if (options.reduceOp.op_ != c10d::ReduceOp::AVG) return reduce(options);
+  options.reduceOp = c10d::ReduceOp::SUM;
+  cgx::group::wait_for(reduce(options));
+  for (const at::Tensor& result : results) result.div_(gloo.getSize());
+  return nullptr;
+}
+
 class Nccl final : public c10d::Backend {
  public:
   explicit Nccl(const c10::intrusive_ptr<Gloo>& gloo)
       : Backend(gloo->getRank(), gloo->getSize()), gloo_(gloo) {}
 
   const std::string getBackendName() const override { return "nccl"; }  // NOLINT(*-const-return-type)
-  void setTimeout(std::chrono::milliseconds /*timeout*/) override {}
+  void setTimeout(std::chrono::milliseconds /*timeout*/) CGX_OVERRIDE_FROM_2_9 {}
   c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
   void eagerConnectSingleDevice(at::Device /*device*/) override { connected_ = true; }
 
@@ -53,7 +64,7 @@ class Nccl final : public c10d::Backend {
     note("nccl: abort");
     *ended_ = true;
     ended_->notify_all();
-    cgx::transport::Gloo(gloo_).abort();
+    cgx::transport::Gloo(gloo_, {}).abort();
   }
 
   void shutdown() override {
@@ -62,17 +73,20 @@ class Nccl final : public c10d::Backend {
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return collective(options, {tensors},
-                      [=](Gloo& gloo, Lists& all) { return gloo.allreduce(all[0], options); });
+    return collective(options, {tensors}, [=](Gloo& gloo, Lists& all) {
+      return averaged(gloo, options, all[0], [&](auto& how) { return gloo.allreduce(all[0], how); });
+    });
   }
   WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
-    return collective(options, {tensors},
-                      [=](Gloo& gloo, Lists& all) { return gloo.allreduce_coalesced(all[0], options); });
+    return collective(options, {tensors}, [=](Gloo& gloo, Lists& all) {
+      return averaged(gloo, options, all[0],
+                      [&](auto& how) { return gloo.allreduce_coalesced(all[0], how); });
+    });
   }
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     return collective(options, {tensors}, [=](Gloo& gloo, Lists& all) {
       if (gloo.getRank() != options.rootRank) all[0][0] = all[0][0].clone();
-      return gloo.reduce(all[0], options);
+      return averaged(gloo, options, all[0], [&](auto& how) { return gloo.reduce(all[0], how); });
     });
   }
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
@@ -94,7 +108,8 @@ class Nccl final : public c10d::Backend {
   WorkPtr reduce_scatter(Tensors& outputs, Lists& inputs,
                          const c10d::ReduceScatterOptions& options) override {
     return with_lists(options, inputs, outputs, [=](Gloo& gloo, Lists& from, Tensors& to) {
-      return gloo.reduce_scatter(to, from, options);
+      return averaged(gloo, options, to,
+                      [&](auto& how) { return cgx::versions::reduce_scatter(gloo, to, from, how); });
     });
   }
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
@@ -117,7 +132,8 @@ class Nccl final : public c10d::Backend {
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                const c10d::ReduceScatterOptions& options) override {
     return collective(options, {{output, input}}, [=](Gloo& gloo, Lists& all) {
-      return gloo._reduce_scatter_base(all[0][0], all[0][1], options);
+      return averaged(gloo, options, {all[0][0]},
+                      [&](auto& how) { return gloo._reduce_scatter_base(all[0][0], all[0][1], how); });
     });
   }
   WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -186,7 +202,10 @@ class Nccl final : public c10d::Backend {
 
   template <typename Options>
   WorkPtr collective(const Options& options, Lists lists, const std::function<WorkPtr(Gloo&, Lists&)>& work) {
-    TORCH_CHECK(!in_group_ && !options.asyncOp, "only collectives on the current stream are emulated");
+    TORCH_CHECK(!in_group_, "collectives in a group are not emulated");
+    if constexpr (requires { options.asyncOp; }) {
+      TORCH_CHECK(!options.asyncOp, "only collectives on the current stream are emulated");
+    }
     if constexpr (requires { options.reduceOp; }) {
       using Op = c10d::ReduceOp;
       const Op::RedOpType op = options.reduceOp.op_;
