@@ -45,7 +45,8 @@ class Installer:
         self._name = Path(program).name
         self._complaint = ""
 
-    def installed_torch(self) -> Torch | None:
+    def _ask_python(self, code: str) -> str:
+        """Returns what that prints last, in the environment that is being installed into."""
         python = self._program if self._name.startswith("python") else sys.executable
         if self._name == "uv":
             request = (
@@ -53,16 +54,18 @@ class Installer:
             )
             request += self._options("--project") + ["--system"] * ("--system" in self._arguments)
             python = self._run(self._program, "python", "find", *request).stdout.strip() or python
-        code = "import importlib.util; print(importlib.util.find_spec('torch').origin)"
-        origin = self._run(python, "-c", code).stdout.splitlines()
-        return Torch.at(Path(origin[-1]).parent) if origin and origin[-1] != "None" else None
+        return "".join(self._run(python, "-c", code).stdout.splitlines()[-1:])
+
+    def installed_torch(self) -> Torch | None:
+        origin = self._ask_python("import importlib.util as u; print(u.find_spec('torch').origin or '')")
+        return Torch.at(Path(origin).parent) if origin else None
 
     def wanted_torch(self) -> Torch | str:
         """Returns the installed torch if that will stay, and otherwise the version that will come."""
         installed = self.installed_torch()
         is_project = self._name == "uv" and "pip" not in self._arguments
         if self._name == "uv":
-            planned = self._plan_of_uv_project() if is_project else self._plan_of_uv_pip(installed)
+            planned = self._plan_of_uv_project() if is_project else self._plan_of_uv_pip()
         else:
             planned = self._plan_of_pip()
         if installed and planned in (None, installed.version, installed.version.partition("+")[0]):
@@ -85,9 +88,10 @@ class Installer:
         return {each["metadata"]["name"]: each["metadata"]["version"] for each in coming}.get("torch")
 
     # uv has locked the environment, so its dry runs get a stand-in.
-    def _plan_of_uv_pip(self, installed: Torch | None) -> str | None:
+    def _plan_of_uv_pip(self) -> str | None:
+        packages = Path(self._ask_python("import sysconfig; print(sysconfig.get_path('platlib'))"))
         with tempfile.TemporaryDirectory() as scratch:
-            for listing in installed.directory.parent.glob("torch-*.dist-info") if installed else []:
+            for listing in packages.glob("*.dist-info"):
                 shutil.copytree(listing, Path(scratch, listing.name))
             loud = (each for each in self._arguments if not re.fullmatch("-q+|--quiet", each))
             return _torch_in(self._dry_run(*loud, "--target", scratch))

@@ -193,10 +193,8 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
   arguments.check_wholes(inputs, outputs, size_);
   arguments.check_op(options.reduceOp, outputs);
   const auto issue = [=](c10d::Backend& inner, Staging& staging, const auto& inner_options) {
-    auto from = flattened(staging.input(inputs));
-    auto to = flattened(staging.output(outputs));
-    if (from.size() == 1) return inner._reduce_scatter_base(to[0], from[0], inner_options);
-    return inner.reduce_scatter_tensor_coalesced(to, from, inner_options);
+    const auto from = flattened(staging.input(inputs));
+    return versions::reduce_scatter_flat(inner, flattened(staging.output(outputs)), from, inner_options);
   };
   return run(describe_call("reduce_scatter_tensor", {describe(options.reduceOp), describe(inputs)}),
              OpType::_REDUCE_SCATTER_BASE, inputs, outputs, options, issue);

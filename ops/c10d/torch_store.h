@@ -43,10 +43,9 @@ class TorchStore final : public Store {
 
   std::string claim(const std::string& key, const std::string& value) override {
     std::string claimed = guarded([&] { return store_->compareSet(key, std::string(), value); });
-    // torch's older server, which USE_LIBUV=0 chooses, wakes nobody who waits for a key that is set in this
-    // way.
-    const c10d::TCPStore* const tcp = tcp_store_in(*store_);
-    if (claimed == value && tcp != nullptr && !tcp->isLibUvBackend()) set(key, value);
+    // torch's older server wakes nobody who waits for such a key, and a client cannot tell which server it
+    // has.
+    if (claimed == value && tcp_store_in(*store_) != nullptr) set(key, value);
     return claimed;
   }
 

@@ -28,17 +28,35 @@ void set_async(Options& options, bool is_async) {
   if constexpr (requires { options.asyncOp; }) options.asyncOp = is_async;
 }
 
-// Before torch 2.8 Gloo lacks the form with a list.
+// Before torch 2.8 Gloo lacks the form with a list, and its other forms sum, whatever op they are given.
+inline bool can_reduce_scatter(const c10d::Backend& backend) {
+  return CGX_TORCH_AT_LEAST(2, 8) || backend.getBackendName() != "gloo";
+}
+
 inline c10::intrusive_ptr<c10d::Work> reduce_scatter(c10d::Backend& backend, std::vector<at::Tensor>& outputs,
                                                      std::vector<std::vector<at::Tensor>>& inputs,
                                                      const c10d::ReduceScatterOptions& options) {
-  if (CGX_TORCH_AT_LEAST(2, 8) || backend.getBackendName() != "gloo") {
-    return backend.reduce_scatter(outputs, inputs, options);
-  }
+  if (can_reduce_scatter(backend)) return backend.reduce_scatter(outputs, inputs, options);
   for (int rank = 0; rank < backend.getSize(); ++rank) {
     std::vector<at::Tensor> part = {inputs[0][rank].clone()};
     backend.allreduce(part, {.reduceOp = options.reduceOp})->wait();
     if (rank == backend.getRank()) outputs[0].copy_(part[0]);
+  }
+  return nullptr;
+}
+
+inline c10::intrusive_ptr<c10d::Work> reduce_scatter_flat(c10d::Backend& backend,
+                                                          std::vector<at::Tensor> outputs,
+                                                          std::vector<at::Tensor> inputs,
+                                                          const c10d::ReduceScatterOptions& options) {
+  if (can_reduce_scatter(backend)) {
+    return inputs.size() == 1 ? backend._reduce_scatter_base(outputs[0], inputs[0], options)
+                              : backend.reduce_scatter_tensor_coalesced(outputs, inputs, options);
+  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    std::vector<at::Tensor> output = {outputs[i]};
+    std::vector<std::vector<at::Tensor>> parts = {inputs[i].tensor_split(backend.getSize())};
+    reduce_scatter(backend, output, parts, options);
   }
   return nullptr;
 }

@@ -58,9 +58,11 @@ def rehearse_in_other_places(rank, device):
     summaries = {"exact": summary_for(device, bits=32), "communicators": len(COMMUNICATORS)}
     emulated.delay_all_to_alls(300)
     summaries["slow"] = summary_for(device)
+    # A new server on the same port would race with the old one.
+    store, size = dist.PrefixStore("again", dist.distributed_c10d._get_default_store()), dist.get_world_size()
     dist.destroy_process_group()
     emulated.set_gpu(1 + rank, [-1], False)
-    dist.init_process_group("cgx")
+    dist.init_process_group("cgx", store=store, rank=rank, world_size=size)
     return summaries | {"nvlink": summary_for(device)}
 
 

@@ -115,6 +115,7 @@ def fit_in_a_group_of_the_programs(rank, directory):
     make_trainer(devices=2).fit(Recorder(directory))
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("use_libuv", ["0", "1"])
 def test_the_roll_call_works_with_either_server_of_torchs_store(use_libuv, tmp_path):
     """A rank that the server did not wake would wait for half a minute."""

@@ -132,8 +132,9 @@ class Nccl final : public c10d::Backend {
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                const c10d::ReduceScatterOptions& options) override {
     return collective(options, {{output, input}}, [=](Gloo& gloo, Lists& all) {
-      return averaged(gloo, options, {all[0][0]},
-                      [&](auto& how) { return gloo._reduce_scatter_base(all[0][0], all[0][1], how); });
+      return averaged(gloo, options, {all[0][0]}, [&](auto& how) {
+        return cgx::versions::reduce_scatter_flat(gloo, {all[0][0]}, {all[0][1]}, how);
+      });
     });
   }
   WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
