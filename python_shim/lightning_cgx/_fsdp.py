@@ -24,7 +24,7 @@ def check_release() -> None:
     if not (hasattr(FSDPModule, "set_custom_all_reduce") and hasattr(FSDPParamGroup, _TAKE_GRADIENTS)):
         raise RuntimeError(
             f"To compress a sharded model's gradients needs torch 2.16, and this is {torch.__version__}. "
-            "Run: pip install 'torch==2.16.*', and install lightning-cgx again"
+            "Run: pip install 'torch==2.16.*'"
         )
 
 

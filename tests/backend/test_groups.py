@@ -115,6 +115,7 @@ def shard_a_model(rank):
         torch.testing.assert_close(ours.grad.full_tensor(), expected.grad)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="older torch has HSDP only on GPUs")
 def test_fsdp_on_a_device_mesh():
     run_ranks(shard_a_model, 4)
 

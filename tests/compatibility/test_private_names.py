@@ -25,6 +25,9 @@ FLAVOURS = {
 }
 PRIVATE_FILE = Path(private.__file__)
 SHIM = PRIVATE_FILE.parents[2]
+SHIM_FILES = [
+    path for each in ("cgx_utils", "lightning_cgx", "torch_cgx") for path in (SHIM / each).rglob("*.py")
+]
 
 
 def rename(monkeypatch, owner, name):
@@ -107,9 +110,9 @@ def names_of(base):
 
 def test_only_one_file_has_private_names_of_lightning_and_it_checks_them_all():
     checked = {word for _, names in FLAVOURS.values() for name in names for word in re.findall(r"\w+", name)}
-    ours = set().union(*(names_in(path)[0] for path in SHIM.rglob("*.py"))) - checked
+    ours = set().union(*(names_in(path)[0] for path in SHIM_FILES)) - checked
     adapters = {*PRIVATE_FILE.parent.glob("*.py")}
-    adapters |= {path for path in SHIM.rglob("*.py") if imports_lightning(path.read_text())}
+    adapters |= {path for path in SHIM_FILES if imports_lightning(path.read_text())}
     for path in adapters:
         assert names_in(path)[1] - ours <= (checked if path == PRIVATE_FILE else set()), path
 

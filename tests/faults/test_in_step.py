@@ -7,11 +7,13 @@ import sys
 import time
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
+from torch.torch_version import TorchVersion
 
 from faults.fits import BATCHES, Model, make_trainer
 from lightning_cgx import CgxStrategy, fabric
@@ -49,8 +51,14 @@ STOPS = [
 
 
 def stop_at_every_moment(rank):
-    steps = [stop_in(rank, *moment, **options) for moment, options, _ in STOPS]
+    return [stop_in(rank, *moment, **options) for moment, options, _ in STOPS]
 
+
+def test_should_stop_acts_on_all_ranks_at_one_step():
+    assert run_ranks(stop_at_every_moment, 2, backend=None) == [[step for *_, step in STOPS]] * 2
+
+
+def validate_by_the_clock(rank):
     def note_validation(moment, step):
         if moment == "validation":
             validated.add(step)
@@ -59,13 +67,13 @@ def stop_at_every_moment(rank):
 
     validated = set()
     make_trainer(val_check_interval={"seconds": 0.05 if rank else 1000}).fit(Model(note_validation))
-    return steps, validated
+    return validated
 
 
-def test_should_stop_and_the_time_to_validate_act_on_all_ranks_at_one_step():
-    first, second = run_ranks(stop_at_every_moment, 2, backend=None)
-    assert first == second and first[1]
-    assert first[0] == [step for *_, step in STOPS]
+@pytest.mark.skipif(TorchVersion(lightning.__version__) < "2.6", reason="older Lightning counts only batches")
+def test_the_time_to_validate_comes_for_all_ranks_at_one_step():
+    first, second = run_ranks(validate_by_the_clock, 2, backend=None)
+    assert first and first == second
 
 
 class Counting(Model):

@@ -170,8 +170,13 @@ def hold_the_gil(rank):
 
 
 def outlast_the_timeout(rank):
-    group = dist.new_group()
-    group._get_backend(torch.device("cpu")).set_timeout(datetime.timedelta(seconds=1))
+    timeout = datetime.timedelta(seconds=1)
+    if torch.__version__ < "2.9":
+        dist.barrier()
+        group = dist.new_group(timeout=timeout)
+    else:
+        group = dist.new_group()
+        group._get_backend(torch.device("cpu")).set_timeout(timeout)
     if rank == 1:
         await_marks("failed")
     message = failure_of(dist.barrier, group)

@@ -173,9 +173,9 @@ def call_without_waiting(rank, device):
     keep_busy(device, seconds=3)
     if rank == 0:
         works = calls()  # while the other ranks have yet to agree
-        dist.group.WORLD.get_group_store().set("called", "")
+        dist.distributed_c10d._get_default_store().set("called", "")
     else:
-        dist.group.WORLD.get_group_store().wait(["called"])
+        dist.distributed_c10d._get_default_store().wait(["called"])
         works = calls()
     assert not any(work.is_completed() for work in works)
 

@@ -53,7 +53,8 @@ def fit_each(rank, names):
 
 
 def test_a_trainer_trains_as_stock_ddp_does():
-    names = ["accumulation", "two-optimizers", "frozen", "tied", "channels-last", "sparse", "complex"]
+    names = ["accumulation", "two-optimizers", "frozen", "tied", "channels-last", "sparse"]
+    names += ["complex"] * (torch.__version__ >= "2.8")  # which stock DDP cannot broadcast before
     assert_identical(launch(fit_each, 2, names))
 
 

@@ -94,7 +94,7 @@ def fabric_run(strategy, steps, *, load=None, save=None):
     module = Layers()
     model, optimizer = runner.setup(module, adam(module.parameters()))
     state = {"model": model, "optimizer": optimizer}
-    remainder = runner.load(load, state, weights_only=True) if load else {}
+    remainder = runner.load(load, state) if load else {}
     for step in steps:
         words, targets = own_batches(runner.global_rank)[step % BATCHES]
         optimizer.zero_grad()

@@ -37,10 +37,11 @@ class TwoOptimizers(Model):
 
     def training_step(self, batch):
         for optimizer in self.optimizers():
-            with self.toggled_optimizer(optimizer):
-                optimizer.zero_grad()
-                self.manual_backward(self.loss(batch))
-                optimizer.step()
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
 
     def configure_optimizers(self):
         rest = [*self.embedding.parameters(), *self.head.parameters()]
@@ -155,6 +156,8 @@ def three_fits(rank, name):
     "name", [pytest.param(name, marks=[pytest.mark.slow] * ("compiled" in name)) for name in WORKFLOWS]
 )
 def test_trains_as_stock_ddp_does(name):
+    if name == "complex" and torch.__version__ < "2.8":
+        pytest.skip("stock DDP cannot broadcast complex parameters over Gloo")
     assert_identical(launch(three_fits, 2, name))
 
 

@@ -69,7 +69,8 @@ class Watched(Plain, Model):
 
     def training_step(self, samples):
         self.own += self.global_rank + 1
-        self.calls.append(dist.is_initialized() and dist.group.WORLD._get_sequence_number_for_group())
+        backend = dist.is_initialized() and dist.group.WORLD._get_backend(self.device)
+        self.calls.append(backend and backend._get_sequence_number_for_group())
         self.log("sample", samples.float().mean(), sync_dist=True, on_epoch=True, batch_size=1)
         return self(samples)
 
@@ -117,7 +118,7 @@ def train_with_the_trainer(rank, directory):
 
 def resume_under_stock_lightning(_rank, path):
     trainer = pl.Trainer(max_epochs=1, **QUIET)
-    trainer.fit(Watched(), listed(shard(0, STEPS)), listed([[0]]), ckpt_path=path, weights_only=True)
+    trainer.fit(Watched(), listed(shard(0, STEPS)), listed([[0]]), ckpt_path=path)
     return trainer.global_step
 
 
@@ -127,7 +128,8 @@ def test_uneven_hosts_get_the_plain_result_and_one_model_is_validated_and_saved(
     [outer] = entry.pop("outer")
     assert entry == {"version": 2, "step": 13} and outer.keys() == {"steps", "anchors", "momenta"}
     assert outer["anchors"].keys() == outer["momenta"].keys() == dict(Net().named_parameters()).keys()
-    assert launch(resume_under_stock_lightning, 1, tmp_path / "step=13.ckpt") == [STEPS]
+    repeated = pl.__version__.startswith("2.4.")  # the batch at whose end it was saved
+    assert launch(resume_under_stock_lightning, 1, tmp_path / "step=13.ckpt") == [STEPS + repeated]
 
 
 def train_with_fabric(rank, directory):

@@ -129,6 +129,7 @@ def _fit_in_own_directory(rank, directories, mishap):
     _fit_until(rank, directories[rank], mishap, {})
 
 
+@pytest.mark.smoke
 def test_hosts_need_not_share_the_directory(start, tmp_path):
     directories = [tmp_path / "first", tmp_path / "second"]
     for each in directories:
@@ -204,7 +205,7 @@ def _refuse_strangers(_rank, directory):
 
 def _resume_as_a_checkpoint(_rank, path):
     trainer = pl.Trainer(max_steps=9, **QUIET)
-    trainer.fit(model := Model(), listed([[0]] * 6), ckpt_path=path, weights_only=True)
+    trainer.fit(model := Model(), listed([[0]] * 6), ckpt_path=path)
     return len(model.seen)
 
 
@@ -246,6 +247,7 @@ def _write_and_read_version_1(_rank, directory):
     assert len(fit(directory).lightning_module.seen) == len(steps()) - 8
 
 
+@pytest.mark.smoke
 def test_the_entry_is_version_1(tmp_path):
     launch(_write_and_read_version_1, 1, tmp_path)
     check_result(tmp_path)

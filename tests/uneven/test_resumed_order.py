@@ -1,6 +1,7 @@
 """A resumed fit sees the batches that an unbroken one would."""
 
 import lightning.pytorch as pl
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
@@ -106,5 +107,6 @@ def _resume_after_max_steps(rank, path):
     assert model.seen == shard(rank, 5)[2:]
 
 
+@pytest.mark.smoke
 def test_a_fit_that_max_steps_cut_short_goes_on_within_its_epoch(tmp_path):
     launch(_resume_after_max_steps, 2, tmp_path / "last.ckpt")

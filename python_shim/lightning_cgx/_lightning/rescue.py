@@ -70,7 +70,8 @@ class Rescue:
         torch.ops.cgx._confirm_gpu_results("the optimizer's step")
         self._moves += 1
 
-    def _restore(self, restore: Callable[..., None], path: Any, weights_only: bool | None = None) -> None:
+    def _restore(self, restore: Callable[..., None], path: Any, *weights_only: bool | None) -> None:
+        """Lightning passes `weights_only` from 2.6 on."""
         module = self._trainer.lightning_module
         rescue = self._file.read_newest()
         if rescue is not None:
@@ -79,11 +80,11 @@ class Rescue:
         script = os.path.basename(getattr(sys.modules["__main__"], "__file__", ""))
         self._compare("model", {"the script": script, "the model": type(module).__qualname__, **shapes})
         if rescue is not None and path:
-            given = self._strategy.load_checkpoint(path, weights_only=weights_only)
+            given = self._strategy.load_checkpoint(path, *weights_only)
             if given.get("global_step", 0) > rescue["global_step"]:
                 rescue = self._entry = None
         if rescue is None or self._entry is None:
-            restore(path, weights_only)
+            restore(path, *weights_only)
             return
         rank_zero_info(
             f"cgx: going on from the rescue {self._file.path}, at step {rescue['global_step']} in epoch "
@@ -92,7 +93,7 @@ class Rescue:
         self._resuming.saved_length = self._entry["batches"]
         with Patches() as patches:
             patches.wrap(self._strategy, "load_checkpoint", lambda *_, **__: rescue)
-            restore(str(self._file.path), weights_only)
+            restore(str(self._file.path), *weights_only)
 
     def _restore_training(self, restore: Callable[[], None]) -> None:
         trainer, size = self._trainer, self._strategy._global_batch_size
