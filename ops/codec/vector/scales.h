@@ -17,7 +17,9 @@ template <Dtype Type>
 float sum_row_of(const std::byte* from, std::int64_t count) {
   constexpr int kVectors = scales::kRowSums / kLanes;
   constexpr std::size_t kVectorBytes = kLanes * size_of(Type);
-  Floats sums[kVectors] = {};
+  Floats sums[kVectors];
+  CGX_UNROLL
+  for (Floats& sum : sums) sum = Floats{};  // an initializer becomes a slow `rep stos`
   for (; count >= scales::kRowSums; count -= scales::kRowSums) {
     CGX_UNROLL
     for (Floats& sum : sums) {
@@ -74,33 +76,46 @@ inline void add_row(const std::byte* from, Dtype dtype, std::int64_t count, floa
                               : add_row_of<Dtype::kBFloat16>)(from, count, reciprocal, relative, squares);
 }
 
-inline Floats powers_for(Words codes) {
-  const Words mantissas = (codes & 1) != 0 ? Words{} + scales::kRootOfTwo : Words{};
-  return as<Floats>(((codes >> 1) + scales::kExponentOffset) << 23 | mantissas);
+// scales::factor, but for the code 0. A code's lowest bit falls on the mantissa's highest, which the addend
+// mends.
+template <Direction Way>
+Floats powers_for(Words codes) {
+  constexpr unsigned kEven = (scales::kExponentOffset + (Way == Direction::kDivide ? scales::kOne : 0)) << 23;
+  constexpr unsigned kOdd = kEven - (1U << 22) + scales::kRootOfTwo;
+  const Words addends = as<Ints>(codes << 31) < 0 ? Words{} + kOdd : Words{} + kEven;
+  return as<Floats>(Way == Direction::kDivide ? addends - (codes << 22) : addends + (codes << 22));
 }
 
-template <Dtype Type>
-void rescale_as(const std::byte* from, RowPart part, std::byte* to) {
-  for (; part.count >= kLanes; part.count -= kLanes, part.column_codes += kLanes) {
-    const Words codes = load_bytes(part.column_codes);
+template <Dtype Type, Direction Way>
+void rescale_as(const std::byte* from, const RowPart& part, std::byte* to) {
+  auto [count, dtype, direction, row_factor, column_codes] = part;  // copies, which stay in registers
+  for (; count >= kLanes; count -= kLanes, column_codes += kLanes) {
+    const Words codes = load_bytes(column_codes);
     const Floats values = load_as<Type>(from);
-    if (part.direction == Direction::kDivide) {
-      store_as<Type>(values * part.row_factor * powers_for(2 * scales::kOne - codes), to);
+    const Floats powers = powers_for<Way>(codes);
+    if constexpr (Way == Direction::kDivide) {
+      store_as<Type>(values * row_factor * powers, to);
     } else {
-      const Floats product = values * (codes != 0 ? powers_for(codes) : Floats{}) * part.row_factor;
+      const Floats product = values * (codes != 0 ? powers : Floats{}) * row_factor;
       const Floats limit = splat(largest_finite(Type));
       store_as<Type>(minimum(limit, maximum(-limit, product)), to);
     }
     from += kLanes * size_of(Type);
     to += kLanes * size_of(Type);
   }
-  if (part.count > 0) kScalarKernels.rescale(from, part, to);
+  if (count > 0) kScalarKernels.rescale(from, {count, dtype, direction, row_factor, column_codes}, to);
+}
+
+template <Direction Way>
+void rescale_one_way(const std::byte* from, const RowPart& part, std::byte* to) {
+  (part.dtype == Dtype::kFloat32   ? rescale_as<Dtype::kFloat32, Way>
+   : part.dtype == Dtype::kFloat16 ? rescale_as<Dtype::kFloat16, Way>
+                                   : rescale_as<Dtype::kBFloat16, Way>)(from, part, to);
 }
 
 inline void rescale_part(const std::byte* from, const RowPart& part, std::byte* to) {
-  (part.dtype == Dtype::kFloat32   ? rescale_as<Dtype::kFloat32>
-   : part.dtype == Dtype::kFloat16 ? rescale_as<Dtype::kFloat16>
-                                   : rescale_as<Dtype::kBFloat16>)(from, part, to);
+  (part.direction == Direction::kDivide ? rescale_one_way<Direction::kDivide>
+                                        : rescale_one_way<Direction::kMultiply>)(from, part, to);
 }
 
 }  // namespace
