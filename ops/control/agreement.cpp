@@ -136,9 +136,7 @@ std::optional<Cause> Agreement::advance() {
   while (!tree_.parent() && !unbalanced_ && all_have_tallies(roots)) {
     Tally whole = take_tally(roots[0]);
     for (const int root : std::span(roots).subspan(1)) add_tally(whole, take_tally(root), own_[0].call.fold);
-    if (auto mismatch = compare(whole.forms)) {
-      return find_failure(whole.forms).value_or(Cause{FaultKind::kMismatch, *mismatch});
-    }
+    if (auto mismatch = compare(whole.forms)) return find_failure(whole.forms).value_or(*mismatch);
     whole.imbalance == 0 ? conclude(std::move(whole.values)) : show_splits(agreed_ + 1);
   }
   return std::nullopt;
@@ -159,20 +157,24 @@ std::optional<Cause> Agreement::find_failure(const std::vector<CallForm>& forms)
   return Cause{FaultKind::kFailed, membership_.describe(failure->ranks.lowest[0]) + " " + failure->text};
 }
 
-std::optional<std::string> Agreement::compare(const std::vector<CallForm>& forms) const {
+std::optional<Cause> Agreement::compare(const std::vector<CallForm>& forms) const {
   const auto first_of = [this](const CallForm& form) { return membership_.describe(form.ranks.lowest[0]); };
-  if (find_unlike(forms, &CallForm::signature)) return show_calls(forms);
+  if (find_unlike(forms, &CallForm::signature)) return Cause{FaultKind::kMismatch, show_calls(forms)};
   const std::string& text = forms[0].text;
   if (const auto unlike = find_unlike(forms, &CallForm::fingerprint)) {
-    return first_of(unlike->first) + " and " + first_of(unlike->second) + " both called " + text +
-           ", but with different parameters, different bits for some of them, or at different steps";
+    return Cause{
+        FaultKind::kMismatch,
+        first_of(unlike->first) + " and " + first_of(unlike->second) + " both called " + text +
+            ", but with different parameters, different bits for some of them, or at different steps"};
   }
   if (auto unlike = find_unlike<std::uint64_t>(forms, &CallForm::turn, CallOrder::kUnordered)) {
     auto& [earlier, later] = *unlike;
     if (earlier.turn > later.turn) std::swap(earlier, later);
-    return "the ranks use groups of the same members in different orders: " + first_of(earlier) + " called " +
-           text + " in " + membership_.describe_group() + " where " + first_of(later) +
-           " called it in another. Every rank must create such groups, and call on them, in the same order";
+    return Cause{
+        FaultKind::kMisordered,
+        "the ranks use groups of the same members in different orders: " + first_of(earlier) + " called " +
+            text + " in " + membership_.describe_group() + " where " + first_of(later) +
+            " called it in another. Every rank must create such groups, and call on them, in the same order"};
   }
   return std::nullopt;
 }

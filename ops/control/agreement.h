@@ -80,7 +80,7 @@ class Agreement {
   Tally take_tally(int rank);
   Tally tally_of(OwnCall& own) const;
   std::optional<Cause> find_failure(const std::vector<CallForm>& forms) const;
-  std::optional<std::string> compare(const std::vector<CallForm>& forms) const;
+  std::optional<Cause> compare(const std::vector<CallForm>& forms) const;
   std::string show_calls(const std::vector<CallForm>& forms) const;
   void conclude(Blob values);
   void show_splits(std::uint64_t call);

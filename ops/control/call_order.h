@@ -19,7 +19,7 @@ class CallOrder {
   // Returns the call's turn: how many of this signature there have been, with it.
   std::uint64_t record(std::uint64_t signature);
 
-  // After a fault in one of the groups, the ranks no longer make the same calls.
+  // After another fault in one of the groups, the ranks no longer make the same calls.
   void end();
 
  private:

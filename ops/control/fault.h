@@ -17,11 +17,12 @@ enum class FaultKind : std::uint8_t {
   kTimeout,       // the group's timeout ran out
   kInterrupted,   // a rank got Ctrl-C
   kFailed,        // a rank met an error of its own
+  kMisordered,    // a mismatch: the ranks took one group for another
 };
 
 // In the order of FaultKind.
-inline constexpr std::array kFaultNames = {"died",     "unresponsive", "left",        "mismatch",
-                                           "deadlock", "timeout",      "interrupted", "failed"};
+inline constexpr std::array kFaultNames = {"died",    "unresponsive", "left",   "mismatch", "deadlock",
+                                           "timeout", "interrupted",  "failed", "mismatch"};
 
 // Why a group is broken. Code decides by the kind; the text is for people, and names the rank at fault.
 struct Cause {

@@ -220,7 +220,8 @@ std::optional<Cause> Monitor::check_members(const std::vector<int>& ranks, bool 
 void Monitor::break_group(const std::optional<Cause>& cause) {
   if (!cause || fault_) return;
   fault_ = {cause->kind, printable(cause->text, kLongestText)};
-  order_->end();
+  // Where two groups are swapped, the wrong call on the other one may be yet to come.
+  if (cause->kind != FaultKind::kMisordered) order_->end();
   mesh_.send_to_all(*fault_);
   if (process_->record_fault(membership_.name, *fault_)) {
     log_line(membership_.describe(membership_.rank) + " found " + membership_.describe_group() +

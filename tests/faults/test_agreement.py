@@ -150,16 +150,16 @@ def send_early_and_receive_late(rank):
     assert all((tensor == source).all() for source in tensors for tensor in tensors[source])
 
 
-def swap_groups_of_the_same_members(rank, async_op):
+def swap_groups_of_the_same_members(rank, async_op, pause=0):
     first, second = dist.new_group(), dist.new_group()
     if rank == 1:
         first, second = second, first
     tensors = [torch.tensor([1.0]), torch.tensor([100.0])]
     try:
-        works = [
-            dist.all_reduce(tensor, group=group, async_op=async_op)
-            for tensor, group in zip(tensors, [first, second], strict=True)
-        ]
+        works = []
+        for tensor, group in zip(tensors, [first, second], strict=True):
+            works.append(dist.all_reduce(tensor, group=group, async_op=async_op))
+            time.sleep(pause * rank)  # so that one group is broken before the other gets its call
         for work in works:
             work.wait()
     finally:
@@ -187,6 +187,7 @@ def test_groups_made_or_used_in_different_orders(start):
     waiting = "the ranks wait for each other"
     jobs = [
         (start(swap_groups_of_the_same_members, [2], True), ["same members in different orders"]),
+        (start(swap_groups_of_the_same_members, [2], True, 1), ["same members in different orders"]),
         (start(swap_groups_of_the_same_members, [2], False, env=QUICK), [waiting, "group 1", "group 2"]),
         (start(swap_groups_of_other_members, [3], [1], env=QUICK), [waiting, "to create group"]),
         (start(skip_a_group, [2], env=QUICK), [waiting, "to create group 1", "barrier() in the default"]),
