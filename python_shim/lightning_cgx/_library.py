@@ -53,7 +53,8 @@ def load() -> None:
     if kernels and theirs and int(kernels.partition(".")[0]) > int(theirs.partition(".")[0]):
         raise ImportError(
             f"lightning-cgx's kernels were built with CUDA {kernels}, and need a newer driver than torch "
-            f"{describe_torch()} does. Install its wheel, or build it again from its source:\n"
+            f"{describe_torch()} does. Install a torch for CUDA {kernels.partition('.')[0]}, or build "
+            "lightning-cgx again from its source:\n"
             "  pip install --force-reinstall --no-deps --no-cache-dir <its source>"
         )
     torch.ops.load_library(library_path())

@@ -186,6 +186,7 @@ def stress(rank, calls, device="cpu"):
         assert not [call for call in digests.keys() & theirs.keys() if digests[call] != theirs[call]]
 
 
+@pytest.mark.slow
 def test_thousands_of_mixed_calls_in_flight():
     run_ranks(stress, 4, 3000)
 

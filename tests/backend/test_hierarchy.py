@@ -102,6 +102,7 @@ def measure_shared_memory(rank):
     return sizes
 
 
+@pytest.mark.slow
 def test_shared_memory_grows_in_proportion_to_the_ranks():
     of_8, of_16 = run_ranks(measure_shared_memory, 16)[0]
     assert of_16 < 2.02 * of_8 < 160 << 20

@@ -151,6 +151,7 @@ def go_on_without_the_leaders(rank, number):
     return message
 
 
+@pytest.mark.slow
 def test_ranks_watch_each_other_when_those_between_them_have_finished(start):
     fates = {signal.SIGKILL: "died", signal.SIGSTOP: "is frozen"}
     for job, fate in [

@@ -7,6 +7,8 @@ from io import StringIO
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
+
 from lightning_cgx.__main__ import main
 from support.hosts import run_on_hosts
 from support.ranks import free_port
@@ -92,6 +94,7 @@ def with_instances(rank, launch):
     }
 
 
+@pytest.mark.slow
 def test_mig_instances_of_one_gpu_are_enabled_or_refused():
     printed, settings = outcomes_of(with_instances)
     refused = {name for name in settings if name.startswith("old NCCL")}

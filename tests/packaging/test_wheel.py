@@ -44,6 +44,12 @@ def test_one_command_builds_the_adapter_that_it_lacks(wheel, tmp_path):
     report = environment.check_works()
     assert "built with CUDA 12" in report and "Open MPI" in report
     environment.check_trains()
+    for pretence, fix in {
+        "version.cuda = '11.8'": "a torch for CUDA 12",
+        "__version__ = V('2.6.0')": "2.7 or newer",
+    }.items():
+        code = f"import torch; V = type(torch.__version__); torch.{pretence}; import lightning_cgx"
+        assert fix in environment.python("-c", code, check=False).stderr
 
     environment.pip("uninstall", "--yes", "lightning-cgx")
     assert not list(environment.packages.rglob("*.so"))

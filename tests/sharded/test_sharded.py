@@ -131,6 +131,7 @@ def shard_in_other_ways(rank):
     return torch.cat([*results, shards(model)])
 
 
+@pytest.mark.slow
 def test_half_precision_compile_tensor_parallel_shards_across_hosts_and_the_meta_device():
     assert_replicas_agree(run_on_hosts(shard_in_other_ways, [2, 2], backend=None), 2)
 

@@ -41,6 +41,8 @@ def become_host(name):
     Path("/proc/self/gid_map").write_text(f"0 {group} 1")
     socket.sethostname(name)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # torch's store looks up each client's name, and stalls for 5 s if the name server drops the question.
+    os.environ["RES_OPTIONS"] = "attempts:0"
 
 
 def mount_private_shared_memory(size):

@@ -86,6 +86,7 @@ def plant_delays(rank):
     return slow_loader, slow_first, one_after_the_other
 
 
+@pytest.mark.slow
 def test_planted_delays_show_where_they_are_and_the_slow_rank_is_named():
     first, second = launch(plant_delays, 2)
     assert [stats for stats, _ in first] == [stats for stats, _ in second]

@@ -115,6 +115,7 @@ def _balance(_rank):
     return [len(batch) for batch in model.seen]
 
 
+@pytest.mark.slow
 def test_shares_follow_the_speeds_within_their_bound_and_change_no_result():
     first, second = launch(_balance, 2)
     assert (first[0], first[19], first[39]) == (8, 4, 12)

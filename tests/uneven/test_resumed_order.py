@@ -62,6 +62,7 @@ def _resume_samplers(_rank, directory):
     _resume_from_everywhere(directory, lambda: DataLoader(range(21)), max_steps=8, **options)
 
 
+@pytest.mark.slow
 def test_from_any_checkpoint_with_workers_accumulation_and_max_steps(tmp_path):
     launch(_resume_samplers, 2, tmp_path, deadline=240)
 
