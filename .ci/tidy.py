@@ -59,7 +59,8 @@ class Unit:
 
     def scope(self) -> str:
         """Units of one scope may define the same names."""
-        return "fuzzer" if self.sources[0].stem.endswith("_fuzzer") else str(self.sources[0].parent)
+        directory = str(self.sources[0].parent).removesuffix("/vector")
+        return "fuzzer" if self.sources[0].stem.endswith("_fuzzer") else directory
 
 
 @functools.cache

@@ -45,7 +45,7 @@ def build(torch: Torch, package: Path) -> Path:
     # Renamed once it is whole, as other processes may be importing the package.
     with tempfile.TemporaryDirectory(dir=package) as scratch:
         built = Path(scratch, adapter.name)
-        command = [*words("CXX", "c++"), *words("CXXFLAGS"), "-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-I."]
+        command = [*words("CXX", "c++"), "-O1", *words("CXXFLAGS"), "-std=c++20", "-DNDEBUG", "-fPIC", "-I."]
         command += [f"-isystem{headers}", f"-isystem{headers}/torch/csrc/api/include", "adapter.cpp"]
         command += [*words("LDFLAGS"), "-shared", "-o", str(built), f"-L{package}", f"-L{libraries}"]
         command += ["-lcgx_core", "-ltorch_cpu", "-lc10", "-ldl", "-pthread"]

@@ -40,7 +40,7 @@ def test_one_command_builds_the_adapter_that_it_lacks(wheel, tmp_path):
     assert f"but torch {torch.__version__}" in refusal
     command = shlex.split(refusal.splitlines()[-1])
     assert "GCC 12 or newer" in run(*command, cwd=tmp_path, env={"CXX": "no-such-c++"}, check=False).stderr
-    run(*command, cwd=tmp_path)
+    run(*command, cwd=tmp_path, env={"CXXFLAGS": "-O0"})  # which takes half the time
     report = environment.check_works()
     assert "built with CUDA 12" in report and "Open MPI" in report
     environment.check_trains()

@@ -87,6 +87,7 @@ TRAINER_NAMES = (
     "loops._FitLoop._load_combined_loader_states()",
     "loops._FitLoop._combined_loader",
     "loops._FitLoop._data_fetcher",
+    "loops._FitLoop._restarting",
     "loops._EvaluationLoop.setup_data()",
     "loops._EvaluationLoop._store_dataloader_outputs()",
     "loops._EvaluationLoop._max_batches",
@@ -364,6 +365,10 @@ def logger_step(trainer: Any) -> int:
 def has_stepped(trainer: Any) -> bool:
     """Whether the latest batch left no accumulated gradients."""
     return not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
+
+
+def end_restart(trainer: Any) -> None:
+    trainer.fit_loop._restarting = False  # the public setter stays true under max_steps
 
 
 def is_epoch_done(trainer: Any) -> bool:

@@ -76,12 +76,11 @@ class Resuming:
             lookup(self._trainer, private.END_BATCH)(fetcher)
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
-        """From 2.5 on, ReduceLROnPlateau does not step in a resumed epoch, lest its metric be missing."""
-        trainer, loop = self._trainer, self._trainer.fit_loop
+        """Lightning keeps ReduceLROnPlateau from stepping in a resumed epoch, lest its metric be missing."""
+        trainer = self._trainer
         monitors = {each.monitor for each in trainer.lr_scheduler_configs if each.reduce_on_plateau}
-        can_step = monitors and monitors <= trainer.callback_metrics.keys()
-        if can_step and loop.restarting and hasattr(loop, "on_iteration_done"):
-            loop.on_iteration_done()
+        if monitors and monitors <= trainer.callback_metrics.keys():
+            private.end_restart(trainer)
         end()
 
     def _follow_length(self, batches: Any) -> None:
