@@ -28,9 +28,10 @@ void set_async(Options& options, bool is_async) {
   if constexpr (requires { options.asyncOp; }) options.asyncOp = is_async;
 }
 
-// Before torch 2.8 Gloo lacks the form with a list, and its other forms sum, whatever op they are given.
+// Before torch 2.9 Gloo's flat forms sum, whatever op they are given. Before 2.8 it lacks the one with a
+// list.
 inline bool can_reduce_scatter(const c10d::Backend& backend) {
-  return CGX_TORCH_AT_LEAST(2, 8) || backend.getBackendName() != "gloo";
+  return CGX_TORCH_AT_LEAST(2, 9) || backend.getBackendName() != "gloo";
 }
 
 inline c10::intrusive_ptr<c10d::Work> reduce_scatter(c10d::Backend& backend, std::vector<at::Tensor>& outputs,
