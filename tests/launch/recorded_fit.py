@@ -21,7 +21,7 @@ import lightning_cgx
 from lightning_cgx.__main__ import main as command
 
 SAMPLES = 24
-LEFT_BY_LIGHTNING = {"LOCAL_RANK", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS"}
+LEFT_BY_LIGHTNING = {"LOCAL_RANK", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"}
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
 from recorded_fit import Recorder, check_reports, make_trainer, read_reports
@@ -65,6 +66,7 @@ class Failing(Recorder):
 
 
 def run_and_compare_variables(_rank):
+    os.environ.pop("OMP_NUM_THREADS", None)  # Lightning's launcher sets it only where it is unset
     before = dict(os.environ)
     model = Watcher()
     for _ in range(2):
@@ -74,6 +76,7 @@ def run_and_compare_variables(_rank):
         make_trainer().fit(Failing())
     assert os.environ == before
     Fabric(accelerator="cpu", strategy=lightning_cgx.fabric.CgxStrategy()).launch()
+    before["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # for the work that follows
     assert os.environ == before
 
     # A later cgx group still gets the interface that the roll call chose.

@@ -329,10 +329,10 @@ class _LauncherExtension(_Base):
 
     def launch(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Takes back the run's variables at its end."""
-        # Lightning's launchers set these: one for the processes that it spawns, and one that the teardown
-        # of its own environment would remove.
+        # Lightning's launchers set these. Fabric's work may follow `launch`, and its loader workers need the
+        # number of threads.
         names = [] if hasattr(self, "cluster_environment") else ["MASTER_PORT"]
-        names += ["WORLD_SIZE"] if kwargs.get("trainer") else []
+        names += ["WORLD_SIZE", "OMP_NUM_THREADS"] if kwargs.get("trainer") else []
         with _variables.restored(names), _roll_call.job.run:
             return super().launch(function, *args, **kwargs)
 
