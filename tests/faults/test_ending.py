@@ -20,6 +20,7 @@ SCRIPTS = Path(__file__).parent / "scripts"
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_interpreters_exit_with_0_unless_a_rank_has_raised():
     result = run_to_end([sys.executable, SCRIPTS / "exits.py"])
     # Older Gloo prints to stdout too.

@@ -1,5 +1,6 @@
 """FSDP on the GPU path, where its collectives run on streams of their own."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from gpu_routes import (
@@ -44,6 +45,7 @@ def train_with_the_hook(rank, device):
 
 
 @on_routes(EMULATED_2X2, CUDA_2X2)
+@pytest.mark.slow
 def test_shards_within_hosts_and_across_them_train_as_one_process_does(route):
     results = run_on_gpus(route, train_with_the_hook)
     assert_identical(results)

@@ -77,6 +77,8 @@ def compare_with_the_cpu(rank, device, dtype):
     assert error == pytest.approx(cpus_error, rel=1e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str
+)
 def test_a_step_copies_no_parameter_calls_no_cublas_and_gives_the_cpus_bits(dtype):
     run_on_gpus(EMULATED_SHARED, compare_with_the_cpu, dtype, backend=None)

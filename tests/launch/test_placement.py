@@ -41,6 +41,7 @@ def one_after_another(_rank):
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_fit_then_test_then_more_trainers_on_uneven_nodes():
     for reports in zip(*run_on_hosts(one_after_another, [2, 1], backend=None), strict=True):
         check_reports(reports, UNEVEN)

@@ -131,6 +131,7 @@ def be_slow_after_the_roll_call(rank):
     return 2
 
 
+@pytest.mark.slow
 def test_lateness_is_no_fault_and_a_latecomer_learns_of_one(start):
     jobs = [start(each, [2], backend=None, env=QUICK) for each in (come_late, be_slow_after_the_roll_call)]
     failed = start(come_after_a_failure, [2], backend=None, env=QUICK)

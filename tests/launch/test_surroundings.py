@@ -45,6 +45,7 @@ except ValueError as error:
 """
 
 
+@pytest.mark.slow
 def test_the_one_line_works_in_a_notebook(tmp_path):
     # sys.ps1 is how Lightning knows a notebook, and it looks as it is imported.
     prelude = f"import sys; sys.ps1 = '>>> '; sys.path.append({str(Path(__file__).parent)!r})"

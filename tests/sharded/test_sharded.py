@@ -161,6 +161,7 @@ def load_without_us(_rank, directory):
     assert torch.equal(whole(model), whole(net))
 
 
+@pytest.mark.slow
 def test_checkpoints_resume_bit_exactly_and_load_on_another_layout_and_without_us(tmp_path):
     run_on_hosts(resume, [2, 2], tmp_path, backend=None)
     launch(load_without_us, 1, tmp_path)
@@ -194,7 +195,11 @@ def train_with_fabric(rank, directory):
 
 
 @pytest.mark.parametrize(
-    ("layout", "summary"), [([2, 2], "2 replicas of 2"), ([3, 1], "holds 1/1 .* could give it 1/3")]
+    ("layout", "summary"),
+    [
+        ([2, 2], "2 replicas of 2"),
+        pytest.param([3, 1], "holds 1/1 .* could give it 1/3", marks=pytest.mark.slow),
+    ],
 )
 def test_fabric_trains_and_resumes_on_even_and_uneven_hosts(tmp_path, layout, summary):
     assert re.search(summary, run_on_hosts(train_with_fabric, layout, tmp_path, backend=None)[0])
@@ -234,6 +239,7 @@ def train_with_the_hook(rank):
         lightning_cgx.register_hook(net)
 
 
+@pytest.mark.slow
 def test_the_hook_serves_plain_pytorch_on_any_mesh_and_an_inf_reaches_all():
     run_on_hosts(train_with_the_hook, [2, 2], backend="gloo")
 

@@ -202,6 +202,7 @@ def compare_regressions(rank):
         assert torch.equal(module.layer.weight[:, 1], Regression().layer.weight[:, 1])
 
 
+@pytest.mark.slow
 def test_adam_reaches_the_exact_loss_under_the_trainer_fabric_and_the_hook():
     launch(compare_regressions, 2)
 

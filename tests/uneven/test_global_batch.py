@@ -45,7 +45,7 @@ def _fit_global_batches(rank):
     return seen
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_any_number_of_ranks_gives_the_same_training_on_every_sample_once(ranks):
     for samples, seen in zip((23, 22, 5), zip(*launch(_fit_global_batches, ranks), strict=True), strict=True):
         assert sorted(each for own in seen for batch in own for each in batch) == sorted(

@@ -108,7 +108,8 @@ def _fit_until_killed(rank, directory, victim, number, batches, delay):
     fit(directory, strike)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in (1, 2))])
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_kills_at_random_moments_change_no_result(start, tmp_path, seed):
     draw, step, kills = random.Random(seed), 0, 0
     while step < len(steps()) - 10:

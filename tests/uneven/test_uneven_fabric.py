@@ -56,6 +56,7 @@ def _train_unevenly(rank):
         assert_close(model, plain(global_steps(samples, size, 2, accumulation)))
 
 
+@pytest.mark.slow
 def test_unequal_shards_weights_and_global_batches_give_the_plain_result():
     launch(_train_unevenly, 3)
 
