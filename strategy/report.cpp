@@ -15,8 +15,9 @@ constexpr double kShareWorthChanging = 0.1;  // of a step
 // Exact gradients would take longer by the difference of the two all-reduces, less what the backward pass
 // would hide. That is the share which it hides now, for as long as it lasts.
 double seconds_saved(const Breakdown::Seconds& mean, const Traffic& traffic) {
-  const double extra = traffic.exact_seconds.value_or(0) - traffic.compressed_seconds;
-  if (traffic.trains_apart) return extra - mean.link;
+  const double exact = traffic.exact_seconds.value_or(0);
+  if (traffic.trains_apart) return exact - mean.link;
+  const double extra = exact - traffic.compressed_seconds;
   const double hidden = std::max(0.0, traffic.compressed_seconds - mean.link);
   const double room = std::max(0.0, kBackwardShareOfCompute * mean.compute - hidden);
   return extra - std::min(room, extra * hidden / traffic.compressed_seconds);

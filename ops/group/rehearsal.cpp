@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <iomanip>
+#include <limits>
+#include <utility>
 
 #include "base/text.h"
 #include "ops/codec/combine.h"
@@ -87,7 +89,8 @@ Measurement time_all_reduce(Group& group, const at::Device& device, const TestBu
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
   };
   const at::Tensor pattern = test_values(group.membership().rank).to(bucket.dtype).to(device);
-  for (std::int64_t bytes = kBucketBytes / 125;; bytes = std::min(kBucketBytes, 5 * (bytes + 1))) {
+  double exact_before = std::numeric_limits<double>::infinity();
+  for (std::int64_t bytes = kBucketBytes / 625;; bytes = std::min(kBucketBytes, 5 * (bytes + 1))) {
     const std::int64_t numel = bytes / pattern.element_size();
     const at::Tensor values = pattern.expand({numel / pattern.numel() + 1, -1}).flatten().narrow(0, 0, numel);
     std::array<double, 3> exact{};
@@ -104,7 +107,10 @@ Measurement time_all_reduce(Group& group, const at::Device& device, const TestBu
     std::ranges::sort(compressed);
     const std::vector<double> seconds = largest(group, {exact[1], compressed[1], all_runs});
     seconds_left -= seconds[2];
-    if (bytes == kBucketBytes || 5 * seconds[2] > seconds_left) return {bytes, seconds[0], seconds[1]};
+    // A time that hardly grows with the size is the link's latency, and says nothing of larger buckets.
+    const bool shows_rate = seconds[0] > 2.5 * std::exchange(exact_before, seconds[0]);
+    if (bytes == kBucketBytes || (shows_rate && 5 * seconds[2] > seconds_left))
+      return {bytes, seconds[0], seconds[1]};
   }
 }
 

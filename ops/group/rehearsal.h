@@ -31,7 +31,8 @@ struct Measurement {
   double mebibytes() const { return static_cast<double>(bytes) / (1 << 20); }
 };
 
-// The median of three runs each, taken in turns. The bucket grows fivefold for as long as there is time.
+// The median of three runs each, taken in turns. The bucket grows fivefold for as long as there is time,
+// and beyond that while latency sets its pace.
 Measurement time_all_reduce(Group& group, const at::Device& device, const TestBucket& bucket,
                             bool asks_for_mpi, double seconds_left);
 

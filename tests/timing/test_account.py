@@ -4,6 +4,7 @@ import json
 import logging.handlers
 import os
 import re
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -20,6 +21,7 @@ from lightning_cgx import CgxStrategy, fabric
 from strategy.small_fit import QUIET, launch
 from support.hosts import require_namespaces
 from support.mpirun import run_to_end
+from support.requirements import require
 
 SLOW_LINK = Path(__file__).parents[1] / "tools" / "slow-link"
 DELAY = 0.15
@@ -139,20 +141,41 @@ def test_fabric_has_the_account_too_and_tells_its_loggers_and_the_profiler(tmp_p
     assert logged["cgx/link_seconds"] < DELAY / 4 and logged["cgx/compression_ratio"] > 3
 
 
-def on_a_slow_link(rate, layout, *arguments):
+def on_a_slow_link(rate, layout, *arguments, **variables):
     require_namespaces()
     path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    done = run_to_end([SLOW_LINK, rate, layout, sys.executable, *arguments], env={"PYTHONPATH": path})
+    variables["PYTHONPATH"] = path
+    done = run_to_end([SLOW_LINK, rate, layout, sys.executable, *arguments], env=variables)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 @pytest.mark.slow
 def test_a_slow_link_is_told_from_a_slow_rank():
-    stats, output = json.loads(on_a_slow_link("40mbit", "1,1", __file__))
+    [(stats, output)] = json.loads(
+        on_a_slow_link("40mbit", "1,1", __file__, str(2 * DELAY), '[{"bits": 32}]')
+    )
     link = 4 * 1024 * 1025 * 8 / 40e6
     assert_split(stats["ranks"], [0, 0, link, 2 * DELAY], [0, 2 * DELAY, link, 0])
     assert 'most worth trying: pass bits="auto"' in output
+
+
+def seconds_in(output, pattern):
+    found = re.search(pattern.format(r"([\d.]+) (m?s)"), output)
+    assert found, output
+    return float(found[1]) / (1000 if found[2] == "ms" else 1)
+
+
+@pytest.mark.slow
+def test_the_estimate_does_not_take_a_long_links_latency_for_its_rate():
+    require(shutil.which("vde_switch") and shutil.which("wirefilter"), "vde-switch and vde-wirefilter")
+    settings = json.dumps([{"bits": 32}, {}, {"sync_every": 4, "sync_warmup": 0, "steps": 13}])
+    results = json.loads(on_a_slow_link("40mbit", "1,1", __file__, "0", settings, ROUND_TRIP_MS="50"))
+    exact, *others = (output for _, output in results)
+    for output in others:
+        saved = seconds_in(exact, "a step took {}") - seconds_in(output, "a step took {}")
+        assert seconds_in(output, "{} a step saved") == pytest.approx(saved, rel=0.5), output
+        assert "bits=32" not in output
 
 
 @pytest.mark.slow
@@ -168,5 +191,6 @@ def test_doctor_names_the_slowest_link():
 
 if __name__ == "__main__":
     own = int(os.environ["RANK"])
-    result = fit(Delayed(compute=2 * DELAY * own, width=1024), 6, bits=32)
-    print(json.dumps(result) if own == 0 else "", end="")
+    delay, settings = map(json.loads, sys.argv[1:])
+    results = [fit(Delayed(compute=delay * own, width=1024), **{"steps": 6, **each}) for each in settings]
+    print(json.dumps(results) if own == 0 else "", end="")
