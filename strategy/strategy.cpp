@@ -9,7 +9,7 @@
 
 #include "ops/c10d/bindings.h"
 #include "ops/group/work.h"
-#include "strategy/outer_optimizer.h"
+#include "strategy/replicas/outer_optimizer.h"
 
 namespace cgx::strategy {
 namespace {

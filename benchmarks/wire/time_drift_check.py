@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from time_training import FineTuning, batches_of, contender, workload
 
-from lightning_cgx._hook import hooks
+from lightning_cgx._torch.hook import hooks
 
 
 def main() -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_cgx._arguments import check_type
-from lightning_cgx._collectives import boxed_group, future_of
+from lightning_cgx._backend.arguments import check_type
+from lightning_cgx._backend.collectives import boxed_group, future_of
 
 _PARAMETERS = ("bits", "bucket_size")
 

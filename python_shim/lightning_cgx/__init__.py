@@ -3,10 +3,11 @@
 import importlib as _importlib
 import typing as _typing
 
-from lightning_cgx import _backend, _library
-from lightning_cgx._collectives import all_reduce
-from lightning_cgx._hook import register_hook
-from lightning_cgx._library import library_path
+from lightning_cgx._backend import groups as _groups
+from lightning_cgx._backend import library as _library
+from lightning_cgx._backend.collectives import all_reduce
+from lightning_cgx._backend.library import library_path
+from lightning_cgx._torch.hook import register_hook
 
 if _typing.TYPE_CHECKING:
     from lightning_cgx._pytorch import CgxEnvironment, CgxShardedStrategy, CgxStrategy
@@ -21,7 +22,7 @@ __all__ = [
 ]
 
 _library.load()
-_backend.register()
+_groups.register()
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from lightning_cgx import _doctor, _info
+from lightning_cgx._backend import info
+from lightning_cgx._launch import doctor
 
 
 def _whole_number(low: int, high: int) -> Callable[[str], int]:
@@ -24,12 +25,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m lightning_cgx")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print versions, what was built and the vector path in use")
-    doctor = commands.add_parser(
+    check = commands.add_parser(
         "doctor",
         help="check a launch without training",
         description="Checks a launch without training. Start it just as you would start the training script.",
     )
-    add = doctor.add_argument
+    add = check.add_argument
     add("--json", action="store_true", help="print a line of JSON from each process")
     add("--bandwidth", action="store_true", help="time an all-reduce, exact and compressed")
     add("--devices", type=_devices, metavar="N", help="as given to the Trainer (default: all visible GPUs)")
@@ -42,8 +43,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int:
     options = _parser().parse_args()
     if options.command == "doctor":
-        return _doctor.run(options)
-    print(_info.report())
+        return doctor.run(options)
+    print(info.report())
     return 0
 
 

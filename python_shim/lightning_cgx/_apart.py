@@ -6,9 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_cgx import _backend, _ddp
+from lightning_cgx._backend import groups
+from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._own_group import cgx_group
-from lightning_cgx._purpose import purpose
+from lightning_cgx._torch import ddp
 
 _host_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
@@ -19,7 +20,7 @@ def host_group(timeout: Any = None) -> Any:
     if world not in _host_groups:
         hosts, rank = torch.ops.cgx._hosts(world.boxed()), dist.get_rank()
         ranks = next(each for each in hosts if rank in each) if len(hosts) > 1 else [rank]
-        _host_groups[world] = dist.new_group(ranks, timeout, _backend.NAME, use_local_synchronization=True)
+        _host_groups[world] = dist.new_group(ranks, timeout, groups.NAME, use_local_synchronization=True)
     return _host_groups[world]
 
 
@@ -72,4 +73,4 @@ class Apart:
 
     def _broadcast(self, *, parameters: bool) -> None:
         with purpose("the synchronisation of the hosts", "state"):
-            _ddp.broadcast_state(self._hook.model(), cgx_group(), parameters=parameters)
+            ddp.broadcast_state(self._hook.model(), cgx_group(), parameters=parameters)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_cgx import _backend
+from lightning_cgx._backend import groups
 
 _twins: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
@@ -13,10 +13,10 @@ _twins: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDicti
 def cgx_group(group: Any = None) -> dist.ProcessGroup:
     """Returns `group` if its backend is ours, and else a group of the same ranks. All of them must call."""
     group = group or dist.group.WORLD
-    if _backend.NAME in dist.get_backend(group):
+    if groups.NAME in dist.get_backend(group):
         return group
     if group not in _twins:
         ranks = dist.get_process_group_ranks(group)
         is_part = len(ranks) < dist.get_world_size()
-        _twins[group] = dist.new_group(ranks, backend=_backend.NAME, use_local_synchronization=is_part)
+        _twins[group] = dist.new_group(ranks, backend=groups.NAME, use_local_synchronization=is_part)
     return _twins[group]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from lightning_cgx._purpose import purpose
+from lightning_cgx._backend.purpose import purpose
 
 END = object()
 _PLACE = "before a batch"

@@ -7,7 +7,7 @@ require_release("lightning")  # before any name that an older one lacks
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
-from lightning_cgx._lightning.environment import Environment
+from lightning_cgx._launch.environment import Environment
 from lightning_cgx._lightning.sharded import TrainerSharded
 from lightning_cgx._lightning.strategy import TrainerStrategy
 

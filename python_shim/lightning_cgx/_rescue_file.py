@@ -9,8 +9,8 @@ import filelock
 import torch
 import torch.distributed as dist
 
+from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._own_group import cgx_group
-from lightning_cgx._purpose import purpose
 
 # A writer that adds nothing for so long is taken to be frozen.
 _SECONDS_WITHOUT_PROGRESS = 15

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_cgx import _ddp
+from lightning_cgx._torch import ddp
 
 
 class _NoBatchError(Exception):
@@ -95,7 +95,7 @@ class Weighing:
         for hook in self._hooks:
             hook.has_reduced = False
             if first_rank > 0:  # DDP would replace what batch norm has learnt with rank 0's old statistics
-                _ddp.sync_buffers_now(hook.model(), first_rank)
+                ddp.sync_buffers_now(hook.model(), first_rank)
 
     def _end_step(self) -> None:
         self.native.end_step()

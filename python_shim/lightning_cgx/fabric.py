@@ -7,7 +7,7 @@ require_release("lightning")  # before any name that an older one lacks
 from lightning.fabric.plugins.environments import ClusterEnvironment
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
 
-from lightning_cgx._lightning.environment import Environment
+from lightning_cgx._launch.environment import Environment
 from lightning_cgx._lightning.sharded import FabricSharded
 from lightning_cgx._lightning.strategy import FabricStrategy
 

@@ -6,7 +6,7 @@ A layer is addressed as DDP shows it to a hook: by ``bucket.index()``, and its p
 
 import torch as _torch
 
-from lightning_cgx._arguments import check_type as _check_type
+from lightning_cgx._backend.arguments import check_type as _check_type
 
 __all__ = ["register_layer", "set_quantization_bits", "set_quantization_bucket_size"]
 

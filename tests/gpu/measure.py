@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_cgx
-from lightning_cgx import _hook
+from lightning_cgx._torch import hook
 
 SCRATCH_BYTES = 64 << 20
 
@@ -93,7 +93,7 @@ def step_beside_stock_ddp(device, size):
     stock = DistributedDataParallel(
         copy.deepcopy(network), process_group=dist.new_group(backend=peer_of(device))
     )
-    ours, host_seconds, reduce = DistributedDataParallel(network), [], _hook._REDUCE
+    ours, host_seconds, reduce = DistributedDataParallel(network), [], hook._REDUCE
 
     def timed(state, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         began = time.perf_counter()
@@ -101,8 +101,8 @@ def step_beside_stock_ddp(device, size):
         host_seconds.append(time.perf_counter() - began)
         return future
 
-    _hook._REDUCE = timed
-    summary = _hook.GradientCompression()._attach(ours)
+    hook._REDUCE = timed
+    summary = hook.GradientCompression()._attach(ours)
     steps = [[seconds_of_a_step(model, size, device) for model in (ours, stock)] for _ in range(size.steps)]
     our_step, stock_step = (1e3 * statistics.median(column) for column in zip(*steps[2:], strict=True))
     yield from (line.strip() for line in summary.splitlines()[-2:])

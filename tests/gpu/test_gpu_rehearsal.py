@@ -23,7 +23,8 @@ from gpu_routes import (
 from torch import nn
 
 import lightning_cgx
-from lightning_cgx import _doctor, _hook
+from lightning_cgx._launch import doctor
+from lightning_cgx._torch import hook
 
 pytestmark = pytest.mark.smoke
 TIMES = r"[\d.]+ MiB take ([\d.]+) ms compressed and ([\d.]+) ms by (NCCL|Gloo)'s all-reduce"
@@ -31,14 +32,14 @@ TIMES = r"[\d.]+ MiB take ([\d.]+) ms compressed and ([\d.]+) ms by (NCCL|Gloo)'
 
 def summary_for(device, dtype=torch.float32, **arguments):
     model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64).to(device, dtype))
-    return _hook.GradientCompression(**arguments)._attach(model)
+    return hook.GradientCompression(**arguments)._attach(model)
 
 
 def rehearse(rank, device):
     state = torch.get_rng_state()
     model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64).to(device, torch.bfloat16))
     torch.set_rng_state(state)
-    summary = _hook.GradientCompression()._attach(model)
+    summary = hook.GradientCompression()._attach(model)
     assert torch.equal(torch.get_rng_state(), state)
     return summary, len(COMMUNICATORS)
 
@@ -88,9 +89,9 @@ def test_a_wrong_result_stops_every_rank():
 
 def see_the_doctor(rank, device):
     place = types.SimpleNamespace(global_rank=rank)
-    _doctor._roll_call.make_group = lambda *_: None  # the group is there
+    doctor.roll_call.make_group = lambda *_: None  # the group is there
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        _doctor._try_links(place, device, argparse.Namespace(bandwidth=False, json=False))
+        doctor._try_links(place, device, argparse.Namespace(bandwidth=False, json=False))
     return output.getvalue()
 
 

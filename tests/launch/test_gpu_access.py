@@ -21,12 +21,12 @@ def run_doctor(port, visible, uuid=None, nccl=(2, 28, 9), model="A100", **variab
     sys.argv[1:] = ["doctor"] if uuid else ["doctor", "--assume-gpus=1"]
     with (
         mock.patch.dict(os.environ, MASTER_PORT=str(port), CUDA_VISIBLE_DEVICES=str(visible), **variables),
-        mock.patch("lightning_cgx._doctor._SETTLE_SECONDS", 0),
+        mock.patch("lightning_cgx._launch.doctor._SETTLE_SECONDS", 0),
         mock.patch("torch.cuda.device_count", return_value=1),
         mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(uuid=uuid, name=model)),
         mock.patch("torch.cuda.nccl.version", return_value=nccl),
         mock.patch("torch.cuda.set_device"),
-        mock.patch("lightning_cgx._doctor._try_links") as rehearsal,
+        mock.patch("lightning_cgx._launch.doctor._try_links") as rehearsal,
         contextlib.redirect_stdout(StringIO()) as output,
         contextlib.redirect_stderr(output),
     ):

@@ -16,7 +16,7 @@ from lightning_cgx import CgxStrategy
 # What each step of a start calls, in order.
 DEVICE = "lightning.pytorch.accelerators.CPUAccelerator.setup_device"
 INIT = "torch.distributed.init_process_group"
-HANDSHAKE = "lightning_cgx._ending.watch_for_interrupts"  # just before it
+HANDSHAKE = "lightning_cgx._backend.ending.watch_for_interrupts"  # just before it
 GLOO = "torch.distributed.ProcessGroupGloo"
 PREPARING = "recorded_fit.Recorder.prepare_data"
 SETUP = "lightning.pytorch.trainer.call._call_configure_model"

@@ -13,7 +13,7 @@ from lightning.fabric import Fabric
 from recorded_fit import Recorder, check_reports, make_trainer, read_reports
 
 import lightning_cgx.fabric
-from lightning_cgx import _gloo
+from lightning_cgx._backend import gloo
 from support.hosts import run_on_hosts
 from support.ranks import run_ranks
 from support.slurm import run_script
@@ -81,8 +81,8 @@ def run_and_compare_variables(_rank):
     assert os.environ == before
 
     # A later cgx group still gets the interface that the roll call chose.
-    make_gloo, seen = _gloo.make_gloo, []
-    _gloo.make_gloo = lambda *each: seen.append(os.getenv("GLOO_SOCKET_IFNAME")) or make_gloo(*each)
+    make_gloo, seen = gloo.make_gloo, []
+    gloo.make_gloo = lambda *each: seen.append(os.getenv("GLOO_SOCKET_IFNAME")) or make_gloo(*each)
     dist.new_group()
     assert seen == ["lo"] and os.environ == before
 

@@ -16,7 +16,7 @@ if torch.__version__ < "2.14":
     import lightning_cgx  # older versions do not look for the backend's entry point
 dist.init_process_group("cgx", store=dist.HashStore(), rank=0, world_size=1)
 import cgx_utils, lightning_cgx, torch_cgx
-from lightning_cgx._info import report
+from lightning_cgx._backend.info import report
 assert lightning_cgx.library_path().startswith(sys.prefix)
 packed = torch.ops.cgx.quantize(torch.full((999,), 3.0), 4, 512, "minmax", 0)
 assert torch.ops.cgx.dequantize(packed, 999, torch.float32).eq(3).all()

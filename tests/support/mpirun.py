@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from lightning_cgx import _library
+from lightning_cgx._backend import library
 from support.ranks import free_port
 from support.requirements import require
 
@@ -23,7 +23,7 @@ SETTINGS = {
 
 
 def require_mpi_transport():
-    require("mpi" in _library.build_record()["companions"], "a build with MPI (libopenmpi-dev)")
+    require("mpi" in library.build_record()["companions"], "a build with MPI (libopenmpi-dev)")
 
 
 def require_mpi4py():

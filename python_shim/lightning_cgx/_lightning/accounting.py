@@ -7,8 +7,8 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_cgx._activity import Activity, spending
-from lightning_cgx._hook import log_notices
 from lightning_cgx._lightning import private
+from lightning_cgx._torch.hook import log_notices
 
 _STEPS_BETWEEN_FABRICS_LOGS = 10
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_cgx._arguments import check_type
+from lightning_cgx._backend.arguments import check_type
 
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_cgx import _loaders
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.voting import Voting
 from lightning_cgx._padding import Padding
+from lightning_cgx._torch import loaders as _loaders
 
 _ALLOW_NO_BATCHES = "allow_zero_length_dataloader_with_multiple_devices"
 

@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_only
 
-from lightning_cgx import _backend, _roll_call, _variables
+from lightning_cgx._backend import groups, variables
+from lightning_cgx._backend.purpose import purpose
+from lightning_cgx._launch import roll_call
+from lightning_cgx._launch.environment import Environment, answers
+from lightning_cgx._launch.roll_call import Gpus, Place
 from lightning_cgx._lightning import ddp_arguments, private
-from lightning_cgx._lightning.environment import Environment, answers
-from lightning_cgx._purpose import purpose
-from lightning_cgx._roll_call import Gpus, Place
 
 
 class Launch(private.StrategyBase):
@@ -39,7 +40,7 @@ class Launch(private.StrategyBase):
         ddp_arguments.check_launch(process_group_backend, timeout, start_method)
         self._group_timeout = timeout or dist.default_pg_timeout
         self._spawn_method = None if start_method == "popen" else start_method
-        backend = process_group_backend or _backend.NAME
+        backend = process_group_backend or groups.NAME
         super().__init__(process_group_backend=backend, timeout=timeout, start_method=start_method, **kwargs)
         ddp_arguments.check_wrapper(
             self._arguments_for_ddp(), for_trainer=isinstance(self, private.TrainerBase)
@@ -94,17 +95,17 @@ class Launch(private.StrategyBase):
         if not (self._seat and dist.is_initialized() and dist.get_world_size() == self._seat.world_size):
             self._call_roll()
         self._export_library_variables()
-        with _roll_call.starting_up():
+        with roll_call.starting_up():
             super().setup_environment()
         self._replace_endless_barrier(_endless_barrier)
         torch.ops.cgx._keep_plain_calls_exact()  # metrics are never compressed, whatever the variables say
 
     def _export_library_variables(self) -> None:
-        variables = _variables.unset_among(_roll_call.job.library_variables)
+        chosen = variables.unset_among(roll_call.job.library_variables)
         if self._works_after_launch and self.root_device.type != "cpu":
             # NCCL reads its variables once, at the first collective on a GPU, which may be yet to come.
-            os.environ.update({name: variables[name] for name in variables if name.startswith("NCCL_")})
-        _roll_call.job.export(_variables.unset_among(variables))
+            os.environ.update({name: chosen[name] for name in chosen if name.startswith("NCCL_")})
+        roll_call.job.export(variables.unset_among(chosen))
 
     def _place(self) -> Place | None:
         """Returns None as long as only Lightning's own arithmetic is to be had."""
@@ -122,17 +123,17 @@ class Launch(private.StrategyBase):
             environment._set_counts(len(self.parallel_devices or [None]), super().num_nodes)
             self._environment_has_counts = True
             if environment._read().is_refused():
-                environment._call_roll(Gpus(), _roll_call.DEFAULT_TIMEOUT)  # tells the others, and raises
+                environment._call_roll(Gpus(), roll_call.DEFAULT_TIMEOUT)  # tells the others, and raises
         rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     def _prepare_launch(self) -> str | None:
         """Returns multiprocessing's start method, or None if the processes are not to be spawned."""
         environment = self.cluster_environment
         if isinstance(environment, Environment) and environment._place().world_size > 1:
-            _roll_call.drop_group_of_one()
+            roll_call.drop_group_of_one()
             if not environment._place().starts_others:  # a launcher has started them
                 return None
-        method = self._notebooks_method() if _roll_call.is_interactive() else self._spawn_method
+        method = self._notebooks_method() if roll_call.is_interactive() else self._spawn_method
         if method and isinstance(environment, Environment):
             self._spawn_variables = environment._self_launch_variables()
         return method
@@ -161,12 +162,12 @@ class Launch(private.StrategyBase):
         ]
         rank_zero_info(seat.summary)
         if seat.warning:
-            _roll_call.log.warning(seat.warning)
+            roll_call.log.warning(seat.warning)
 
     def _roll_call_timeout(self) -> timedelta:
         # Before a second Trainer a rank may be late for the same good reasons as before any collective.
         is_chosen = self._group_timeout != dist.default_pg_timeout
-        return self._group_timeout if is_chosen or dist.is_initialized() else _roll_call.DEFAULT_TIMEOUT
+        return self._group_timeout if is_chosen or dist.is_initialized() else roll_call.DEFAULT_TIMEOUT
 
     def _own_environment(self) -> Environment:
         """Returns the environment, or one of ours that gives the same answers."""
@@ -185,12 +186,12 @@ class Launch(private.StrategyBase):
             return Gpus()
         chosen = [device.index or 0 for device in devices]
         count = self.accelerator.auto_device_count()
-        return Gpus(_roll_call.cuda_uuids(count) if devices[0].type == "cuda" else [""] * count, chosen)
+        return Gpus(roll_call.cuda_uuids(count) if devices[0].type == "cuda" else [""] * count, chosen)
 
     def _make_group(self) -> None:
         if dist.is_initialized() or not self._seat:
             return
-        _roll_call.make_group(self._seat, self.process_group_backend, self._group_timeout, self.root_device)
+        roll_call.make_group(self._seat, self.process_group_backend, self._group_timeout, self.root_device)
         if self.root_device.type != "cpu":
             atexit.register(_destroy_group)  # NCCL warns of a group that is left to the interpreter
 
@@ -201,7 +202,7 @@ def _endless_barrier() -> Iterator[None]:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         yield
         return
-    group: Any = dist.new_group(backend=_backend.NAME, timeout=timedelta(days=365))
+    group: Any = dist.new_group(backend=groups.NAME, timeout=timedelta(days=365))
     try:
         yield
     finally:

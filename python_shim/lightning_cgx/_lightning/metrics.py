@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_cgx._backend.purpose import purpose, users_call
 from lightning_cgx._lightning import private
-from lightning_cgx._patches import Patches
-from lightning_cgx._purpose import purpose, users_call
+from lightning_cgx._torch.patches import Patches
 
 
 @dataclass

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch.torch_version import TorchVersion
 
-from lightning_cgx import _roll_call, _variables
-from lightning_cgx._lightning.children import await_children
-from lightning_cgx._lightning.environment import Environment
-from lightning_cgx._patches import Patches
+from lightning_cgx._backend import variables
+from lightning_cgx._launch import roll_call
+from lightning_cgx._launch.children import await_children
+from lightning_cgx._launch.environment import Environment
+from lightning_cgx._torch.patches import Patches
 
 if TYPE_CHECKING:
     _Base = Any  # the flavour's class, which follows the mixin in the list of bases
@@ -226,7 +227,7 @@ class TrainerBase(StrategyBase):
         self._settle_ranks()
 
     def _replace_endless_barrier(self, barrier: Callable[[], Any]) -> None:
-        patches = _roll_call.job.run.enter_context(Patches())
+        patches = roll_call.job.run.enter_context(Patches())
         patches.wrap(self._lightning_class(_DATA_CONNECTOR), "_InfiniteBarrier", lambda _theirs: barrier())
 
 
@@ -333,7 +334,7 @@ class _LauncherExtension(_Base):
         # number of threads.
         names = [] if hasattr(self, "cluster_environment") else ["MASTER_PORT"]
         names += ["WORLD_SIZE", "OMP_NUM_THREADS"] if kwargs.get("trainer") else []
-        with _variables.restored(names), _roll_call.job.run:
+        with variables.restored(names), roll_call.job.run:
             return super().launch(function, *args, **kwargs)
 
     def get_extra_results(self, trainer: Any) -> dict[str, Any]:

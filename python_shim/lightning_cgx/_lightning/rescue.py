@@ -14,9 +14,9 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.resuming import Resuming
-from lightning_cgx._parameters import has_sharded_state
-from lightning_cgx._patches import Patches
 from lightning_cgx._rescue_file import RescueFile
+from lightning_cgx._torch.parameters import has_sharded_state
+from lightning_cgx._torch.patches import Patches
 
 _ENTRY = "lightning_cgx_rescue"
 

@@ -8,9 +8,9 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lightning_cgx import _loaders
 from lightning_cgx._lightning import private
-from lightning_cgx._patches import Patches, lookup
+from lightning_cgx._torch import loaders as _loaders
+from lightning_cgx._torch.patches import Patches, lookup
 
 
 class Resuming:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_cgx import _ending
-from lightning_cgx._hook import hooks_in
+from lightning_cgx._backend import ending
+from lightning_cgx._backend.purpose import purpose, users_call
 from lightning_cgx._lightning.saving import Saving
 from lightning_cgx._lightning.voting import Voting
 from lightning_cgx._own_group import cgx_group
-from lightning_cgx._purpose import purpose, users_call
+from lightning_cgx._torch.hook import hooks_in
 
 _HOOK = re.compile(r"on_\w+|(training|validation|test|predict)_step|\w+_dataloader|backward")
 
@@ -25,7 +25,7 @@ class Running(Saving):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        _ending.watch_for_interrupts()  # an earlier run's teardown has set the signal handlers anew
+        ending.watch_for_interrupts()  # an earlier run's teardown has set the signal handlers anew
         self._has_failed = False
         if self.lightning_module is not None:  # a program may call this before there is a run
             self._begin_run(self.lightning_module.trainer)
@@ -102,7 +102,7 @@ class Running(Saving):
                 explanation = torch.ops.cgx._explain_mismatch(group, self._site_of(exception), metrics)
                 exception.args = (f"{exception}{explanation}",)
             with contextlib.suppress(dist.DistBackendError):
-                torch.ops.cgx._announce_failure(group, _ending.describe(exception))
+                torch.ops.cgx._announce_failure(group, ending.describe(exception))
         return torch.ops.cgx._fault() != "mismatch" and not any(hook.drift.is_found for hook in self._hooks())
 
     def _site_of(self, exception: BaseException) -> list[str]:

@@ -14,9 +14,8 @@ import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch import nn
 
-from lightning_cgx import _ddp, _fsdp
-from lightning_cgx._arguments import check_type
-from lightning_cgx._hook import GradientCompression
+from lightning_cgx._backend.arguments import check_type
+from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.accounting import FabricAccounting, TrainerAccounting
 from lightning_cgx._lightning.launch import Launch
@@ -25,9 +24,10 @@ from lightning_cgx._lightning.running import Running
 from lightning_cgx._lightning.strategy import NamedCalls
 from lightning_cgx._lightning.syncing import ENTRY
 from lightning_cgx._own_group import cgx_group
-from lightning_cgx._patches import Patches
-from lightning_cgx._purpose import purpose
-from lightning_cgx._sharded_hook import ShardedHook, unsharded_parameters
+from lightning_cgx._torch import ddp, fsdp
+from lightning_cgx._torch.hook import GradientCompression
+from lightning_cgx._torch.patches import Patches
+from lightning_cgx._torch.sharded_hook import ShardedHook, unsharded_parameters
 
 _DIMENSIONS = ("replicate", "shard", "tensor_parallel")
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -58,7 +58,7 @@ class _Sharding(private.StrategyBase):
             tensor_parallel_size: The size of the mesh's "tensor_parallel" dimension.
             save_distributed_checkpoint: Each rank saves its shards. With False, rank 0 saves one file.
         """
-        _fsdp.check_release()
+        fsdp.check_release()
         if others or self._chooses_bits:
             name = next(iter(others), 'bits="auto"')
             raise ValueError(f"CgxShardedStrategy cannot take {name}. Remove it, or use CgxStrategy")
@@ -97,10 +97,10 @@ class _Sharding(private.StrategyBase):
         from torch.distributed.fsdp import fully_shard
 
         mesh = self.device_mesh[_DIMENSIONS[:2]]
-        root = _fsdp.uncompiled(model)
-        for block in () if _fsdp.sharded_modules(model) else _repeated_blocks(root, _uses(root)):
+        root = fsdp.uncompiled(model)
+        for block in () if fsdp.sharded_modules(model) else _repeated_blocks(root, _uses(root)):
             fully_shard(block, mesh=mesh)
-        if unsharded_parameters(model) or not _fsdp.sharded_modules(model):
+        if unsharded_parameters(model) or not fsdp.sharded_modules(model):
             fully_shard(root, mesh=mesh)
         return model
 
@@ -115,7 +115,7 @@ class _Sharding(private.StrategyBase):
         """FSDP would leave replicas that begin with different weights that way."""
         own = [getattr(each, "to_local", each.detach)() for each in (*model.parameters(), *model.buffers())]
         with purpose("the first weights of the replicas"), torch.no_grad():
-            _ddp.broadcast(own, self.device_mesh.get_group("replicate"))
+            ddp.broadcast(own, self.device_mesh.get_group("replicate"))
         self._hook = ShardedHook(model, self._native)
         rank_zero_info(f"{self._hook.summary()}\n  {self._layout}")
 
@@ -151,7 +151,7 @@ class TrainerSharded(
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         """Accumulates shards, and so takes no more memory."""
-        modules = _fsdp.sharded_modules(self.lightning_module)
+        modules = fsdp.sharded_modules(self.lightning_module)
         for each in modules:
             each.set_requires_all_reduce(False, recurse=False)
         try:

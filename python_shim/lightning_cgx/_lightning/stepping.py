@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from lightning_cgx import _ddp, _stand_in
 from lightning_cgx._apart import host_group
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.feeding import Feeding
@@ -15,6 +14,7 @@ from lightning_cgx._lightning.rescue import Rescue
 from lightning_cgx._lightning.resuming import Resuming
 from lightning_cgx._lightning.running import Running
 from lightning_cgx._lightning.uneven import Uneven
+from lightning_cgx._torch import ddp, stand_in
 from lightning_cgx._weighing import Weighing
 
 
@@ -56,7 +56,7 @@ class Stepping(Uneven, Running):
         super().setup(trainer)
         if self._balances and self._hooks():
             self._voting.patches.wrap(trainer, private.RUN_BATCH, self._time_batch)
-            self._voting.patches.wrap(self._hooks()[0].model(), _ddp.SYNC_BUFFERS, self._leave_untimed)
+            self._voting.patches.wrap(self._hooks()[0].model(), ddp.SYNC_BUFFERS, self._leave_untimed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_run": None, "_voting": None}
@@ -68,16 +68,16 @@ class Stepping(Uneven, Running):
     def on_validation_start(self) -> None:
         super().on_validation_start()
         for hook in self._hooks() if self._run.feeding.may_evaluate_nothing else ():
-            _ddp.sync_buffers_now(hook.model())
+            ddp.sync_buffers_now(hook.model())
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         run, model = self._run, self._hooks()[0].model()
         is_automatic = self.lightning_module.automatic_optimization
-        if run.share == 0 and is_automatic and not _stand_in.needs_replay(model):
-            _stand_in.skip_forward(model)
+        if run.share == 0 and is_automatic and not stand_in.needs_replay(model):
+            stand_in.skip_forward(model)
             outputs = run.outputs
         else:
-            with _stand_in.replaying(model) if run.share == 0 else contextlib.nullcontext():
+            with stand_in.replaying(model) if run.share == 0 else contextlib.nullcontext():
                 outputs = super().training_step(*args, **kwargs)
             if run.share != 0 and run.feeding.may_lack_batches:
                 run.outputs = apply_to_collection(outputs, torch.Tensor, torch.Tensor.detach)
@@ -86,7 +86,7 @@ class Stepping(Uneven, Running):
         if not (is_automatic and has_no_graph):
             return outputs
         self._given_weight = 0
-        loss = _stand_in.empty_loss(model, loss)
+        loss = stand_in.empty_loss(model, loss)
         return {**outputs, "loss": loss} if isinstance(outputs, Mapping) else loss
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +116,7 @@ class Stepping(Uneven, Running):
         run.has_weights |= self._given_weight is not None
         weight = self._weight(run.share)
         if self._balances:
-            _ddp.after_own_backward(loss, lambda: run.clock.stop(run.share or 0))
+            ddp.after_own_backward(loss, lambda: run.clock.stop(run.share or 0))
         self._voting.note_should_stop()  # the weights' ballot carries it, so it needs no further step
         has_averaged = run.weighing.backward(
             lambda scaled: backward(scaled, *args, **kwargs),

@@ -9,7 +9,7 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch.optim import Optimizer
 
-from lightning_cgx._hook import GradientCompression, hooks, hooks_in
+from lightning_cgx._backend.purpose import purpose, users_call
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.accounting import FabricAccounting, TrainerAccounting
 from lightning_cgx._lightning.launch import Launch
@@ -17,7 +17,7 @@ from lightning_cgx._lightning.saving import Saving
 from lightning_cgx._lightning.stepping import Stepping
 from lightning_cgx._lightning.syncing import ENTRY, Syncing
 from lightning_cgx._lightning.uneven_fabric import UnevenFabric
-from lightning_cgx._purpose import purpose, users_call
+from lightning_cgx._torch.hook import GradientCompression, hooks, hooks_in
 
 _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from lightning_cgx import _fsdp
 from lightning_cgx._apart import Apart, host_group
-from lightning_cgx._arguments import check_type
-from lightning_cgx._hook import hooks
+from lightning_cgx._backend.arguments import check_type
 from lightning_cgx._lightning import private
-from lightning_cgx._parameters import has_sharded_state
+from lightning_cgx._torch import fsdp
+from lightning_cgx._torch.hook import hooks
+from lightning_cgx._torch.parameters import has_sharded_state
 
 ENTRY = "lightning_cgx"
 
@@ -75,7 +75,7 @@ class Syncing(private.StrategyBase):
         self._refuse_if_apart("ZeroRedundancyOptimizer", has_sharded_state(optimizer))
 
     def _check_model(self, module: torch.nn.Module) -> None:
-        if _fsdp.sharded_modules(module):
+        if fsdp.sharded_modules(module):
             raise TypeError(
                 "CgxStrategy cannot take a model that fully_shard has sharded. Use CgxShardedStrategy"
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_cgx._arguments import check_type
+from lightning_cgx._backend.arguments import check_type
 from lightning_cgx._lightning import private
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from lightning_cgx import _ddp, _loaders, _stand_in
 from lightning_cgx._activity import Activity, spending
 from lightning_cgx._apart import host_group
-from lightning_cgx._hook import hooks
 from lightning_cgx._lightning.uneven import Uneven
 from lightning_cgx._own_group import cgx_group
 from lightning_cgx._padding import END, Padding
+from lightning_cgx._torch import ddp, loaders, stand_in
+from lightning_cgx._torch.hook import hooks
 from lightning_cgx._weighing import Weighing
 
 
@@ -61,7 +61,7 @@ class UnevenFabric(Uneven):
         if self.world_size == 1 and not self._global_batch_size:
             return loader
         # Hosts that train apart cannot ask each other before every batch.
-        is_even = _loaders.distributed_sampler(loader) or self.world_size == 1 or self._trains_apart
+        is_even = loaders.distributed_sampler(loader) or self.world_size == 1 or self._trains_apart
         return _Loader(loader, self, pads=not is_even)
 
     def _backward(self, tensor: torch.Tensor, module: Any, *args: Any, **kwargs: Any) -> None:
@@ -92,7 +92,7 @@ class UnevenFabric(Uneven):
         )
 
     def _before_forward(self, model: Any, _args: Any) -> None:
-        if torch.is_grad_enabled() and not _ddp.is_traced(model):
+        if torch.is_grad_enabled() and not ddp.is_traced(model):
             self._note_forward(model)
 
     @torch.compiler.disable
@@ -101,7 +101,7 @@ class UnevenFabric(Uneven):
             self._forwarded, self._has_gone_backward = [], False
         if hooks[model] not in self._forwarded:
             self._forwarded = [*self._forwarded, hooks[model]]
-        if self._loader is not None and not _ddp.has_joined(model):
+        if self._loader is not None and not ddp.has_joined(model):
             self._loader.begin_padding()
 
 
@@ -117,7 +117,7 @@ class _Loader:
         vars(self).update(vars(loader))  # Fabric copies them from here
         self._source, self._strategy = loader, strategy
         self._dealer = (
-            _loaders.Dealer(loader) if strategy._global_batch_size or strategy._evaluates_exactly else None
+            loaders.Dealer(loader) if strategy._global_batch_size or strategy._evaluates_exactly else None
         )
         self._padding = Padding(strategy._vote, cgx_group()) if pads else None
         self._has_trained: bool | None = None  # in its latest iteration
@@ -150,7 +150,7 @@ class _Loader:
             return self._train(loader)
         self._strategy.synchronize()
         for model in list(hooks) if self._strategy._evaluates_exactly else ():
-            _ddp.sync_buffers_now(model)
+            ddp.sync_buffers_now(model)
         return self._evaluate(loader)
 
     def _evaluate(self, loader: Any) -> Iterator[Any]:
@@ -183,7 +183,7 @@ class _Loader:
                 strategy._loader, strategy._share, strategy._given_weight = self, share, None
                 with contextlib.ExitStack() as stack:
                     for model in list(hooks) if share == 0 else ():
-                        stack.enter_context(_stand_in.replaying(model))
+                        stack.enter_context(stand_in.replaying(model))
                     yield batch
         finally:
             self.is_padding, self._unagreed = False, END
@@ -196,7 +196,7 @@ class _Loader:
             yield from ((batch, False) for batch in batches)
             return
         batch = next(batches, END)
-        self.is_padding = batch is END and bool(hooks) and not any(map(_ddp.has_joined, hooks))
+        self.is_padding = batch is END and bool(hooks) and not any(map(ddp.has_joined, hooks))
         while padding.agree(batch) if self.is_padding else batch is not END:
             self._unagreed = END if self.is_padding else batch
             yield padding.take(batch), batch is END

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.metrics import SyncedMetrics
-from lightning_cgx._parameters import has_sharded_state
-from lightning_cgx._patches import Patches, lookup
+from lightning_cgx._torch.parameters import has_sharded_state
+from lightning_cgx._torch.patches import Patches, lookup
 
 
 class Wish(enum.IntFlag):

@@ -1,0 +1,1 @@
+"""Loads the library, and serves torch.distributed its process groups."""

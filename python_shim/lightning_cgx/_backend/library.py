@@ -1,0 +1,64 @@
+"""Finds the adapter that was built for this torch, and loads it. It brings the core with it."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.torch_version import TorchVersion
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_OLDEST_TORCH = "2.7"
+
+
+def library_path() -> str:
+    """Returns the path of the C++ library, for ``torch.ops.load_library``."""
+    # torch promises no stable C++ interface for backends, even between patch releases. The CPU and CUDA
+    # builds of one release share theirs.
+    return str(_PACKAGE / f"libcgx_torch{torch.__version__.partition('+')[0]}.so")
+
+
+def releases() -> list[str]:
+    """Returns the releases of torch that there are adapters for."""
+    names = (path.stem.removeprefix("libcgx_torch") for path in _PACKAGE.glob("libcgx_torch*.so"))
+    return sorted(names, key=TorchVersion)
+
+
+def build_record() -> dict[str, Any]:
+    """Returns what the build wrote down about itself."""
+    return json.loads((_PACKAGE / "_build.json").read_text())
+
+
+def _build_command() -> str:
+    script = _PACKAGE / "_adapter/build_adapter.py"
+    if script.exists():
+        return shlex.join([sys.executable, str(script)])
+    return shlex.join(["make", "-C", str(_PACKAGE.parents[1]), "build", f"VENV={sys.prefix}"])
+
+
+def load() -> None:
+    if torch.__version__ < f"{_OLDEST_TORCH}.dev0":
+        raise ImportError(
+            f"lightning-cgx needs torch {_OLDEST_TORCH} or newer, and this is {describe_torch()}"
+        )
+    if not Path(library_path()).exists():
+        state = f"was built for torch {', '.join(releases())}" if releases() else "is not built"
+        raise ImportError(
+            f"lightning-cgx {state}, but torch {describe_torch()} is installed. "
+            f"This builds it for that release, with a C++20 compiler:\n  {_build_command()}"
+        )
+    kernels, theirs = build_record()["cuda_compiler"], torch.version.cuda
+    if kernels and theirs and int(kernels.partition(".")[0]) > int(theirs.partition(".")[0]):
+        raise ImportError(
+            f"lightning-cgx's kernels were built with CUDA {kernels}, and need a newer driver than torch "
+            f"{describe_torch()} does. Install a torch for CUDA {kernels.partition('.')[0]}, or build "
+            "lightning-cgx again from its source:\n"
+            "  pip install --force-reinstall --no-deps --no-cache-dir <its source>"
+        )
+    torch.ops.load_library(library_path())
+
+
+def describe_torch() -> str:
+    return f"{torch.__version__} ({f'CUDA {torch.version.cuda}' if torch.version.cuda else 'CPU'})"

@@ -1,0 +1,1 @@
+"""Adapts torch's models, loaders and metrics. Its private names are used here and nowhere else."""

@@ -1,0 +1,369 @@
+#include "strategy/gradients/replica.h"
+
+#include <ATen/ATen.h>
+#include <ATen/record_function.h>
+
+#include <iomanip>
+#include <map>
+#include <sstream>
+
+#include "base/text.h"
+#include "ops/codec/combine.h"
+#include "ops/group/description.h"
+#include "ops/group/rehearsal.h"
+#include "ops/group/work.h"
+#include "strategy/arithmetic.h"
+#include "strategy/gradients/scales.h"
+#include "strategy/timing/report.h"
+
+namespace cgx::strategy {
+namespace {
+
+constexpr std::int64_t kRoundsBetweenProbes = 50;
+constexpr std::int64_t kSyncsBetweenProbes = 16;
+
+// Not std::hash, which may differ between the hosts' standard libraries.
+std::uint64_t key_for(const std::string& name) {
+  std::uint64_t key = 0;
+  for (const unsigned char letter : name) key = codec::mix(key, letter);
+  return key;
+}
+
+std::vector<Layer> enrol(Run& run, group::Group& group, int model,
+                         const std::vector<NamedParameter>& parameters) {
+  std::vector<Layer> layers;
+  for (const auto& [given_names, parameter, kind] : parameters) {
+    std::vector<std::string> names;
+    for (const std::string& name : given_names) {
+      if (model > 0) names.push_back(std::to_string(model) + ":" + plain_name(name));
+      names.push_back(plain_name(name));
+    }
+    run.names.insert(run.names.end(), names.begin(), names.end());
+    if (kind == Kind::kAbsent) continue;
+
+    const bool follows_rules =
+        group.membership().size() > 1 && kind != Kind::kSparse && group::Group::can_compress(parameter);
+    layers.push_back({.name = names.at(0),
+                      .parameter = parameter,
+                      .packing = {parameter.numel(), {}, key_for(names[0])},
+                      .entry = run.statistics->add_entry(names[0], parameter.numel(), codec::kExactBits),
+                      .names = follows_rules ? names : std::vector<std::string>()});
+  }
+  return layers;
+}
+
+group::WorkPtr followed_by(const group::WorkPtr& work, Finish finish) {
+  auto then = [finish = std::move(finish)](c10::ivalue::Future& reduced) {
+    c10::IValue result = reduced.value();
+    finish();
+    return result;
+  };
+  return c10d::Work::create_from_future(work->getFuture()->then(std::move(then), c10::ListType::ofTensors()));
+}
+
+std::size_t bytes_in(const at::Tensor& bucket) {
+  return (bucket.is_sparse() ? bucket._values() : bucket).nbytes();
+}
+
+std::string size_in_words(double bytes) {
+  const char* unit = "B";
+  for (const char* larger : {"kB", "MB", "GB"}) {
+    if (bytes < 999.5) break;
+    bytes /= 1000;
+    unit = larger;
+  }
+  std::ostringstream text;
+  text << std::setprecision(3) << bytes << ' ' << unit;
+  return text.str();
+}
+
+}  // namespace
+
+Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
+                 const std::vector<NamedParameter>& parameters, const Wrapping& wrapping,
+                 const Replica* earlier)
+    : run_(std::move(run)),
+      group_(std::move(group)),
+      model_(earlier != nullptr ? earlier->model_ : run_->models++),
+      wrapping_(group_->membership().size() > 1 ? wrapping : Wrapping()),
+      layers_(enrol(*run_, *group_, model_, parameters)) {
+  if (earlier != nullptr) {
+    std::tie(round_, step_changes_, seed_, host_, is_step_open_) = std::tie(
+        earlier->round_, earlier->step_changes_, earlier->seed_, earlier->host_, earlier->is_step_open_);
+  }
+  follow_rules();
+  if (layers_.empty()) return;
+  std::int64_t largest = 0;
+  std::vector<group::TestBucket> buckets;
+  for (Layer& layer : layers_) {
+    by_parameter_[layer.parameter.unsafeGetTensorImpl()] = &layer;
+    largest = std::max(largest, layer.packing.numel);
+    const group::TestBucket bucket{layer.parameter.scalar_type(), layer.packing.settings};
+    if (!bucket.settings.exact() && std::ranges::count(buckets, bucket) == 0) buckets.push_back(bucket);
+  }
+  const at::Device device = layers_[0].parameter.device();
+  probe_ = ErrorProbe(largest, device);
+  if (!device.is_cpu()) finishing_stream_ = group::side_stream(device);
+  const group::Purpose purpose("the rehearsal before training");
+  rehearsal_ = group::rehearse(*group_, device, buckets, run_->asks_for_mpi);
+
+  if (run_->account) return;
+  const control::Membership& membership = group_->membership();
+  if (run_->chooses_bits && !buckets.empty())
+    run_->chooser = std::make_shared<BitChooser>(membership.hosts().size() == 1);
+  run_->account =
+      std::make_shared<Account>(group_, device, [chooser = run_->chooser](int bits, const auto& times) {
+        if (chooser) chooser->observe(bits, times);
+      });
+  group::WaitObserver::of_this_thread() = run_->account;
+}
+
+void Replica::follow_rules() {
+  usual_ = run_->rules.usual();
+  for (Layer& layer : layers_) {
+    const at::Tensor& parameter = layer.parameter;
+    codec::Settings settings;
+    if (!layer.names.empty())
+      settings = run_->rules.settings_for(layer.names, parameter.dim(), wrapping_.shards * parameter.numel());
+    if (!settings.exact() &&
+        !group_->route_for(group::Traffic::Class::kCompressed, parameter.device(), run_->asks_for_mpi)
+             .compressed) {
+      settings = {};
+    }
+    layer.packing.settings = settings;
+    layer.packing.scales = settings.exact() ? codec::Scales() : matrix_shape_of(parameter);
+    run_->statistics->set_bits(layer.entry, settings.bits);
+  }
+}
+
+group::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
+                               std::int64_t bucket_index, bool is_last) {
+  RECORD_USER_SCOPE("cgx:bucket");
+  const PlainArithmetic plain;
+  // Buckets come in order, but DDP can be told to skip unused ones.
+  if (bucket_index <= last_bucket_) begin_round();
+  last_bucket_ = bucket_index;
+
+  Finish arrive;
+  if (is_last) {  // the backward pass is over, and all further time is spent waiting
+    run_->account->turn_to(Account::Activity::kGradientWait);
+    arrive = [account = run_->account, ends = std::exchange(is_step_open_, false), bits = usual_.bits] {
+      account->turn_to(Account::Activity::kCompute);
+      if (ends) account->end_step(1, bits);
+    };
+  }
+  const group::Purpose purpose("the gradients of a backward pass", "gradients");
+  if (!host_) return send(bucket, parameters, round_ % kRoundsBetweenProbes == 0, std::move(arrive));
+  hosts_differ_ = true;
+  run_->statistics->add_bytes(static_cast<std::int64_t>(bytes_in(bucket)), 0);
+  const group::WorkPtr work = host_->all_reduce_exactly({bucket}, {.reduceOp = c10d::ReduceOp::AVG});
+  return arrive ? followed_by(work, std::move(arrive)) : work;
+}
+
+group::WorkPtr Replica::reduce_changes(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
+                                       std::int64_t step, std::int64_t syncs) {
+  RECORD_USER_SCOPE("cgx:synchronize");
+  const group::Purpose purpose("the synchronisation of the hosts", "changes");
+  seed_ = codec::mix(1, step);
+  return send(bucket, parameters, syncs % kSyncsBetweenProbes == 1, {});
+}
+
+void Replica::end_steps_apart(std::int64_t steps) {
+  if (model_ > 0) return;
+  run_->account->end_step(steps, usual_.bits);
+  run_->account->share();
+}
+
+group::WorkPtr Replica::send(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters, bool probes,
+                             Finish last) {
+  const auto finishes = std::make_shared<std::vector<Finish>>();
+  // DDP presents complex gradients as pairs of floats.
+  const bool packable = group::Group::can_compress(bucket) && !parameters.at(0).is_complex();
+  group::WorkPtr work =
+      packable ? reduce_packed(bucket, parameters, probes, *finishes) : reduce_exactly(bucket, parameters);
+  std::erase_if(*finishes, std::logical_not());
+  if (finishes->empty() && !last) return work;
+
+  finishes_.push_back(finishes);
+  return followed_by(work, [finishes, last = std::move(last), stream = finishing_stream_] {
+    const PlainArithmetic plain;
+    const auto steps = [&] {
+      for (auto step = finishes->rbegin(); step != finishes->rend(); ++step) (*step)();
+    };
+    stream && !finishes->empty() ? group::detour(*stream, steps) : steps();
+    if (last) last();
+  });
+}
+
+void Replica::begin_round() {
+  // Only now are all of Fabric's models known.
+  if (round_ < 0) group::with_torch_errors([&] { run_->rules.check_patterns(run_->names); });
+  ++round_;
+  seed_ = run_->ignores_steps ? codec::mix(0, round_)
+                              : codec::mix(step_changes_ == run_->step_changes ? seed_ : 0, run_->step);
+  step_changes_ = run_->step_changes;
+  run_->statistics->reach_step(round_ + 1);
+  run_->statistics->add_bytes(wrapping_.exact_bytes, host_ ? 0 : wrapping_.exact_bytes);
+  if (!host_) finishes_.clear();
+  if (!host_ && model_ == 0) {
+    end_round();
+    is_step_open_ = true;
+    run_->account->share();
+    if (run_->chooser) run_->rules.set_bits(run_->chooser->next_bits());
+  }
+  if (usual_ != run_->rules.usual()) follow_rules();
+  if (const std::string warning = run_->statistics->take_warning(); !warning.empty()) {
+    TORCH_WARN(warning);
+  }
+}
+
+void Replica::end_round() {
+  if (std::exchange(is_step_open_, false)) run_->account->end_step(1, usual_.bits);
+}
+
+std::vector<at::Tensor> Replica::parameters_to_probe() const {
+  std::vector<at::Tensor> parameters;
+  if (host_ || (round_ + 1) % kRoundsBetweenProbes != 0) return parameters;
+  for (const Layer& layer : layers_) {
+    if (!layer.packing.settings.exact()) parameters.push_back(layer.parameter);
+  }
+  return parameters;
+}
+
+void Replica::assign_second_moments(const std::vector<std::optional<at::Tensor>>& moments) {
+  std::size_t next = 0;
+  for (Layer& layer : layers_) {
+    if (!layer.packing.settings.exact()) layer.second_moment = moments.at(next++).value_or(at::Tensor());
+  }
+}
+
+group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
+                                      bool probes, std::vector<Finish>& finishes) {
+  collective::Reduction plan{.dtype = group::Group::dtype_of(bucket), .parameters = {}};
+  plan.parameters.reserve(parameters.size());  // the gradients point into it
+  std::vector<Gradient> compressed;
+  std::int64_t offset = 0;
+  for (const at::Tensor& parameter : parameters) {
+    Layer& layer = layer_of(parameter);
+    plan.parameters.push_back(layer.packing);
+    if (!layer.packing.settings.exact() && layer.packing.numel > 0) {
+      compressed.push_back({&layer, &plan.parameters.back(), &bucket, offset});
+    }
+    offset += layer.packing.numel;
+  }
+  TORCH_CHECK(offset == bucket.numel(), "cgx expected a bucket of ", offset, " values, but DDP gave it ",
+              bucket.numel(), ". Was a parameter resized after the model was wrapped?");
+  count_bytes(plan.raw_bytes(), compressed.empty() ? plan.raw_bytes() : plan.packed_bytes());
+
+  if (probes) finishes.push_back(probe_.start(compressed, round_, side_reduce(), run_->statistics));
+  finishes.push_back(share_scales(compressed, side_reduce()));
+  return group_->all_reduce(bucket, {.parameters = std::move(plan.parameters),
+                                     .average = true,
+                                     .seed = seed_,
+                                     .asks_for_mpi = run_->asks_for_mpi});
+}
+
+group::WorkPtr Replica::reduce_exactly(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters) {
+  for (const at::Tensor& parameter : parameters)
+    run_->statistics->set_bits(layer_of(parameter).entry, codec::kExactBits);
+  count_bytes(bytes_in(bucket), bytes_in(bucket));
+  return group_->all_reduce_exactly({bucket}, {.reduceOp = c10d::ReduceOp::AVG});
+}
+
+// While hosts train apart, what would have been sent is their gradients, and those are counted already.
+void Replica::count_bytes(std::size_t raw, std::size_t sent) {
+  if (wrapping_.reduces_all_shards) raw /= 2;  // a reduce-scatter is half of an all-reduce
+  run_->statistics->add_bytes(host_ ? 0 : static_cast<std::int64_t>(raw), static_cast<std::int64_t>(sent));
+}
+
+SideReduce Replica::side_reduce() {
+  return [this](const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
+    count_bytes(0, tensor.nbytes());
+    return group_->all_reduce_exactly({tensor}, {.reduceOp = op});
+  };
+}
+
+Layer& Replica::layer_of(const at::Tensor& parameter) {
+  const auto found = by_parameter_.find(parameter.unsafeGetTensorImpl());
+  TORCH_CHECK(found != by_parameter_.end(), "cgx got the gradient of a parameter of shape ",
+              parameter.sizes(), " that the model did not have when its hook was registered");
+  return *found->second;
+}
+
+double Replica::raw_bytes() const {
+  std::size_t bytes = 0;
+  for (const Layer& layer : layers_) bytes += layer.parameter.nbytes();
+  return static_cast<double>(bytes);
+}
+
+double Replica::packed_bytes() const {
+  std::size_t bytes = 0;
+  for (const Layer& layer : layers_) {
+    const collective::Parameter& packing = layer.packing;
+    bytes +=
+        packing.settings.exact()
+            ? layer.parameter.nbytes()
+            : codec::packed_size(packing.settings, group::Group::dtype_of(layer.parameter), packing.numel) +
+                  packing.scales.size();
+  }
+  return static_cast<double>(bytes);
+}
+
+bool Replica::compresses() const {
+  return std::ranges::any_of(layers_, [](const Layer& each) { return !each.packing.settings.exact(); });
+}
+
+std::string Replica::summary() const {
+  if (group_->membership().size() == 1)
+    return "cgx: one process, so gradients are neither sent nor compressed";
+  std::map<std::string, int> counts;
+  for (const Layer& layer : layers_) ++counts[codec::describe(layer.packing.settings)];
+  const bool is_fsdp = wrapping_.reduces_all_shards;
+  const auto exact = static_cast<double>(wrapping_.exact_bytes);
+  const auto copies = static_cast<double>(is_fsdp ? wrapping_.shards : 1);
+  const double raw = copies * raw_bytes() / (is_fsdp ? 2 : 1);
+  const double sent = copies * packed_bytes() + exact;
+  std::ostringstream text;
+  text << "cgx: each step's " << size_in_words(raw) << " of gradients";
+  if (exact > 0) text << " and " << size_in_words(exact) << (is_fsdp ? " of weights" : " of buffers");
+  text << " travel as " << size_in_words(sent) << ", " << std::fixed << std::setprecision(1)
+       << (sent > 0 ? (raw + exact) / sent : 1) << "x fewer bytes";
+  for (const auto& [settings, count] : counts)
+    text << "\n  " << settings << ": " << count_of(count, "parameter");
+  if (!is_fsdp && exact > packed_bytes())
+    text << "\n  DDP's broadcast of the buffers costs more than the gradients: " << kCureForBuffers;
+  if (run_->chooser) text << "\n  bits=\"auto\" tries other settings too, and then says which it chose";
+  for (const std::string& line : split(rehearsal_, "\n")) text << "\n  " << line;
+  return text.str();
+}
+
+std::string Replica::report() {
+  constexpr double kShareOfRunForTiming = 0.02;
+  constexpr double kLongestTiming = 2;
+  const PlainArithmetic plain;
+  group::WaitObserver::of_this_thread().reset();
+  run_->account->share_all();
+  const Breakdown& breakdown = run_->account->breakdown();
+  if (breakdown.steps() == 0 || group_->membership().size() == 1) return "";
+  Traffic traffic{.bits = usual_.bits,
+                  .is_sharded = wrapping_.shards > 1,
+                  .chooses_bits = run_->chooses_bits,
+                  .trains_apart = host_ != nullptr,
+                  .buffers_outweigh_gradients = static_cast<double>(wrapping_.exact_bytes) > packed_bytes()};
+  const Layer& largest = *std::ranges::max_element(layers_, {}, [](const Layer& each) {
+    return std::pair(!each.packing.settings.exact(), each.packing.numel);
+  });
+  if (compresses() && !wrapping_.reduces_all_shards) {
+    const group::Purpose purpose("the timing of the links at the end of the fit");
+    const double seconds = kShareOfRunForTiming * breakdown.steps() * breakdown.mean().total();
+    const group::Measurement timed = group::time_all_reduce(
+        *group_, largest.parameter.device(), {largest.parameter.scalar_type(), largest.packing.settings},
+        run_->asks_for_mpi, std::min(seconds, kLongestTiming));
+    const double scale = raw_bytes() / static_cast<double>(timed.bytes);
+    traffic.exact_seconds = scale * timed.exact_seconds;
+    traffic.compressed_seconds = scale * timed.compressed_seconds;
+  }
+  return describe_run(breakdown, traffic);
+}
+
+}  // namespace cgx::strategy

@@ -1,0 +1,154 @@
+#include "strategy/timing/account.h"
+
+#include <ATen/ATen.h>
+
+#include "ops/group/description.h"
+
+namespace cgx::strategy {
+namespace {
+
+constexpr std::int64_t kStepsInOneCall = 4;
+constexpr float kNotYetKnown = -1;  // in place of the steps, while a GPU has yet to get there
+
+}  // namespace
+
+Account::Account(std::shared_ptr<group::Group> group, at::Device device, Listener listener)
+    : group_(std::move(group)),
+      device_(device),
+      stream_(device.is_cpu() ? std::nullopt : std::optional(group::current_stream(device))),
+      listener_(std::move(listener)),
+      breakdown_(group_->membership()),
+      logged_(breakdown_) {
+  marks_.push_back({Instant(device_), activity_});
+}
+
+Account::Activity Account::turn_to(Activity activity) {
+  const std::scoped_lock lock(mutex_);
+  const Activity before = activity_;
+  if (activity != before) add({Instant(device_), activity});
+  return before;
+}
+
+void Account::end_step(std::int64_t steps, int bits) {
+  const std::scoped_lock lock(mutex_);
+  unsent_.push_back({.steps = kNotYetKnown});
+  ++unread_;
+  add({Instant(device_), Activity::kCompute, steps, bits});
+}
+
+void Account::begin_wait() {
+  const std::scoped_lock lock(mutex_);
+  // FSDP waits on streams of its own, beside the one that computes.
+  const bool holds_up =
+      activity_ <= Activity::kData && (!stream_ || group::current_stream(device_) == *stream_);
+  interrupted_.push_back(holds_up ? std::optional(activity_) : std::nullopt);
+  if (holds_up) add({Instant(device_), Activity::kOtherWait});
+}
+
+void Account::end_wait() noexcept {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<Activity> before = interrupted_.back();
+  interrupted_.pop_back();
+  if (!before) return;
+  try {
+    add({Instant(device_), *before});
+  } catch (const std::exception&) {
+    activity_ = *before;  // the device has failed, as the program's next use of it will say
+  }
+}
+
+void Account::add(Mark mark) {
+  activity_ = mark.next;
+  marks_.push_back(std::move(mark));
+  read_marks();
+}
+
+void Account::read_marks() {
+  for (; marks_.size() > 1 && marks_[0].instant.has_passed() && marks_[1].instant.has_passed();
+       marks_.pop_front()) {
+    const Mark& end = marks_[1];
+    const auto seconds = static_cast<float>(std::max(0.0, marks_[0].instant.seconds_until(end.instant)));
+    const Activity activity = marks_[0].next;
+    if (activity != Activity::kEvaluation) open_.total += seconds;
+    if (activity == Activity::kData) open_.data += seconds;
+    if (activity == Activity::kGradientWait) open_.gradient_wait += seconds;
+    if (activity == Activity::kOtherWait) open_.other_waits += seconds;
+    if (end.ends_steps == 0) continue;
+
+    // The first step has no beginning that the ranks share, and all the start's costs.
+    const bool is_first = !std::exchange(has_ended_a_step_, true);
+    own_waits_ += open_.gradient_wait + (is_first ? 0 : open_.other_waits);
+    own_steps_ += static_cast<double>(end.ends_steps);
+    open_.steps = is_first ? 0 : static_cast<float>(end.ends_steps);
+    open_.bits = static_cast<float>(end.bits);
+    *(unsent_.end() - unread_) = open_;
+    --unread_;
+    open_ = {};
+  }
+}
+
+void Account::share() {
+  receive();
+  std::unique_lock lock(mutex_);
+  const bool is_due = std::ssize(unsent_) >= kStepsInOneCall;
+  lock.unlock();
+  if (is_due) send(kStepsInOneCall);
+}
+
+void Account::share_all() {
+  receive();
+  Instant(device_).wait();
+  if (!unsent_.empty()) send(std::ssize(unsent_));
+  receive();
+}
+
+void Account::send(std::int64_t count) {
+  const control::Membership& membership = group_->membership();
+  table_ = at::zeros({count, membership.size(), sizeof(StepTimes) / sizeof(float)},
+                     at::device(at::kCPU).dtype(at::kFloat));
+  {
+    const std::scoped_lock lock(mutex_);
+    read_marks();
+    auto* const cells = static_cast<StepTimes*>(table_.mutable_data_ptr());
+    for (std::int64_t row = 0; row < count; ++row)
+      cells[row * membership.size() + membership.rank] = unsent_[row];
+  }
+  const group::Purpose purpose("the times of the last steps", "times");
+  sharing_ = group_->all_reduce_exactly({table_}, {});
+}
+
+void Account::receive() {
+  if (!sharing_) return;
+  std::exchange(sharing_, {})->wait();
+  for (const at::Tensor& row : table_.unbind()) {
+    const std::span ranks(static_cast<const StepTimes*>(row.const_data_ptr()), row.size(0));
+    // It is then sent again.
+    if (std::ranges::count(ranks, kNotYetKnown, &StepTimes::steps) > 0) return;
+    {
+      const std::scoped_lock lock(mutex_);
+      unsent_.pop_front();
+    }
+    listener_(static_cast<int>(ranks[0].bits), breakdown_.add(ranks));
+  }
+}
+
+Statistics::Metrics Account::take_metrics() {
+  const std::scoped_lock lock(mutex_);
+  read_marks();
+  Statistics::Metrics metrics;
+  if (own_steps_ > 0)
+    metrics.emplace_back("cgx/wait_seconds", std::exchange(own_waits_, 0) / std::exchange(own_steps_, 0));
+  const Breakdown latest = breakdown_.since(logged_);
+  if (latest.steps() == 0) return metrics;
+  logged_ = breakdown_;
+  const Breakdown::Seconds mean = latest.mean();
+  metrics.insert(metrics.end(),
+                 {{"cgx/data_seconds", mean.data},
+                  {"cgx/compute_seconds", mean.compute},
+                  {"cgx/link_seconds", mean.link},
+                  {"cgx/straggler_seconds", mean.wait},
+                  {"cgx/slowest_rank", latest.membership().members[latest.slowest()].global_rank}});
+  return metrics;
+}
+
+}  // namespace cgx::strategy
