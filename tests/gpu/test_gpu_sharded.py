@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 import lightning_cgx
 from sharded.blocks import TEXT, Model, Net, distance, fit, needs_custom_collectives, plain, whole
-from strategy.small_fit import assert_identical, ratio
+from support.small_fit import assert_identical, ratio
 
 pytestmark = needs_custom_collectives
 

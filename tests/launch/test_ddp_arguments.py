@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lightning_cgx.fabric
 from lightning_cgx import CgxEnvironment, CgxStrategy
-from strategy.small_fit import Model, assert_identical, fit, launch, ratio, squared_error, weights
+from support.small_fit import Model, assert_identical, fit, launch, ratio, squared_error, weights
 
 DELAYED = ["delay_all_reduce_named_params", "param_to_hook_all_reduce"]
 REFUSED = [

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from strategy.small_fit import QUIET
+from support.small_fit import QUIET
 
 WORDS, WIDTH, STEPS = 101, 64, 6
 TEXT = torch.randint(WORDS, (8 * STEPS, 5), generator=torch.Generator().manual_seed(1))

@@ -30,8 +30,8 @@ from sharded.blocks import (
     plain,
     whole,
 )
-from strategy.small_fit import QUIET, assert_identical, launch, ratio
 from support.hosts import run_on_hosts
+from support.small_fit import QUIET, assert_identical, launch, ratio
 from timing.test_account import listen
 
 pytestmark = needs_custom_collectives

@@ -18,10 +18,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_cgx import CgxStrategy, fabric
-from strategy.small_fit import QUIET, launch
 from support.hosts import require_namespaces
 from support.mpirun import run_to_end
 from support.requirements import require
+from support.small_fit import QUIET, launch
 
 SLOW_LINK = Path(__file__).parents[1] / "tools" / "slow-link"
 DELAY = 0.15

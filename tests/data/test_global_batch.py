@@ -9,8 +9,8 @@ import torchmetrics
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, WeightedRandomSampler
 
 from lightning_cgx import CgxStrategy
-from strategy.small_fit import launch
-from uneven.regression import Model, assert_close, fit, global_steps, make_trainer, plain, shard, streamed
+from support.regression import Model, assert_close, fit, global_steps, make_trainer, plain, shard, streamed
+from support.small_fit import launch
 
 
 class Logging(Model):

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import EarlyStopping, TQDMProgressBar
 from torchmetrics import SumMetric
 
 from lightning_cgx import CgxStrategy
-from strategy.small_fit import QUIET, Model, fit, launch
+from support.small_fit import QUIET, Model, fit, launch
 
 SHARDS = [[[0.0, 1.0, 2.0], [3.0], [4.0, 5.0]], [[6.0, 7.0]], [[8.0], [9.0, 10.0]]]
 

@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_cgx import CgxStrategy, fabric, register_hook
-from strategy.small_fit import (
+from support.ranks import run_ranks
+from support.small_fit import (
     QUIET,
     Layers,
     Model,
@@ -25,7 +26,6 @@ from strategy.small_fit import (
     sgd,
     weights,
 )
-from support.ranks import run_ranks
 
 
 class Thawing(Model):

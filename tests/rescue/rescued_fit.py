@@ -15,8 +15,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_cgx import CgxStrategy
-from strategy.small_fit import QUIET, weights
-from uneven.regression import Model, global_steps, listed
+from support.regression import Model, global_steps, listed
+from support.small_fit import QUIET, weights
 
 SAMPLES, SIZE, EPOCHS = 40, 7, 4
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_cgx import CgxStrategy
-from strategy.small_fit import QUIET, weights
+from support.small_fit import QUIET, weights
 
 WIDTH = 6
 ROWS = torch.randn(400, WIDTH + 1, generator=torch.Generator().manual_seed(3))

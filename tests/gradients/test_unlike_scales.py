@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule, Trainer
-from small_fit import QUIET, Layers, adam, assert_identical, launch, own_batches, squared_error
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_cgx import CgxStrategy, fabric, register_hook
 from support.hosts import run_on_hosts
 from support.ranks import run_ranks
+from support.small_fit import QUIET, Layers, adam, assert_identical, launch, own_batches, squared_error
 
 HURTS = "cgx: compression adds enough noise"
 

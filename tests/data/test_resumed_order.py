@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from strategy.small_fit import launch, weights
-from uneven.regression import Model, Stream, fit, listed, shard, streamed
+from support.regression import Model, Stream, fit, listed, shard, streamed
+from support.small_fit import launch, weights
 
 
 class SaveEverywhere(pl.Callback):

@@ -8,8 +8,8 @@ from lightning.fabric import Fabric
 from torch.utils.data import DataLoader
 
 from lightning_cgx.fabric import CgxStrategy
-from strategy.small_fit import launch
-from uneven.regression import Net, assert_close, global_steps, listed, plain, shard, steps_of, streamed
+from support.regression import Net, assert_close, global_steps, listed, plain, shard, steps_of, streamed
+from support.small_fit import launch
 
 
 def _set_up(net=None, **arguments):

@@ -7,7 +7,6 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from small_fit import Layers, assert_identical, own_batches, ratio, sgd, squared_error, weights
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -15,6 +14,7 @@ from cgx_utils import CGXState, cgx_hook
 from lightning_cgx import register_hook
 from support.hosts import run_on_hosts
 from support.ranks import run_ranks
+from support.small_fit import Layers, assert_identical, own_batches, ratio, sgd, squared_error, weights
 
 
 def backward(model, batch):

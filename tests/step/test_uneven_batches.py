@@ -11,8 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_cgx import CgxStrategy
-from strategy.small_fit import assert_identical, launch, weights
-from uneven.regression import (
+from support.regression import (
     ROWS,
     WIDTH,
     Model,
@@ -25,6 +24,7 @@ from uneven.regression import (
     steps_of,
     streamed,
 )
+from support.small_fit import assert_identical, launch, weights
 
 BY_HAND = {"use_distributed_sampler": False}
 

@@ -6,7 +6,15 @@ from unittest import mock
 
 import pytest
 import torch
-from small_fit import (
+from torch.nn.parallel import DistributedDataParallel
+
+from cgx_utils import CGXState, cgx_hook
+from data.test_resume import fabric_run
+from gradients.test_hook import backward
+from gradients.test_workflows import WORKFLOWS
+from lightning_cgx import CgxStrategy, fabric, register_hook
+from support.ranks import run_ranks
+from support.small_fit import (
     BATCHES,
     Layers,
     Model,
@@ -20,14 +28,6 @@ from small_fit import (
     stock,
     weights,
 )
-from test_hook import backward
-from test_resume import fabric_run
-from test_workflows import WORKFLOWS
-from torch.nn.parallel import DistributedDataParallel
-
-from cgx_utils import CGXState, cgx_hook
-from lightning_cgx import CgxStrategy, fabric, register_hook
-from support.ranks import run_ranks
 
 
 def python_reducer():

@@ -44,7 +44,7 @@ def test_lightning_cli_gives_one_result_with_every_start_method(tmp_path):
     results = []
     for start_method in "popen", "fork", "spawn":
         (tmp_path / "fit.yaml").write_text(CONFIG.format(start_method=start_method))
-        command = [sys.executable, TESTS / "strategy" / "start_methods.py", "fit", "--config", "fit.yaml"]
+        command = [sys.executable, TESTS / "launch" / "start_methods.py", "fit", "--config", "fit.yaml"]
         results.append(last_line_of(command, env=env, cwd=tmp_path))
         assert len(results[-1].pop("ranks")) == 2
     assert results[0] == results[1] == results[2]

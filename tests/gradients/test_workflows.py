@@ -8,7 +8,10 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
-from small_fit import (
+from torch import nn
+
+from lightning_cgx import CgxStrategy
+from support.small_fit import (
     BATCHES,
     QUIET,
     WIDTH,
@@ -25,9 +28,6 @@ from small_fit import (
     stock,
     weights,
 )
-from torch import nn
-
-from lightning_cgx import CgxStrategy
 
 
 class TwoOptimizers(Model):

@@ -14,10 +14,10 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_cgx import CgxStrategy, fabric
-from strategy import small_fit
-from strategy.small_fit import QUIET, assert_identical, launch, ratio, weights
+from support import small_fit
 from support.hosts import run_on_hosts
-from uneven.regression import Model, Net, assert_close, listed, shard, streamed
+from support.regression import Model, Net, assert_close, listed, shard, streamed
+from support.small_fit import QUIET, assert_identical, launch, ratio, weights
 
 HOSTS = [[0, 1], [2]]
 STEPS = 22

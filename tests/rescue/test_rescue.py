@@ -15,12 +15,12 @@ import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from faults.jobs import QUICK
-from strategy.small_fit import QUIET, launch
+from rescue import rescued_fit
+from rescue.rescued_fit import Manual, Struck, fit, steps
 from support.mpirun import run_to_end
+from support.regression import Model, Net, assert_close, listed, plain
 from support.slurm import batch
-from uneven import rescued_fit
-from uneven.regression import Model, Net, assert_close, listed, plain
-from uneven.rescued_fit import Manual, Struck, fit, steps
+from support.small_fit import QUIET, launch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "uneven.py"
 SCRIPT = [rescued_fit.__file__]

@@ -10,10 +10,21 @@ import torch.distributed as dist
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import DDPStrategy as FabricDDPStrategy
 from lightning.pytorch.callbacks import ModelCheckpoint
-from small_fit import BATCHES, Layers, Model, adam, assert_identical, fit, launch, own_batches, stock, weights
-from test_workflows import Convolving, TwoOptimizers
 
+from gradients.test_workflows import Convolving, TwoOptimizers
 from lightning_cgx import CgxStrategy, fabric
+from support.small_fit import (
+    BATCHES,
+    Layers,
+    Model,
+    adam,
+    assert_identical,
+    fit,
+    launch,
+    own_batches,
+    stock,
+    weights,
+)
 
 RUNS = {
     "default": (Model, {}, {}),

@@ -12,7 +12,7 @@ import torch
 from lightning.fabric import Fabric
 
 from lightning_cgx import CgxStrategy, fabric
-from strategy.small_fit import QUIET, Layers, assert_identical, launch, own_batches, weights
+from support.small_fit import QUIET, Layers, assert_identical, launch, own_batches, weights
 from timing.test_account import Delayed, listen, on_a_slow_link
 
 SLOW, FAST = "20mbit", "10gbit"

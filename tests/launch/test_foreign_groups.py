@@ -6,8 +6,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lightning_cgx
 from lightning_cgx import CgxStrategy
-from strategy.small_fit import Layers, assert_identical, fit, own_batches, ratio, weights
 from support.ranks import run_ranks
+from support.small_fit import Layers, assert_identical, fit, own_batches, ratio, weights
 
 
 def train_beside_gloo(rank):

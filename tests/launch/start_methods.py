@@ -3,7 +3,8 @@
 import json
 
 from lightning.pytorch.cli import LightningCLI
-from small_fit import Model, loader, weights
+
+from support.small_fit import Model, loader, weights
 
 
 class Configured(Model):

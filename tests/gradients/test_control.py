@@ -8,7 +8,11 @@ import pytest
 import torch
 from lightning.fabric import Fabric
 from lightning.pytorch.loggers import Logger
-from small_fit import (
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+from gradients.test_workflows import tied
+from lightning_cgx import CgxStrategy, fabric
+from support.small_fit import (
     WIDTH,
     WORDS,
     Layers,
@@ -21,10 +25,6 @@ from small_fit import (
     sgd,
     weights,
 )
-from test_workflows import tied
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-
-from lightning_cgx import CgxStrategy, fabric
 
 
 @pytest.mark.parametrize(
