@@ -2,13 +2,15 @@
 
 // The one form of all that ranks tell each other apart from tensors, over a socket or through the store.
 //
-// A number is written in decimal and followed by a blank. A string or a vector is its size and its contents,
-// and a variant its index and its value. A struct is the members that its `fields()` ties; if it has
-// `is_valid()`, reading checks that. A record is the number of its bytes, the protocol's version and a value.
+// A number is written in decimal and followed by a blank, and a double as the number that its bits make. A
+// string or a vector is its size and its contents, and a variant its index and its value. A struct is the
+// members that its `fields()` ties; if it has `is_valid()`, reading checks that. A record is the number of
+// its bytes, the protocol's version and a value.
 //
 // The bytes may come from anybody, so reading trusts nothing, and makes every string printable.
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <stdexcept>
 #include <tuple>
@@ -20,7 +22,7 @@
 namespace cgx {
 
 // Counts the changes to any record, and to the keys in the store.
-inline constexpr int kProtocolVersion = 3;
+inline constexpr int kProtocolVersion = 4;
 
 // A longer string is cut off.
 inline constexpr std::size_t kLongestText = 4000;
@@ -43,7 +45,9 @@ inline void require(bool condition) {
 
 template <typename T>
 void write(std::string& bytes, const T& value) {
-  if constexpr (std::is_scalar_v<T>) {
+  if constexpr (std::is_same_v<T, double>) {
+    write(bytes, std::bit_cast<std::int64_t>(value));
+  } else if constexpr (std::is_scalar_v<T>) {
     bytes.append(std::to_string(static_cast<std::int64_t>(value))) += ' ';
   } else if constexpr (std::is_same_v<T, std::string>) {
     write(bytes, value.size());
@@ -80,7 +84,9 @@ void select(std::variant<Types...>& value, std::size_t index) {
 
 template <typename T>
 void read(std::string_view& bytes, T& value) {
-  if constexpr (std::is_scalar_v<T>) {
+  if constexpr (std::is_same_v<T, double>) {
+    value = std::bit_cast<double>(read_number<std::int64_t>(bytes));
+  } else if constexpr (std::is_scalar_v<T>) {
     value = read_number<T>(bytes);
   } else if constexpr (std::is_same_v<T, std::string>) {
     const auto size = read_number<std::size_t>(bytes);
@@ -138,6 +144,19 @@ T from_record(std::string_view bytes) {
   std::optional<T> value = take_record<T>(bytes);
   if (!value || !bytes.empty()) throw MalformedRecord();
   return std::move(*value);
+}
+
+// The same for a record that travels within another.
+template <typename T>
+Blob to_blob(const T& value) {
+  const std::string record = to_record(value);
+  const auto* const first = reinterpret_cast<const std::byte*>(record.data());
+  return {first, first + record.size()};
+}
+
+template <typename T>
+T from_blob(const Blob& blob) {
+  return from_record<T>({reinterpret_cast<const char*>(blob.data()), blob.size()});
 }
 
 }  // namespace cgx

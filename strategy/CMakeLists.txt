@@ -1,7 +1,14 @@
 add_library(cgx_strategy_core STATIC
+  data/progress.cpp
+  faults/rescue.cpp
   gradients/bit_chooser.cpp
   gradients/error_estimate.cpp
   gradients/rules.cpp
+  options.cpp
+  step/metrics.cpp
+  step/places.cpp
+  step/step.cpp
+  step/weights.cpp
   timing/breakdown.cpp
   timing/report.cpp)
 target_link_libraries(cgx_strategy_core PUBLIC cgx_group_core)
@@ -10,9 +17,9 @@ target_compile_options(cgx_strategy_core PRIVATE -Og)
 set_target_properties(cgx_strategy_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 cgx_add_torch_sources(cgx_strategy
+  bindings.cpp
   data/shares.cpp
   faults/failure.cpp
-  faults/rescue.cpp
   gradients/error_probe.cpp
   gradients/replica.cpp
   gradients/scales.cpp
@@ -20,9 +27,7 @@ cgx_add_torch_sources(cgx_strategy
   replicas/drift.cpp
   replicas/mesh.cpp
   replicas/outer_optimizer.cpp
-  step/board.cpp
-  step/vote.cpp
-  step/weights.cpp
+  group_team.cpp
   strategy.cpp
   timing/account.cpp
   timing/links.cpp)

@@ -14,7 +14,7 @@
 namespace cgx::strategy {
 namespace {
 
-constexpr std::int64_t kCheckpointVersion = 2;
+constexpr std::int64_t kCheckpointVersion = 3;
 
 bool asks_for_mpi(const std::string& transport) {
   TORCH_CHECK_VALUE(transport == "auto" || transport == "mpi", "transport must be 'auto' or 'mpi', got '",
@@ -129,6 +129,8 @@ class Strategy final : public torch::CustomClassHolder {
     return static_cast<std::int64_t>(run_->account->turn_to(static_cast<Account::Activity>(activity)));
   }
 
+  double take_pace(std::int64_t samples) { return run_->account ? run_->account->take_pace(samples) : 0; }
+
   // What the user should hear of during the run.
   std::vector<std::string> take_notices() {
     std::vector<std::string> notices = {run_->chooser ? run_->chooser->take_notice() : "",
@@ -227,6 +229,7 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def("choice", &Strategy::choice)
       .def("resume_choice", &Strategy::resume_choice)
       .def("turn_to", &Strategy::turn_to)
+      .def("take_pace", &Strategy::take_pace)
       .def("take_notices", &Strategy::take_notices)
       .def("ranks", &Strategy::ranks)
       .def("resume", &Strategy::resume)

@@ -3,6 +3,7 @@
 // What one rank's monitor tells another's, each as a record. The ranks "behind" a sender are itself and those
 // whose way to the receiver leads through it. See Tree.
 
+#include <compare>
 #include <cstdint>
 #include <string>
 #include <tuple>
@@ -117,8 +118,44 @@ struct PresenceChanged {
   bool is_valid() const { return presence <= Presence::kDied; }
 };
 
+// A point in a rank's program: its calls so far, and its notes since the last of them. See Bulletin.
+struct Position {
+  std::uint64_t calls = 0;
+  std::uint64_t notes = 0;
+
+  auto operator<=>(const Position&) const = default;
+  auto fields() { return std::tie(calls, notes); }
+};
+
+struct Note {
+  int rank = 0;
+  Position position{};
+  std::int64_t stage = 0;
+  std::uint64_t key = 0;
+  Blob contents{};
+
+  auto fields() { return std::tie(rank, position, stage, key, contents); }
+};
+
+// How far some ranks have all got. Their notes lag behind their calls while one waits to be filled.
+struct Progress {
+  std::uint64_t calls = 0;
+  Position posted{};
+
+  bool operator==(const Progress&) const = default;
+  auto fields() { return std::tie(calls, posted); }
+};
+
+// The ranks behind the sender have got further, and these are their new notes and ballots.
+struct Notes {
+  Progress progress{};
+  std::vector<Note> notes{};
+
+  auto fields() { return std::tie(progress, notes); }
+};
+
 // A Cause says that the group is broken.
 using ControlMessage =
-    std::variant<Tally, Agreed, Splits, CallFailed, SendBegun, Heartbeat, PresenceChanged, Cause>;
+    std::variant<Tally, Agreed, Splits, CallFailed, SendBegun, Heartbeat, PresenceChanged, Notes, Cause>;
 
 }  // namespace cgx::control

@@ -65,6 +65,7 @@ Monitor::Monitor(Membership membership, Sockets sockets, std::shared_ptr<Process
       options_(options),
       mesh_(std::move(sockets)),
       agreement_(membership_, tree_, std::bind_front(&Mesh::send, &mesh_)),
+      bulletin_(membership_, tree_, std::bind_front(&Mesh::send, &mesh_)),
       transfers_(membership_),
       liveness_(membership_, tree_, options.liveness_timeout),
       gossip_(membership_, tree_) {
@@ -105,7 +106,13 @@ bool Monitor::has_said_goodbye() const {
 std::uint64_t Monitor::announce(Call call) {
   const Lock lock(mutex_);
   throw_if_broken(lock, call.text);
+  record_call(std::move(call));
+  return calls_;
+}
+
+void Monitor::record_call(Call call) {
   ++calls_;
+  bulletin_.note_call();
   process_->note_call();
   if (options_.check_agreement) {
     const std::uint64_t turn =
@@ -114,7 +121,51 @@ std::uint64_t Monitor::announce(Call call) {
   }
   break_group(liveness_.check_departures(calls_));
   publish_agreement();
-  return calls_;
+}
+
+Bulletin::Ticket Monitor::cast(Call call, Blob contents) {
+  const Lock lock(mutex_);
+  throw_if_broken(lock, call.text);
+  Bulletin::Ticket ticket = bulletin_.cast(std::move(contents));
+  record_call(std::move(call));
+  return ticket;
+}
+
+Bulletin::Ticket Monitor::post(std::string_view name, std::int64_t stage, std::optional<Blob> contents) {
+  const Lock lock(mutex_);
+  return bulletin_.post(name, stage, std::move(contents));
+}
+
+void Monitor::fill(const Bulletin::Ticket& ticket, Blob contents) {
+  const Lock lock(mutex_);
+  bulletin_.fill(ticket, std::move(contents));
+  changed_.notify_all();
+}
+
+bool Monitor::has_replies(const Bulletin::Ticket& ticket) const {
+  const Lock lock(mutex_);
+  return bulletin_.peek(ticket).has_value();
+}
+
+Bulletin::Replies Monitor::await_replies(const Bulletin::Ticket& ticket, const Wait& wait) {
+  Lock lock(mutex_);
+  while (true) {
+    // A call that another rank has made in place of its ballot is a mismatch, which its agreement shows.
+    std::optional<Bulletin::Replies> replies = bulletin_.ask(ticket);
+    if (replies && (!ticket.is_ballot() || agreed_ >= wait.call)) return std::move(*replies);
+    break_group(liveness_.check_departures(wait.call));
+    throw_if_broken(lock, wait.text);
+    changed_.wait(lock);
+  }
+}
+
+std::vector<int> Monitor::lost_ranks() const {
+  const Lock lock(mutex_);
+  std::vector<int> ranks;
+  for (int member = 0; member < membership_.size(); ++member) {
+    if (!liveness_.is_present(member)) ranks.push_back(membership_.members[member].global_rank);
+  }
+  return ranks;
 }
 
 void Monitor::contribute(std::uint64_t call, Blob values) {
@@ -324,6 +375,9 @@ void Monitor::receive(int peer, ControlMessage message) {
     relay(peer, message);
     ++failures_[failed->number];
     changed_.notify_all();
+  } else if (const auto* notes = std::get_if<Notes>(&message)) {
+    bulletin_.record(peer, *notes);
+    changed_.notify_all();
   } else if (const auto* send = std::get_if<SendBegun>(&message)) {
     transfers_.record_send({send->tag, peer, send->contents});
   } else if (auto* heartbeat = std::get_if<Heartbeat>(&message)) {
@@ -380,6 +434,7 @@ void Monitor::tick() {
   break_group(process_->deadlock());
   break_group(transfers_.check());
   for (Watched& watched : watched_) review(watched);
+  bulletin_.flush();
   send_heartbeats();
 }
 

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "ops/control/agreement.h"
+#include "ops/control/bulletin.h"
 #include "ops/control/gossip.h"
 #include "ops/control/liveness.h"
 #include "ops/control/mesh.h"
@@ -96,6 +97,17 @@ class Monitor {
   void contribute(std::uint64_t call, Blob values);
   Blob take_result(std::uint64_t call);
 
+  // See Bulletin. A ballot is announced as a call, so ranks that cast theirs at different places are found.
+  Bulletin::Ticket cast(Call call, Blob contents);
+  Bulletin::Ticket post(std::string_view name, std::int64_t stage, std::optional<Blob> contents);
+  void fill(const Bulletin::Ticket& ticket, Blob contents);
+  bool has_replies(const Bulletin::Ticket& ticket) const;
+  // Throws Fault. Needs a Watch for its deadline, and `wait` is for the call that ends the ticket's turn.
+  Bulletin::Replies await_replies(const Bulletin::Ticket& ticket, const Wait& wait);
+
+  // The global ranks of the members that have ended, or are frozen or cut off.
+  std::vector<int> lost_ranks() const;
+
   // See TransferMatcher.
   void announce_send(const Transfer& transfer);
   void record_receive(const Transfer& transfer);
@@ -122,6 +134,7 @@ class Monitor {
   std::optional<Cause> check_members(const std::vector<int>& ranks, bool failed);
 
   // These need the lock.
+  void record_call(Call call);
   void publish_agreement();
   void end_waits();
   void catch_up();
@@ -153,6 +166,7 @@ class Monitor {
   std::condition_variable changed_;
   Mesh mesh_;
   Agreement agreement_;
+  Bulletin bulletin_;
   TransferMatcher transfers_;
   Liveness liveness_;
   Gossip gossip_;

@@ -38,6 +38,8 @@ class Group {
   const control::Membership& membership() const { return context_.membership(); }
   bool checks_agreement() const { return context_.config.check_agreement; }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+  std::chrono::milliseconds timeout() const { return timeout_; }
+  const std::shared_ptr<control::Monitor>& monitor() const { return context_.monitor; }
   std::uint64_t calls() const { return calls_; }
   bool is_broken() const { return context_.monitor->is_broken(); }
 

@@ -9,8 +9,6 @@
 #include <numeric>
 #include <queue>
 
-#include "strategy/timing/instant.h"
-
 namespace cgx::strategy {
 namespace {
 
@@ -47,45 +45,6 @@ double time_for(const std::vector<std::int64_t>& shares, const std::vector<doubl
     longest = std::max(longest, static_cast<double>(shares[rank]) * paces[rank]);
   return longest;
 }
-
-// Times the work that a rank does alone. A GPU's spans are read once they have passed, so nothing waits.
-class PaceClock final : public torch::CustomClassHolder {
- public:
-  explicit PaceClock(at::Device device) : device_(device) {}
-
-  void start() {
-    if (!began_) began_.emplace(device_);
-  }
-
-  // `samples` is 0 unless this span ends their batch.
-  void stop(std::int64_t samples) {
-    if (began_) spans_.push_back({std::move(*began_), Instant(device_), samples});
-    began_.reset();
-  }
-
-  // The seconds a sample of the latest batch that has been timed since the last call, or 0.
-  double take_pace() {
-    double pace = 0;
-    for (; !spans_.empty() && spans_.front().end.has_passed(); spans_.pop_front()) {
-      const Span& span = spans_.front();
-      seconds_ += span.begin.seconds_until(span.end);
-      if (span.samples > 0) pace = std::exchange(seconds_, 0) / static_cast<double>(span.samples);
-    }
-    return pace;
-  }
-
- private:
-  struct Span {
-    Instant begin;
-    Instant end;
-    std::int64_t samples;
-  };
-
-  const at::Device device_;
-  std::optional<Instant> began_;
-  std::deque<Span> spans_;
-  double seconds_ = 0;
-};
 
 }  // namespace
 
@@ -162,11 +121,6 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def("share", &Shares::share)
       .def("draw", &Shares::draw)
       .def("balance", &Shares::balance);
-  library.class_<PaceClock>("_PaceClock")
-      .def(torch::init<at::Device>())
-      .def("start", &PaceClock::start)
-      .def("stop", &PaceClock::stop)
-      .def("take_pace", &PaceClock::take_pace);
 }
 
 }  // namespace cgx::strategy

@@ -39,9 +39,9 @@ struct Site {
   std::string callee;   // the function of Lightning or torch that this line called
   std::string monitor;  // the metric that the hook's callback follows
   std::string progress;
-  std::vector<std::string> metrics;  // each synced one, as in "'loss' (train.py:20)"
+  bool has_left_out_step = false;  // the strategy has given it a stand-in without calling training_step
 
-  auto fields() { return std::tie(hook, line, callee, monitor, progress, metrics); }
+  auto fields() { return std::tie(hook, line, callee, monitor, progress, has_left_out_step); }
 
   std::string describe() const {
     return (hook.empty() ? "between hooks" : "in " + hook) + (progress.empty() ? "" : " (" + progress + ")") +
@@ -79,6 +79,11 @@ std::string likely_cause(const Sites& sites, const control::Membership& membersh
     return ranks.empty() || std::ssize(ranks) == membership.size() ? ""
                                                                    : "only " + membership.describe(ranks);
   };
+  if (const std::string who = only([](const Site& each) { return each.has_left_out_step; }); !who.empty()) {
+    return concat(who,
+                  " had no batch left. CgxStrategy did not call training_step there, since it had made no "
+                  "collective in that rank's earlier steps. Make that collective in the first step too");
+  }
   for (const auto& [rank, site] : sites) {
     const std::string& monitor = site.monitor;
     const std::string who = only([&](const Site& each) { return each.monitor == monitor; });
@@ -96,24 +101,18 @@ std::string likely_cause(const Sites& sites, const control::Membership& membersh
                     "or its data");
     }
   }
-  if (has_line) return "the ranks made that call with arguments that differ, as shown above";
-  for (const auto& [rank, site] : sites) {
-    for (const std::string& metric : site.metrics) {
-      const std::string who =
-          only([&](const Site& each) { return std::ranges::count(each.metrics, metric) > 0; });
-      if (who.empty() || std::ssize(sites) < membership.size()) continue;
-      return concat(who, " logged ", metric,
-                    " with sync_dist=True. Log it on every rank, or without sync_dist");
-    }
-  }
-  return "the ranks have different numbers of batches, or different models, callbacks or settings";
+  if (!has_line) return "the ranks have different models, callbacks or settings";
+  const bool gathers = sites.begin()->second.callee.starts_with("all_gather");
+  return concat(
+      "the ranks made that call with arguments that differ, as shown above",
+      gathers ? ". To gather tensors that have different numbers of rows, use strategy.gather(tensor)" : "");
 }
 
 // All ranks should call this. Returns lines to add to the error.
 std::string explain_mismatch(const adapter::ProcessGroupPtr& process_group, std::vector<std::string> place,
-                             std::vector<std::string> metrics) {
+                             bool has_left_out_step) {
   const control::Membership membership = adapter::group_of(*process_group)->membership();
-  const Site own{place.at(0), place.at(1), place.at(2), place.at(3), place.at(4), std::move(metrics)};
+  const Site own{place.at(0), place.at(1), place.at(2), place.at(3), place.at(4), has_left_out_step};
   Sites sites = {{membership.rank, own}};
   const auto exchanged = std::make_shared<Sites>();
   AbandonableThread thread;

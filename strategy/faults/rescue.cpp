@@ -1,53 +1,85 @@
-// What a rescue must have in common with the run that goes on from it, and where that run goes on.
+#include "strategy/faults/rescue.h"
 
-#include <torch/library.h>
-
-#include <map>
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <stdexcept>
 
 #include "base/text.h"
 
 namespace cgx::strategy {
 namespace {
 
-constexpr std::int64_t kRescueVersion = 1;
 constexpr std::size_t kMostDifferences = 5;
 
-// As in {"global_batch_size", "64"}.
-using Traits = c10::Dict<std::string, std::string>;
-
-void check_rescue(const std::string& path, std::int64_t version, const Traits& saved, const Traits& own) {
-  TORCH_CHECK_VALUE(version > 0, "cgx: ", path,
-                    " is not a rescue, as it has no entry of ours. Move it, or choose another rescue_dir");
-  TORCH_CHECK_VALUE(version <= kRescueVersion, "cgx: the rescue ", path, " has version ", version,
-                    ", and this lightning-cgx reads up to ", kRescueVersion, ". Upgrade it");
-  std::map<std::string, std::pair<std::string, std::string>> both;
-  for (const auto& trait : saved) both[trait.key()].first = trait.value();
-  for (const auto& trait : own) both[trait.key()].second = trait.value();
-  const auto show = [](const std::string& value) { return value.empty() ? "absent" : printable(value); };
-  std::vector<std::string> differences;
-  for (const auto& [name, values] : both) {
-    if (values.first == values.second) continue;
-    differences.push_back(
-        concat(printable(name), " is ", show(values.first), " there and ", show(values.second), " here"));
-  }
-  TORCH_CHECK_VALUE(differences.empty(), "cgx: the rescue ", path,
-                    " is of another model or run: ", join(differences, "; ", kMostDifferences),
-                    ". Give each run a rescue_dir of its own, or delete the file to start afresh. To go on "
-                    "from it all the same, move it and pass it as ckpt_path");
-}
-
-// On another number of ranks an epoch may have another length. Returns the whole step at the same part of it.
-std::int64_t batch_to_resume_at(std::int64_t batch, std::int64_t saved_length, std::int64_t length,
-                                std::int64_t accumulation) {
-  return batch == saved_length ? length : batch * length / saved_length / accumulation * accumulation;
+// As a program's `devices` does, or a learning rate or a batch size that it derives from them.
+bool follows_ranks(const std::string& saved, const std::string& own, double growth) {
+  char* saved_end = nullptr;
+  char* own_end = nullptr;
+  const double ratio = std::strtod(own.c_str(), &own_end) / std::strtod(saved.c_str(), &saved_end);
+  const auto is_power = [&](double power) { return std::abs(ratio / std::pow(growth, power) - 1) < 1e-6; };
+  return growth != 1 && *saved_end == 0 && *own_end == 0 &&
+         std::ranges::any_of(std::array{1.0, 0.5, -1.0}, is_power);
 }
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(cgx, library) {
-  library.def("_rescue_version", [] { return kRescueVersion; });
-  library.def("_check_rescue", check_rescue);
-  library.def("_batch_to_resume_at", batch_to_resume_at);
+void check_rescue(const std::string& path, std::int64_t version, const RunTraits& saved,
+                  const RunTraits& own) {
+  if (version <= 0) {
+    throw std::invalid_argument(
+        concat("cgx: ", path,
+               " is not a rescue, as it has no entry of ours. Move it, or choose another rescue_dir"));
+  }
+  if (version > kRescueVersion) {
+    throw std::invalid_argument(concat("cgx: the rescue ", path, " has version ", version,
+                                       ", and this lightning-cgx reads up to ", kRescueVersion,
+                                       ". Upgrade it"));
+  }
+  std::map<std::string, std::pair<std::string, std::string>> both;
+  for (const auto& [name, value] : saved.traits) both[name].first = value;
+  for (const auto& [name, value] : own.traits) {
+    if (version == kRescueVersion || both.contains(name)) both[name].second = value;  // version 1 has fewer
+  }
+  const double growth = static_cast<double>(own.ranks) / static_cast<double>(saved.ranks);
+  const auto show = [](const std::string& value) { return value.empty() ? "absent" : printable(value); };
+  std::vector<std::string> differences;
+  for (const auto& [name, values] : both) {
+    const auto& [there, here] = values;
+    if (there == here || (version == 1 && there.empty()) || follows_ranks(there, here, growth)) continue;
+    differences.push_back(concat(printable(name), " is ", show(there), " there and ", show(here), " here"));
+  }
+  if (differences.empty()) return;
+  throw std::invalid_argument(concat(
+      "cgx: the rescue ", path, " is of another model or run: ", join(differences, "; ", kMostDifferences),
+      ". Give each run a rescue_dir of its own, or delete the file to start afresh. To go on from it "
+      "all the same, move it and pass it as ckpt_path"));
+}
+
+bool should_replace(const std::optional<RescueLabel>& held, const RescueLabel& own) {
+  if (!held) return true;
+  if (held->rank > own.rank) return own.step + 1 >= held->step;
+  return held->mark < own.mark && !(held->is_last && held->step + 1 >= own.step);
+}
+
+double seconds_to_leave(const std::vector<std::int64_t>& lower_ranks, const std::vector<int>& lost_ranks) {
+  constexpr double kSecondsForEach = 2;
+  constexpr std::ptrdiff_t kMostRanks = 5;  // the launcher's grace must not run out
+  const auto lives = [&](std::int64_t rank) { return std::ranges::count(lost_ranks, rank) == 0; };
+  return kSecondsForEach *
+         static_cast<double>(std::min(std::ranges::count_if(lower_ranks, lives), kMostRanks));
+}
+
+std::string warning_about_launcher(const std::string& launcher, std::optional<double> rescue_every) {
+  constexpr std::array kHasty = {"openmpi", "mvapich", "hydra", "pals", "ray"};
+  if (std::ranges::count(kHasty, launcher) == 0) return "";
+  return concat(
+      "cgx: this launcher (", launcher,
+      ") kills the other ranks within seconds of losing one, which may leave no time for a rescue. ",
+      rescue_every ? concat("The fit then goes on from the one that is written every ", *rescue_every,
+                            " s; see rescue_every")
+                   : "Set rescue_every",
+      launcher == "openmpi" ? ". Open MPI 4 waits longer with --mca odls_base_sigkill_timeout 30" : "");
 }
 
 }  // namespace cgx::strategy

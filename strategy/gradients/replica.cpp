@@ -111,10 +111,10 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
   const control::Membership& membership = group_->membership();
   if (run_->chooses_bits && !buckets.empty())
     run_->chooser = std::make_shared<BitChooser>(membership.hosts().size() == 1);
-  run_->account =
-      std::make_shared<Account>(group_, device, [chooser = run_->chooser](int bits, const auto& times) {
-        if (chooser) chooser->observe(bits, times);
-      });
+  run_->account = std::make_shared<Account>(std::make_shared<GroupTeam>(group_, nullptr, group_), device,
+                                            [chooser = run_->chooser](int bits, const auto& times) {
+                                              if (chooser) chooser->observe(bits, times);
+                                            });
   group::WaitObserver::of_this_thread() = run_->account;
 }
 

@@ -1,23 +1,21 @@
 #include "strategy/timing/account.h"
 
-#include <ATen/ATen.h>
-
-#include "ops/group/description.h"
+#include <algorithm>
 
 namespace cgx::strategy {
 namespace {
 
 constexpr std::int64_t kStepsInOneCall = 4;
-constexpr float kNotYetKnown = -1;  // in place of the steps, while a GPU has yet to get there
+constexpr double kNotYetKnown = -1;  // in place of the steps, while a GPU has yet to get there
 
 }  // namespace
 
-Account::Account(std::shared_ptr<group::Group> group, at::Device device, Listener listener)
-    : group_(std::move(group)),
+Account::Account(std::shared_ptr<GroupTeam> team, at::Device device, Listener listener)
+    : team_(std::move(team)),
       device_(device),
       stream_(device.is_cpu() ? std::nullopt : std::optional(group::current_stream(device))),
       listener_(std::move(listener)),
-      breakdown_(group_->membership()),
+      breakdown_(team_->group(Team::Scope::kReplicas).membership()),
       logged_(breakdown_) {
   marks_.push_back({Instant(device_), activity_});
 }
@@ -33,7 +31,14 @@ void Account::end_step(std::int64_t steps, int bits) {
   const std::scoped_lock lock(mutex_);
   unsent_.push_back({.steps = kNotYetKnown});
   ++unread_;
-  add({Instant(device_), Activity::kCompute, steps, bits});
+  add({Instant(device_), Activity::kCompute, steps, bits, std::exchange(samples_, 0)});
+}
+
+double Account::take_pace(std::int64_t samples) {
+  const std::scoped_lock lock(mutex_);
+  samples_ += samples;
+  read_marks();
+  return std::exchange(pace_, 0);
 }
 
 void Account::begin_wait() {
@@ -67,7 +72,7 @@ void Account::read_marks() {
   for (; marks_.size() > 1 && marks_[0].instant.has_passed() && marks_[1].instant.has_passed();
        marks_.pop_front()) {
     const Mark& end = marks_[1];
-    const auto seconds = static_cast<float>(std::max(0.0, marks_[0].instant.seconds_until(end.instant)));
+    const double seconds = std::max(0.0, marks_[0].instant.seconds_until(end.instant));
     const Activity activity = marks_[0].next;
     if (activity != Activity::kEvaluation) open_.total += seconds;
     if (activity == Activity::kData) open_.data += seconds;
@@ -77,10 +82,10 @@ void Account::read_marks() {
 
     // The first step has no beginning that the ranks share, and all the start's costs.
     const bool is_first = !std::exchange(has_ended_a_step_, true);
-    own_waits_ += open_.gradient_wait + (is_first ? 0 : open_.other_waits);
-    own_steps_ += static_cast<double>(end.ends_steps);
-    open_.steps = is_first ? 0 : static_cast<float>(end.ends_steps);
-    open_.bits = static_cast<float>(end.bits);
+    const double work = open_.total - open_.gradient_wait - open_.other_waits;
+    if (!is_first && end.samples > 0) pace_ = work / static_cast<double>(end.samples);
+    open_.steps = is_first ? 0 : static_cast<double>(end.ends_steps);
+    open_.bits = end.bits;
     *(unsent_.end() - unread_) = open_;
     --unread_;
     open_ = {};
@@ -103,52 +108,41 @@ void Account::share_all() {
 }
 
 void Account::send(std::int64_t count) {
-  const control::Membership& membership = group_->membership();
-  table_ = at::zeros({count, membership.size(), sizeof(StepTimes) / sizeof(float)},
-                     at::device(at::kCPU).dtype(at::kFloat));
-  {
-    const std::scoped_lock lock(mutex_);
-    read_marks();
-    auto* const cells = static_cast<StepTimes*>(table_.mutable_data_ptr());
-    for (std::int64_t row = 0; row < count; ++row)
-      cells[row * membership.size() + membership.rank] = unsent_[row];
-  }
-  const group::Purpose purpose("the times of the last steps", "times");
-  sharing_ = group_->all_reduce_exactly({table_}, {});
+  std::unique_lock lock(mutex_);
+  read_marks();
+  const std::vector<StepTimes> times(unsent_.begin(), unsent_.begin() + count);
+  lock.unlock();
+  sharing_ = team_->exchange(Team::Scope::kReplicas, "with the times of the last steps", to_blob(times));
 }
 
 void Account::receive() {
   if (!sharing_) return;
-  std::exchange(sharing_, {})->wait();
-  for (const at::Tensor& row : table_.unbind()) {
-    const std::span ranks(static_cast<const StepTimes*>(row.const_data_ptr()), row.size(0));
+  std::vector<std::vector<StepTimes>> steps;  // each with a column for each rank
+  for (const std::vector<StepTimes>& own : read_all<std::vector<StepTimes>>(*std::exchange(sharing_, {}))) {
+    steps.resize(own.size());
+    for (std::size_t step = 0; step < own.size(); ++step) steps[step].push_back(own[step]);
+  }
+  for (const std::vector<StepTimes>& ranks : steps) {
     // It is then sent again.
     if (std::ranges::count(ranks, kNotYetKnown, &StepTimes::steps) > 0) return;
     {
       const std::scoped_lock lock(mutex_);
       unsent_.pop_front();
     }
-    listener_(static_cast<int>(ranks[0].bits), breakdown_.add(ranks));
+    listener_(ranks[0].bits, breakdown_.add(ranks));
   }
 }
 
 Statistics::Metrics Account::take_metrics() {
-  const std::scoped_lock lock(mutex_);
-  read_marks();
-  Statistics::Metrics metrics;
-  if (own_steps_ > 0)
-    metrics.emplace_back("cgx/wait_seconds", std::exchange(own_waits_, 0) / std::exchange(own_steps_, 0));
   const Breakdown latest = breakdown_.since(logged_);
-  if (latest.steps() == 0) return metrics;
+  if (latest.steps() == 0) return {};
   logged_ = breakdown_;
   const Breakdown::Seconds mean = latest.mean();
-  metrics.insert(metrics.end(),
-                 {{"cgx/data_seconds", mean.data},
-                  {"cgx/compute_seconds", mean.compute},
-                  {"cgx/link_seconds", mean.link},
-                  {"cgx/straggler_seconds", mean.wait},
-                  {"cgx/slowest_rank", latest.membership().members[latest.slowest()].global_rank}});
-  return metrics;
+  return {{"cgx/data_seconds", mean.data},
+          {"cgx/compute_seconds", mean.compute},
+          {"cgx/link_seconds", mean.link},
+          {"cgx/straggler_seconds", mean.wait},
+          {"cgx/slowest_rank", latest.membership().members[latest.slowest()].global_rank}};
 }
 
 }  // namespace cgx::strategy

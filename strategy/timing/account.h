@@ -4,9 +4,9 @@
 #include <functional>
 #include <mutex>
 
-#include "ops/group/group.h"
 #include "ops/group/wait_observer.h"
 #include "strategy/gradients/statistics.h"
+#include "strategy/group_team.h"
 #include "strategy/timing/breakdown.h"
 #include "strategy/timing/instant.h"
 
@@ -21,11 +21,14 @@ class Account final : public group::WaitObserver {
   enum class Activity : std::uint8_t { kCompute, kData, kGradientWait, kOtherWait, kEvaluation };
   using Listener = std::function<void(int bits, const std::optional<Breakdown::Seconds>&)>;
 
-  Account(std::shared_ptr<group::Group> group, at::Device device, Listener listener);
+  Account(std::shared_ptr<GroupTeam> team, at::Device device, Listener listener);
 
   // Returns the activity before.
   Activity turn_to(Activity activity);
   void end_step(std::int64_t steps, int bits);
+  // Counts samples of this step. Returns the seconds that this rank worked for each in the latest step that
+  // has been timed since the last call, or 0.
+  double take_pace(std::int64_t samples);
   void begin_wait() override;
   void end_wait() noexcept override;
 
@@ -44,6 +47,7 @@ class Account final : public group::WaitObserver {
     Activity next;
     std::int64_t ends_steps = 0;
     int bits = 0;
+    std::int64_t samples = 0;
   };
 
   void add(Mark mark);
@@ -51,7 +55,7 @@ class Account final : public group::WaitObserver {
   void send(std::int64_t count);
   void receive();
 
-  const std::shared_ptr<group::Group> group_;
+  const std::shared_ptr<GroupTeam> team_;
   const at::Device device_;
   const std::optional<c10::Stream> stream_;
   const Listener listener_;
@@ -63,12 +67,11 @@ class Account final : public group::WaitObserver {
   std::deque<StepTimes> unsent_;  // until all ranks have had them
   std::int64_t unread_ = 0;       // how many of the last have no times yet
   bool has_ended_a_step_ = false;
-  double own_waits_ = 0;  // since the last metrics
-  double own_steps_ = 0;
+  std::int64_t samples_ = 0;  // of the step that is under way
+  double pace_ = 0;
 
   std::vector<std::optional<Activity>> interrupted_;
-  at::Tensor table_;
-  group::WorkPtr sharing_;
+  Team::ExchangePtr sharing_;
   Breakdown breakdown_;
   Breakdown logged_;
 };

@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "ops/control/membership.h"
@@ -12,12 +13,14 @@ namespace cgx::strategy {
 // What one rank tells the others of a step, in seconds. It ends when its gradients have arrived, which is
 // the same moment on all ranks, so no clocks need to agree.
 struct StepTimes {
-  float steps = 0;  // more than 1 while hosts train apart; 0 for a step that does not count
-  float bits = 0;
-  float total = 0;
-  float data = 0;
-  float gradient_wait = 0;
-  float other_waits = 0;  // for buffers, metrics, votes and the program's own collectives
+  double steps = 0;  // more than 1 while hosts train apart; 0 for a step that does not count
+  int bits = 0;
+  double total = 0;
+  double data = 0;
+  double gradient_wait = 0;
+  double other_waits = 0;  // for buffers, metrics, records and the program's own collectives
+
+  auto fields() { return std::tie(steps, bits, total, data, gradient_wait, other_waits); }
 };
 
 // Where each rank's time has gone. A rank cannot tell a slow link from a slow peer, but all together can:

@@ -9,6 +9,7 @@
 
 #include "base/record.h"
 #include "ops/control/agreement.h"
+#include "ops/control/bulletin.h"
 #include "ops/control/gossip.h"
 #include "ops/control/liveness.h"
 #include "ops/control/messages.h"
@@ -26,8 +27,9 @@ void read_messages(const std::string& stream) {
   try {
     while (const auto message = take_record<ControlMessage>(bytes)) {
       const std::string again = to_record(*message);
-      const bool has_values =
-          std::holds_alternative<Tally>(*message) || std::holds_alternative<Agreed>(*message);
+      const bool has_values = std::holds_alternative<Tally>(*message) ||
+                              std::holds_alternative<Agreed>(*message) ||
+                              std::holds_alternative<Notes>(*message);
       require(has_values || again == printable(again, again.size()));
       require(again == to_record(from_record<ControlMessage>(again)));
     }
@@ -46,6 +48,7 @@ void act_on_messages(FuzzedDataProvider input) {
   const Membership membership{"1", false, input.ConsumeIntegralInRange(0, 2), {{0, "a"}, {1, "b"}, {2, "a"}}};
   const Tree tree(membership);
   Agreement agreement(membership, tree, [](std::span<const int>, const ControlMessage&) {});
+  Bulletin bulletin(membership, tree, [](std::span<const int>, const ControlMessage&) {});
   TransferMatcher transfers(membership);
   WaitForGraph waits;
   Gossip gossip(membership, tree);
@@ -61,7 +64,13 @@ void act_on_messages(FuzzedDataProvider input) {
   while (input.remaining_bytes() > 0) {
     const int peer = (membership.rank + input.ConsumeIntegralInRange(1, 2)) % 3;
     const std::string text = input.ConsumeRandomLengthString(2);
-    const std::array<std::function<void()>, 12> actions = {
+    const std::array<std::function<void()>, 15> actions = {
+        [&] {
+          bulletin.record(peer, {{count(), {count(), count()}},
+                                 {{rank(), {count(), count()}, number(), count(), values()}}});
+        },
+        [&] { bulletin.ask(bulletin.post(text, number(), values())); },
+        [&] { bulletin.note_call(); },
         [&] {
           agreement.record(peer, Tally{{{count(), count(), count(), text, ranks()}}, count(), values()});
         },

@@ -29,9 +29,9 @@ def meet_an_entry(_rank, entry):
 
 
 def test_another_version_and_a_malformed_entry_are_refused(start):
-    newer = start(meet_an_entry, [1], "lightning-cgx protocol 3, packed format 99\n", backend=None)
+    newer = start(meet_an_entry, [1], "lightning-cgx protocol 4, packed format 99\n", backend=None)
     garbled = start(meet_an_entry, [1], b"\x80\x04\xff\n" * 9, backend=None)
-    assert "rank 1 has lightning-cgx protocol 3, packed format 99" in newer.error(0)
+    assert "rank 1 has lightning-cgx protocol 4, packed format 99" in newer.error(0)
     assert "rank 1 has a malformed entry" in garbled.error(0)
 
 
@@ -46,7 +46,7 @@ def test_a_version_that_meets_in_another_way_is_refused_and_told_of_ours(start):
     for own in range(2):
         ((error, card),) = start(meet_the_first_release, [1], own, backend=None).values()
         assert f"rank {1 - own} has lightning-cgx protocol 1, packed format 1, but" in error
-        assert card.startswith("lightning-cgx protocol 3")
+        assert card.startswith("lightning-cgx protocol 4")
 
 
 def make_groups_under_a_low_limit(_rank):

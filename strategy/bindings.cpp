@@ -1,0 +1,215 @@
+// All that Python sees of this directory.
+
+#include <ATen/ATen.h>
+#include <torch/library.h>
+
+#include <cstring>
+
+#include "ops/c10d/bindings.h"
+#include "ops/group/work.h"
+#include "strategy/data/progress.h"
+#include "strategy/faults/rescue.h"
+#include "strategy/group_team.h"
+#include "strategy/options.h"
+#include "strategy/step/metrics.h"
+#include "strategy/step/step.h"
+
+namespace cgx::strategy {
+namespace {
+
+using Integer = std::int64_t;
+using adapter::ProcessGroupPtr;
+using group::with_torch_errors;
+using torch::arg;
+
+template <typename T>
+using Ref = const c10::intrusive_ptr<T>&;
+
+// Lets Python hold an object that knows nothing of torch.
+template <typename T>
+struct Held final : torch::CustomClassHolder {
+  explicit Held(std::shared_ptr<T> object) : it(std::move(object)) {}
+  std::shared_ptr<T> it;
+};
+
+template <typename T>
+c10::intrusive_ptr<Held<T>> hold(std::shared_ptr<T> object) {
+  return c10::make_intrusive<Held<T>>(std::move(object));
+}
+
+void bind_team(torch::Library& library) {
+  using Metric = Ref<Held<Team::Exchange>>;
+  library.class_<Held<Team::Exchange>>("_PostedMetric")
+      .def("has_arrived", [](Metric self) { return self->it->has_arrived(); })
+      .def("reduce", [](Metric self, const std::string& op) { return reduce_metric(self->it->wait(), op); });
+
+  using Self = Ref<Held<GroupTeam>>;
+  library.class_<Held<GroupTeam>>("_Team")
+      .def(torch::init([](const ProcessGroupPtr& world, const std::optional<ProcessGroupPtr>& host,
+                          const ProcessGroupPtr& replicas) {
+             return hold(std::make_shared<GroupTeam>(adapter::group_of(*world),
+                                                     host ? adapter::group_of(**host) : nullptr,
+                                                     adapter::group_of(*replicas)));
+           }),
+           "", {arg("world"), arg("host"), arg("replicas")})
+      .def("post_metric",
+           [](Self self, const std::string& name, Integer stage, const at::Tensor& value, double weight,
+              bool within_host) {
+             const Team::Scope scope = within_host ? Team::Scope::kHost : Team::Scope::kWorld;
+             return hold(self->it->post_metric(scope, name, stage, value, weight));
+           },
+           "", {arg("name"), arg("stage"), arg("value"), arg("weight"), arg("within_host")})
+      .def("seconds_to_leave", [](Self self, const std::vector<Integer>& lower_ranks) {
+        return seconds_to_leave(lower_ranks, self->it->group(Team::Scope::kWorld).monitor()->lost_ranks());
+      });
+}
+
+// A place travels as a tensor of bytes for each of its parts.
+void bind_places(torch::class_<Held<Step>>& step) {
+  using Self = Ref<Held<Step>>;
+  using Parts = c10::Dict<std::string, at::Tensor>;
+  step.def("offer_place",
+           [](Self self, const Parts& given) {
+             std::vector<PlacePart> parts;
+             for (const auto& part : given) {
+               const auto* const first = static_cast<const std::byte*>(part.value().const_data_ptr());
+               parts.push_back({part.key(), Blob(first, first + part.value().nbytes())});
+             }
+             self->it->places().offer(std::move(parts));
+           })
+      .def("keep_places", [](Self self) { self->it->places().keep(); })
+      .def("kept_places", [](Self self) {
+        std::vector<Parts> places;
+        for (const auto& place : self->it->places().kept()) {
+          const Parts& parts = places.emplace_back();
+          for (const auto& [name, contents] : place ? *place : Places::Place()) {
+            const at::Tensor bytes =
+                at::empty({std::ssize(*contents)}, at::device(at::kCPU).dtype(at::kByte));
+            std::ranges::copy(*contents, static_cast<std::byte*>(bytes.mutable_data_ptr()));
+            parts.insert(name, bytes);
+          }
+        }
+        return places;
+      });
+}
+
+void bind_step(torch::Library& library) {
+  using Self = Ref<Held<Step>>;
+  auto step = library.class_<Held<Step>>("_Step");
+  bind_places(step);
+  step.def(torch::init([](Ref<Held<GroupTeam>> team) { return hold(std::make_shared<Step>(team->it)); }))
+      .def("wish", [](Self self, Wishes wishes) { self->it->wish(wishes); })
+      .def("poll", [](Self self, const std::string& place,
+                      const std::vector<double>& numbers) { return self->it->poll(place, numbers); })
+      .def("draw",
+           [](Self self, Integer supply, bool is_first) {
+             const Step::Deal deal = self->it->draw(static_cast<Step::Supply>(supply), is_first);
+             return std::tuple(static_cast<Integer>(deal.supply), std::optional<Integer>(deal.lender));
+           },
+           "", {arg("supply"), arg("is_first")})
+      .def("set_apart", [](Self self, bool is_apart) { self->it->set_apart(is_apart); })
+      .def("begin_batch", [](Self self, std::optional<Integer> share) { self->it->begin_batch(share); })
+      .def("weigh", [](Self self,
+                       std::optional<double> weight) { with_torch_errors([&] { self->it->weigh(weight); }); })
+      .def("takes_weights_on_device", [](Self self) { return self->it->takes_weights_on_device(); })
+      .def("skip_batch", [](Self self, bool lacks_graph) { self->it->skip_batch(lacks_graph); })
+      .def("forget_weight", [](Self self) { self->it->forget_weight(); })
+      .def("expects_weights", [](Self self) { return self->it->expects_weights(); })
+      .def("note_metric", [](Self self, const std::string& name) { self->it->note_metric(name); })
+      .def("take_metrics_differ", [](Self self) { return self->it->take_metrics_differ(); })
+      .def("before_backward",
+           [](Self self, bool averages, double pace) {
+             const auto [loss, gradients, needs_device] = self->it->before_backward(averages, pace);
+             return std::tuple(loss, gradients, needs_device);
+           },
+           "", {arg("averages"), arg("pace")})
+      .def("after_backward",
+           [](Self self, std::optional<Integer> divisor) {
+             const auto [numerator, weight, needs_device, first_rank] = self->it->after_backward(divisor);
+             return std::tuple(numerator, weight, needs_device, Integer{first_rank});
+           })
+      .def("paces", [](Self self) { return self->it->paces(); })
+      .def("may_commit", [](Self self) { return self->it->may_commit(); })
+      .def("end_step", [](Self self) { self->it->end_step(); })
+      .def("take_work", [](Self self) { return self->it->take_work(); })
+      .def("end_batch",
+           [](Self self, bool has_stepped, bool are_hosts_in_touch) {
+             return self->it->end_batch(has_stepped, are_hosts_in_touch);
+           },
+           "", {arg("has_stepped"), arg("are_hosts_in_touch")})
+      .def("boundary", [](Self self, const std::string& place) { return self->it->boundary(place); })
+      .def("take_actions", [](Self self, bool has_stepped) { return self->it->take_actions(has_stepped); });
+}
+
+void bind_options(torch::Library& library) {
+  using Given = std::tuple<std::string, std::string, std::string, double>;
+  library.def("_check_options((str, str, str, float)[] arguments, str[] facts) -> ()",
+              [](const std::vector<Given>& given, const std::vector<std::string>& facts) {
+                const auto arguments = c10::fmap(given, [](const Given& each) {
+                  const auto& [name, type, text, number] = each;
+                  return Argument{name, type, text, number};
+                });
+                with_torch_errors([&] {
+                  try {
+                    check_options(arguments, facts);
+                  } catch (const WrongType& error) {
+                    C10_THROW_ERROR(TypeError, error.what());
+                  }
+                });
+              });
+}
+
+void bind_resuming(torch::Library& library) {
+  library.def(
+      "_find_resumption(int[] epochs, int[] batches, bool is_last_batch, int accumulation) -> (int epoch, "
+      "bool is_within, int batches, bool is_last_batch, int debt)",
+      [](const std::vector<Integer>& epochs, const std::vector<Integer>& batches, bool is_last,
+         Integer accumulation) {
+        const auto counts = [](const std::vector<Integer>& of) {
+          return Counts{of.at(0), of.at(1), of.at(2), of.at(3)};
+        };
+        const Resumption found = find_resumption({counts(epochs), counts(batches), is_last, accumulation});
+        return std::tuple(found.epoch, found.is_within, found.batches, found.is_last_batch,
+                          static_cast<Integer>(found.debt));
+      });
+  library.def("_batch_to_resume_at(int batch, int saved_length, int length, int accumulation) -> int",
+              batch_to_resume_at);
+}
+
+void bind_rescue(torch::Library& library) {
+  using Traits = c10::Dict<std::string, std::string>;
+  library.def(
+      "_check_rescue(str path, int version, Dict(str, str) saved, int saved_ranks, Dict(str, str) own, "
+      "int ranks) -> ()",
+      [](const std::string& path, Integer version, const Traits& saved, Integer saved_ranks,
+         const Traits& own, Integer ranks) {
+        const auto run_of = [](const Traits& traits, Integer count) {
+          RunTraits run{{}, count};
+          for (const auto& trait : traits) run.traits[trait.key()] = trait.value();
+          return run;
+        };
+        with_torch_errors(
+            [&] { check_rescue(path, version, run_of(saved, saved_ranks), run_of(own, ranks)); });
+      });
+  // A label is the fields of a RescueLabel, or empty.
+  library.def("_should_replace_rescue(int[] held, int[] own) -> bool",
+              [](const std::vector<Integer>& held, const std::vector<Integer>& own) {
+                const auto label = [](const std::vector<Integer>& of) {
+                  return RescueLabel{of.at(0), of.at(1), of.at(2), of.at(3) != 0};
+                };
+                return should_replace(held.empty() ? std::nullopt : std::optional(label(held)), label(own));
+              });
+  library.def("_warning_about_launcher(str launcher, float? rescue_every) -> str", warning_about_launcher);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(cgx, library) {
+  bind_team(library);
+  bind_step(library);
+  bind_options(library);
+  bind_resuming(library);
+  bind_rescue(library);
+}
+
+}  // namespace cgx::strategy

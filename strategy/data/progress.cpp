@@ -1,0 +1,30 @@
+#include "strategy/data/progress.h"
+
+namespace cgx::strategy {
+
+Resumption find_resumption(const SavedProgress& saved) {
+  using Debt = Resumption::Debt;
+  const auto& [epochs, batches, was_last, accumulation] = saved;
+  const std::int64_t done = batches.processed;
+  const bool is_last = was_last && batches.ready == done;
+  const bool has_ended = epochs.processed >= epochs.started;
+  // max_steps and should_stop end an epoch early, and a longer fit goes on within it.
+  const bool was_cut_short = has_ended && done > 0 && !is_last;
+  if (has_ended && !was_cut_short) {
+    const bool is_in_last_hooks = epochs.completed < epochs.processed;
+    return {epochs.processed, false, done, is_last,
+            is_in_last_hooks ? Debt::kSchedulersOfEpoch : Debt::kNothing};
+  }
+  const std::int64_t epoch = epochs.processed - (was_cut_short ? 1 : 0);
+  // The accumulated gradients are lost, so their batches come again.
+  if (!is_last && done % accumulation != 0) return {epoch, true, done - done % accumulation};
+  return {epoch, true, done, is_last,
+          !has_ended && batches.completed < done ? Debt::kEndOfBatch : Debt::kNothing};
+}
+
+std::int64_t batch_to_resume_at(std::int64_t batch, std::int64_t saved_length, std::int64_t length,
+                                std::int64_t accumulation) {
+  return batch == saved_length ? length : batch * length / saved_length / accumulation * accumulation;
+}
+
+}  // namespace cgx::strategy

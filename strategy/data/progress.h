@@ -1,0 +1,43 @@
+#pragma once
+
+// Where a resumed fit goes on. A checkpoint can be made in any hook, and Lightning's counters then stand
+// between two states. This turns them into a whole number of batches, and what is still owed after the last.
+
+#include <cstdint>
+#include <string>
+
+namespace cgx::strategy {
+
+// Lightning counts each epoch and each batch up in these four stages.
+struct Counts {
+  std::int64_t ready = 0;
+  std::int64_t started = 0;
+  std::int64_t processed = 0;
+  std::int64_t completed = 0;
+};
+
+struct SavedProgress {
+  Counts epochs;
+  Counts batches;  // of the epoch
+  bool is_last_batch = false;
+  std::int64_t accumulation = 1;
+};
+
+struct Resumption {
+  // The first thing that the unbroken fit did next, unless that was to draw a batch or to end the epoch.
+  enum class Debt : std::uint8_t { kNothing, kEndOfBatch, kSchedulersOfEpoch };
+
+  std::int64_t epoch = 0;
+  bool is_within = false;  // the epoch has begun
+  std::int64_t batches = 0;
+  bool is_last_batch = false;
+  Debt debt = Debt::kNothing;
+};
+
+Resumption find_resumption(const SavedProgress& saved);
+
+// On another number of ranks an epoch may have another length. Returns the whole step at the same part of it.
+std::int64_t batch_to_resume_at(std::int64_t batch, std::int64_t saved_length, std::int64_t length,
+                                std::int64_t accumulation);
+
+}  // namespace cgx::strategy
