@@ -1,6 +1,7 @@
 add_library(cgx_strategy_core STATIC
   gradients/bit_chooser.cpp
   gradients/error_estimate.cpp
+  gradients/optimizers.cpp
   gradients/rules.cpp
   timing/breakdown.cpp
   timing/report.cpp)

@@ -173,8 +173,7 @@ class Strategy final : public torch::CustomClassHolder {
   static Run run_for(const Arguments& arguments) {
     const auto& [bits, codec, block_size, layer_min_size, patterns, pattern_bits, transport, is_auto] =
         arguments;
-    const Rules::Arguments rules{
-        is_auto ? BitChooser::kFirstBits : bits, codec, block_size, layer_min_size, patterns, pattern_bits};
+    const Rules::Arguments rules{bits, codec, block_size, layer_min_size, patterns, pattern_bits, is_auto};
     return {group::with_torch_errors([&] { return Rules(rules); }), asks_for_mpi(transport), is_auto};
   }
 
@@ -198,6 +197,8 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
       .def("compresses", &Replica::compresses)
       .def("summary", &Replica::summary)
       .def("report", &Replica::report)
+      .def("needs_optimizers", &Replica::needs_optimizers)
+      .def("assign_optimizers", &Replica::assign_optimizers)
       .def("parameters_to_probe", &Replica::parameters_to_probe)
       .def("assign_second_moments", &Replica::assign_second_moments);
   library.class_<OuterOptimizer>("_OuterOptimizer")

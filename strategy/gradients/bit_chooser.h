@@ -7,17 +7,16 @@
 #include <utility>
 #include <vector>
 
+#include "strategy/gradients/rules.h"
 #include "strategy/timing/breakdown.h"
 
 namespace cgx::strategy {
 
 // Finds the most exact setting that does not hold a step up, by training a few steps with each. It goes by
 // the time on the link, which varies far less than a step's. All ranks give it the same times, so all choose
-// alike.
+// alike. Bits below the default's cost accuracy, so only a gain that noise cannot explain buys them.
 class BitChooser {
  public:
-  static constexpr int kFirstBits = 4;
-
   struct Choice {
     int bits = 0;
     double link_seconds = 0;  // when it was made
@@ -38,6 +37,7 @@ class BitChooser {
  private:
   void begin_trials();
   bool is_worth_trying(int bits) const;
+  bool gains_clearly(int from, int to) const;
   void choose();
   std::optional<double> link_at(int bits) const;
   std::optional<double> step_at(int bits) const;

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "ops/group/operation.h"
+#include "strategy/gradients/optimizers.h"
 
 namespace cgx::strategy {
 
@@ -17,6 +18,7 @@ struct Layer {
   std::size_t entry = 0;             // in the statistics
   at::Tensor second_moment{};        // the optimizer's, on its way to the error probe
   std::vector<std::string> names{};  // that the rules go by; none if it is exact whatever they say
+  Optimizer optimizer{};
 };
 
 // A compressed layer's part of a bucket.

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
 
+#include <bit>
 #include <iomanip>
 #include <map>
 #include <sstream>
@@ -118,22 +119,72 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
   group::WaitObserver::of_this_thread() = run_->account;
 }
 
-void Replica::follow_rules() {
+codec::Settings Replica::settings_for(const Layer& layer, Update update) const {
+  const at::Tensor& parameter = layer.parameter;
+  if (layer.names.empty()) return {};
+  const codec::Settings settings =
+      run_->rules.settings_for(layer.names, parameter.dim(), wrapping_.shards * parameter.numel(), update);
+  const bool is_compressed =
+      !settings.exact() &&
+      group_->route_for(group::Traffic::Class::kCompressed, parameter.device(), run_->asks_for_mpi)
+          .compressed;
+  return is_compressed ? settings : codec::Settings();
+}
+
+bool Replica::follow_rules() {
   usual_ = run_->rules.usual();
+  bool has_changed = false;
   for (Layer& layer : layers_) {
-    const at::Tensor& parameter = layer.parameter;
-    codec::Settings settings;
-    if (!layer.names.empty())
-      settings = run_->rules.settings_for(layer.names, parameter.dim(), wrapping_.shards * parameter.numel());
-    if (!settings.exact() &&
-        !group_->route_for(group::Traffic::Class::kCompressed, parameter.device(), run_->asks_for_mpi)
-             .compressed) {
-      settings = {};
-    }
-    layer.packing.settings = settings;
-    layer.packing.scales = settings.exact() ? codec::Scales() : matrix_shape_of(parameter);
+    // What hosts that train apart exchange goes to the outer optimizer.
+    const Optimizer optimizer = host_ ? Optimizer() : layer.optimizer;
+    const codec::Settings settings = settings_for(layer, optimizer.update);
+    has_changed |= std::exchange(layer.packing.settings, settings) != settings;
+    layer.packing.scales = settings.exact() ? codec::Scales() : matrix_shape_of(layer.parameter);
     run_->statistics->set_bits(layer.entry, settings.bits);
+    run_->statistics->set_optimizer(layer.entry, optimizer);
   }
+  return has_changed;
+}
+
+void Replica::keep_gradients_within(std::shared_ptr<group::Group> host) {
+  host_ = std::move(host);
+  follow_rules();
+}
+
+// An optimizer that nobody has announced is seen only once it has taken a step, and a GradScaler may skip the
+// first few.
+bool Replica::needs_optimizers(bool are_new) const {
+  const std::int64_t next = round_ + 1;
+  const auto is_unclaimed = [](const Layer& each) { return each.optimizer.update == Update::kNone; };
+  // bits="auto" may be exact for a while.
+  if (host_ || !(compresses() || run_->chooser)) return false;
+  return are_new || !knows_optimizers_ || next % kRoundsBetweenProbes == 0 ||
+         (std::has_single_bit(static_cast<std::uint64_t>(next)) &&
+          std::ranges::any_of(layers_, is_unclaimed));
+}
+
+std::string Replica::assign_optimizers(const std::vector<std::tuple<at::Tensor, std::string>>& updated) {
+  std::vector<Optimizer> own(layers_.size());
+  const at::Tensor table = at::zeros({std::ssize(layers_)}, at::device(at::kCPU).dtype(at::kByte));
+  auto* const updates = static_cast<Update*>(table.mutable_data_ptr());
+  for (const auto& [parameter, name] : updated) {
+    const auto found = by_parameter_.find(parameter.unsafeGetTensorImpl());
+    if (found == by_parameter_.end()) continue;
+    const std::ptrdiff_t i = found->second - layers_.data();
+    if (Optimizer optimizer = optimizer_named(name); optimizer.update > updates[i]) {
+      updates[i] = optimizer.update;
+      own[i] = std::move(optimizer);
+    }
+  }
+  const group::Purpose purpose("the choice of bits by the optimizers", "optimizers");
+  group_->all_reduce_exactly({table}, {.reduceOp = c10d::ReduceOp::MAX})->wait();
+  for (std::size_t i = 0; i < layers_.size(); ++i)
+    layers_[i].optimizer = own[i].update == updates[i] ? std::move(own[i]) : Optimizer{updates[i]};
+  knows_optimizers_ = true;
+  const bool has_changed = follow_rules();
+  return has_changed && group_->membership().members[group_->membership().rank].global_rank == 0
+             ? "cgx: with the optimizers known, " + describe_bytes()
+             : "";
 }
 
 group::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
@@ -233,7 +284,10 @@ std::vector<at::Tensor> Replica::parameters_to_probe() const {
 void Replica::assign_second_moments(const std::vector<std::optional<at::Tensor>>& moments) {
   std::size_t next = 0;
   for (Layer& layer : layers_) {
-    if (!layer.packing.settings.exact()) layer.second_moment = moments.at(next++).value_or(at::Tensor());
+    if (layer.packing.settings.exact()) continue;
+    const std::optional<at::Tensor>& moment = moments.at(next++);
+    // SOAP's belong to a rotated gradient.
+    if (moment && layer.optimizer.update != Update::kMatrix) layer.second_moment = *moment;
   }
 }
 
@@ -313,25 +367,35 @@ bool Replica::compresses() const {
   return std::ranges::any_of(layers_, [](const Layer& each) { return !each.packing.settings.exact(); });
 }
 
-std::string Replica::summary() const {
-  if (group_->membership().size() == 1)
-    return "cgx: one process, so gradients are neither sent nor compressed";
-  std::map<std::string, int> counts;
-  for (const Layer& layer : layers_) ++counts[codec::describe(layer.packing.settings)];
+std::string Replica::describe_bytes() const {
+  std::map<std::pair<std::string, std::string>, int> counts;  // by the settings and the reason for them
+  for (const Layer& layer : layers_) {
+    const codec::Settings& settings = layer.packing.settings;
+    const bool has_extra = !settings.exact() && settings.bits > settings_for(layer, Update::kNone).bits;
+    ++counts[{codec::describe(settings), has_extra ? ", as " + reason_for_extra_bits(layer.optimizer) : ""}];
+  }
   const bool is_fsdp = wrapping_.reduces_all_shards;
   const auto exact = static_cast<double>(wrapping_.exact_bytes);
   const auto copies = static_cast<double>(is_fsdp ? wrapping_.shards : 1);
   const double raw = copies * raw_bytes() / (is_fsdp ? 2 : 1);
   const double sent = copies * packed_bytes() + exact;
   std::ostringstream text;
-  text << "cgx: each step's " << size_in_words(raw) << " of gradients";
+  text << "each step's " << size_in_words(raw) << " of gradients";
   if (exact > 0) text << " and " << size_in_words(exact) << (is_fsdp ? " of weights" : " of buffers");
   text << " travel as " << size_in_words(sent) << ", " << std::fixed << std::setprecision(1)
        << (sent > 0 ? (raw + exact) / sent : 1) << "x fewer bytes";
-  for (const auto& [settings, count] : counts)
-    text << "\n  " << settings << ": " << count_of(count, "parameter");
+  for (const auto& [kind, count] : counts)
+    text << "\n  " << kind.first << ": " << count_of(count, "parameter") << kind.second;
   if (!is_fsdp && exact > packed_bytes())
     text << "\n  DDP's broadcast of the buffers costs more than the gradients: " << kCureForBuffers;
+  return text.str();
+}
+
+std::string Replica::summary() const {
+  if (group_->membership().size() == 1)
+    return "cgx: one process, so gradients are neither sent nor compressed";
+  std::ostringstream text;
+  text << "cgx: " << describe_bytes();
   if (run_->chooser) text << "\n  bits=\"auto\" tries other settings too, and then says which it chose";
   for (const std::string& line : split(rehearsal_, "\n")) text << "\n  " << line;
   return text.str();

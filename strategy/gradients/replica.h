@@ -49,6 +49,13 @@ class Replica final : public torch::CustomClassHolder {
   // For a caller that cannot say which bucket is the last, once all have arrived.
   void end_round();
 
+  // Whether the next round must be preceded by `assign_optimizers`. `are_new` says that all ranks have been
+  // given another optimizer or group of parameters.
+  bool needs_optimizers(bool are_new) const;
+  // Takes parameters with their optimizers' names. This is a collective, as a rank may see only some of them.
+  // If it changes any bits, the first rank gets a new summary.
+  std::string assign_optimizers(const std::vector<std::tuple<at::Tensor, std::string>>& updated);
+
   // The compressed parameters, if the next round measures their error, and otherwise none. The optimizer's
   // second moments for those may then be assigned, in that order.
   std::vector<at::Tensor> parameters_to_probe() const;
@@ -62,7 +69,7 @@ class Replica final : public torch::CustomClassHolder {
   // The rest is for the OuterOptimizer.
   const std::vector<Layer>& layers() const { return layers_; }
   // With a `host`, gradients are averaged only over its ranks, and exactly.
-  void keep_gradients_within(std::shared_ptr<group::Group> host) { host_ = std::move(host); }
+  void keep_gradients_within(std::shared_ptr<group::Group> host);
   // Returns what it was before. Any round within a host sets it.
   bool have_hosts_differ(bool differ) { return std::exchange(hosts_differ_, differ); }
   // Averages a bucket of changes to these parameters over all ranks. `syncs` are those that they have had.
@@ -72,7 +79,9 @@ class Replica final : public torch::CustomClassHolder {
   void end_steps_apart(std::int64_t steps);
 
  private:
-  void follow_rules();
+  codec::Settings settings_for(const Layer& layer, Update update) const;
+  // Returns whether any layer's settings have changed.
+  bool follow_rules();
   void begin_round();
   group::WorkPtr send(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters, bool probes,
                       Finish last);
@@ -82,6 +91,7 @@ class Replica final : public torch::CustomClassHolder {
   void count_bytes(std::size_t raw, std::size_t sent);
   double packed_bytes() const;
   double raw_bytes() const;
+  std::string describe_bytes() const;
   SideReduce side_reduce();
   Layer& layer_of(const at::Tensor& parameter);
 
@@ -92,6 +102,7 @@ class Replica final : public torch::CustomClassHolder {
   std::vector<Layer> layers_;
   codec::Settings usual_;  // as the rules had them when the layers were last set
   std::shared_ptr<group::Group> host_;
+  bool knows_optimizers_ = false;
   bool hosts_differ_ = false;
   bool is_step_open_ = false;  // in the account
   std::unordered_map<const c10::TensorImpl*, Layer*> by_parameter_;

@@ -12,7 +12,7 @@
 namespace cgx::strategy {
 namespace {
 
-constexpr std::int64_t kDefaultBits = 4;
+constexpr int kMostBits = 8;  // of a codec
 constexpr std::size_t kSuggestions = 3;
 
 bool matches_any(const std::string& pattern, const std::vector<std::string>& names) {
@@ -59,7 +59,8 @@ Rules::Rules(const Arguments& arguments)
   }
   const auto variables = group::CompressionVariables::read();
   if (!block_size_ && codec_ == codec::name_of(codec::Codec::kMinMax)) block_size_ = variables.block_size;
-  set_bits(arguments.bits.value_or(variables.bits.value_or(kDefaultBits)));
+  follows_optimizers_ = arguments.chooses_bits || !(arguments.bits || variables.bits);
+  set_bits(follows_optimizers_ ? kDefaultBits : arguments.bits.value_or(variables.bits.value_or(0)));
   collective::check_block_size(block_size_.value_or(0));
 
   for (std::size_t i = 0; i < arguments.patterns.size(); ++i) {
@@ -77,11 +78,13 @@ void Rules::set_bits(std::int64_t bits) {
 }
 
 codec::Settings Rules::settings_for(const std::vector<std::string>& names, std::int64_t dimensions,
-                                    std::int64_t numel) const {
+                                    std::int64_t numel, Update update) const {
   for (const Rule& rule : rules_) {
     if (matches_any(rule.pattern, names)) return rule.settings;
   }
-  return dimensions < 2 || numel < layer_min_size_ ? codec::Settings{} : default_;
+  if (dimensions < 2 || numel < layer_min_size_) return {};
+  if (!follows_optimizers_ || default_.exact()) return default_;
+  return codec::parse_settings(std::min(default_.bits + extra_bits(update), kMostBits), codec_, block_size_);
 }
 
 void Rules::check_patterns(const std::vector<std::string>& names) const {

@@ -7,12 +7,26 @@
 
 #include "base/text.h"
 #include "ops/codec/settings.h"
+#include "strategy/gradients/rules.h"
 
 namespace cgx::strategy {
+namespace {
+
+// For an optimizer that works on whole matrices. This lies between the errors of 4 bits and of 5.
+constexpr double kHarmfulMatrixError = 0.2;
+constexpr std::size_t kMostNames = 8;
+
+}  // namespace
+
+// An update that is made of whole matrices has a size of its own, as Adam's has.
+ErrorEstimate Statistics::Entry::in_update() const {
+  if (optimizer.update != Update::kMatrix || last.weight == 0) return last;
+  return {error_gain(optimizer.update) * last.error, static_cast<double>(numel)};
+}
 
 std::optional<double> Statistics::Entry::error() const {
   if (bits == codec::kExactBits) return 0;
-  return last.weight > 0 ? std::optional(last.error) : std::nullopt;
+  return last.weight > 0 ? std::optional(in_update().error) : std::nullopt;
 }
 
 std::size_t Statistics::add_entry(std::string name, std::int64_t numel, std::int64_t bits) {
@@ -29,6 +43,11 @@ void Statistics::set_bits(std::size_t entry, std::int64_t bits) {
   collect_errors(true);
   entries_[entry].bits = bits;
   entries_[entry].last = {};
+}
+
+void Statistics::set_optimizer(std::size_t entry, Optimizer optimizer) {
+  const std::scoped_lock lock(mutex_);
+  entries_[entry].optimizer = std::move(optimizer);
 }
 
 void Statistics::reach_step(std::int64_t steps) {
@@ -54,8 +73,9 @@ Statistics::Totals Statistics::totals() {
   Entry all{.name = "", .bits = codec::kExactBits};
   for (const Entry& entry : entries_) {
     all.bits = std::min(all.bits, entry.bits);
-    all.last.error += entry.last.weight * entry.last.error;
-    all.last.weight += entry.last.weight;
+    const auto [error, weight] = entry.in_update();
+    all.last.error += weight * error;
+    all.last.weight += weight;
   }
   if (all.last.weight > 0) all.last.error /= all.last.weight;
   totals_.error = all.error();
@@ -79,16 +99,29 @@ std::string Statistics::take_warning() {
   collect_errors(false);
   std::vector<std::string> errors;
   std::vector<std::string> rules;
+  std::string reason;
   for (Entry& entry : entries_) {
-    if (entry.was_warned_of || entry.last.error <= harmful_error(entry.bits)) continue;
+    const bool lacks_bits = entry.optimizer.update == Update::kMatrix &&
+                            entry.bits < Rules::kDefaultBits + extra_bits(Update::kMatrix);
+    const double error = entry.in_update().error;
+    if (entry.was_warned_of || error <= (lacks_bits ? kHarmfulMatrixError : harmful_error(entry.bits)))
+      continue;
     entry.was_warned_of = true;
-    errors.push_back(concat(std::setprecision(2), entry.last.error, " for '", entry.name, "'"));
-    rules.push_back("'" + entry.name + "': 32");
+    errors.push_back(concat(std::setprecision(2), error, " for '", entry.name, "'"));
+    if (lacks_bits) {
+      reason = reason_for_extra_bits(entry.optimizer);
+    } else {
+      rules.push_back("'" + entry.name + "': 32");
+    }
   }
   if (errors.empty()) return "";
-  return concat("cgx: compression adds enough noise to hurt training. In the optimizer's update, ",
-                "the squared error over the squared norm is ", join(errors),
-                ". To send such a gradient exactly, pass layers={", join(rules), "}");
+  std::string text =
+      concat("cgx: compression adds enough noise to hurt training. In the optimizer's update, ",
+             "the squared error over the squared norm is ", join(errors, ", ", kMostNames));
+  if (!reason.empty())
+    text += concat(". ", reason, ". Pass no bits, and its parameters get as many as they need");
+  if (!rules.empty()) text += concat(". To send such a gradient exactly, pass layers={", join(rules), "}");
+  return text;
 }
 
 std::vector<Statistics::Entry> Statistics::entries() {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "strategy/gradients/error_estimate.h"
+#include "strategy/gradients/optimizers.h"
 #include "strategy/timing/instant.h"
 
 namespace cgx::strategy {
@@ -28,9 +29,11 @@ class Statistics {
     std::string name;
     std::int64_t bits = 0;
     std::int64_t numel = 0;
+    Optimizer optimizer{};
     ErrorEstimate last{};  // with no weight, until there is one
     bool was_warned_of = false;
 
+    ErrorEstimate in_update() const;
     std::optional<double> error() const;
   };
 
@@ -40,6 +43,7 @@ class Statistics {
   std::size_t add_entry(std::string name, std::int64_t numel, std::int64_t bits);
   // Forgets an error that was measured with other bits.
   void set_bits(std::size_t entry, std::int64_t bits);
+  void set_optimizer(std::size_t entry, Optimizer optimizer);
 
   // Several models count their steps side by side, and the largest count stands.
   void reach_step(std::int64_t steps);

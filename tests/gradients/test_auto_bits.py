@@ -15,7 +15,7 @@ from lightning_cgx import CgxStrategy, fabric
 from support.small_fit import QUIET, Layers, assert_identical, launch, own_batches, weights
 from timing.test_account import Delayed, listen, on_a_slow_link
 
-SLOW, FAST = "20mbit", "10gbit"
+SLOW, FAST = "10mbit", "10gbit"
 
 
 class Throttled(Delayed):
@@ -59,6 +59,7 @@ def test_it_chooses_within_30_steps_resumes_from_that_and_follows_the_link(tmp_p
     assert slow[-3:] == resumed[:3] == [2] * 3 and 32 not in slow
     assert 32 in resumed and len(set(resumed[-3:])) == 1, resumed
     assert "chose 2 bits" in output and "pass bits=2" in output and "checkpoint's 2 bits" in output
+    assert "% of held-out loss" in output
     entry = torch.load(tmp_path / "slow.ckpt", weights_only=True)["lightning_cgx"]
     assert entry == {"version": 2, "step": 30, "bits": 2, "link_seconds": entry["link_seconds"]}
 

@@ -234,7 +234,7 @@ def errors_under(make_optimizer, loss_scale=1, **arguments):
 
 def report_errors(rank):
     for optimizer, loss_scale in (adam, 1), (adam, 2.0**16), (torch.optim.RMSprop, 1):
-        (board, even, sparse), (message,) = errors_under(optimizer, loss_scale)
+        (board, even, sparse), (message,) = errors_under(optimizer, loss_scale, bits=4)
         assert board > 0.5 and even == pytest.approx(0.02, abs=0.012) and sparse < 0.1
         assert "for 'board.weight'. " in message and "layers={'board.weight': 32}" in message
     errors, messages = errors_under(torch.optim.SGD)

@@ -1,10 +1,12 @@
 """The parts of a strategy that tell the compression what the run is doing, and the user what it has found."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
+from torch.optim import Optimizer
 
 from lightning_cgx._activity import Activity, spending
 from lightning_cgx._lightning import private
@@ -38,6 +40,9 @@ class TrainerAccounting(private.StrategyBase):
         if report := self._replica().report():
             rank_zero_info(report)
 
+    def _find_optimizers(self) -> list[Optimizer]:
+        return self.optimizers
+
     def _restart(self) -> None:
         self._native.restart()
         self._spawned_stats = None
@@ -70,6 +75,15 @@ class TrainerAccounting(private.StrategyBase):
 
 class FabricAccounting(private.StrategyBase):
     _fabric_loggers: Sequence[Any] = ()
+    _optimizer_references: tuple[weakref.ref[Optimizer], ...] = ()
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        optimizer = super().setup_optimizer(optimizer)
+        self._optimizer_references += (weakref.ref(optimizer),)
+        return optimizer
+
+    def _find_optimizers(self) -> list[Optimizer]:
+        return [each for reference in self._optimizer_references if (each := reference()) is not None]
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         result = super().optimizer_step(optimizer, **kwargs)

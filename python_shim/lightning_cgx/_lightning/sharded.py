@@ -116,7 +116,7 @@ class _Sharding(private.StrategyBase):
         own = [getattr(each, "to_local", each.detach)() for each in (*model.parameters(), *model.buffers())]
         with purpose("the first weights of the replicas"), torch.no_grad():
             ddp.broadcast(own, self.device_mesh.get_group("replicate"))
-        self._hook = ShardedHook(model, self._native)
+        self._hook = ShardedHook(model, self)
         rank_zero_info(f"{self._hook.summary()}\n  {self._layout}")
 
     def _replica(self) -> Any:

@@ -1,6 +1,5 @@
 """CgxStrategy, less its base class: joins its parts, and tells the compression what the run is doing."""
 
-import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -84,9 +83,6 @@ class TrainerStrategy(
                 "has to call super(). If you have none, upgrade lightning-cgx or use Lightning 2.6"
             )
 
-    def _find_optimizers(self) -> list[Optimizer]:
-        return self.optimizers
-
 
 class NamedCalls(private.StrategyBase):
     def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
@@ -117,8 +113,6 @@ class FabricStrategy(
     Saving,
     NamedCalls,
 ):
-    _optimizer_references: tuple[weakref.ref[Optimizer], ...] = ()
-
     def setup_module(self, module: torch.nn.Module) -> Any:
         self._check_model(module)
         model = super().setup_module(module)
@@ -127,9 +121,7 @@ class FabricStrategy(
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         self._check_optimizer(optimizer)
-        optimizer = super().setup_optimizer(optimizer)
-        self._optimizer_references += (weakref.ref(optimizer),)
-        return optimizer
+        return super().setup_optimizer(optimizer)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         result = super().optimizer_step(optimizer, **kwargs)
@@ -157,9 +149,6 @@ class FabricStrategy(
 
     def _hooks(self) -> list[Any]:
         return [hook for hook in list(hooks.values()) if hook._native is self._native]
-
-    def _find_optimizers(self) -> list[Optimizer]:
-        return [each for reference in self._optimizer_references if (each := reference()) is not None]
 
 
 def _at_users_line() -> AbstractContextManager[None]:

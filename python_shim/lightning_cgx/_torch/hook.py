@@ -45,7 +45,8 @@ class GradientCompression:
 
         Args:
             bits: 1 to 8 for each value, or 32 for exact gradients. "auto" finds the most exact that
-                does not hold a step up. None takes CGX_COMPRESSION_QUANTIZATION_BITS, or else 4.
+                does not hold a step up. None takes CGX_COMPRESSION_QUANTIZATION_BITS, or else 4, and 6
+                for the parameters of an optimizer that needs more, as Muon does.
             codec: "hadamard" or "minmax".
             block_size: How many values share a scale. By default 256 for hadamard and 512 for minmax.
             layer_min_size: Parameters with fewer values stay exact, as 1-D ones do.
@@ -98,10 +99,10 @@ class _Hook:
         self._native, self._group = owner._native, cgx_group(model.process_group)
         self.apart: Any = None  # an Apart, under sync_every
         self.replica: Any = None
-        self._watched_optimizers = parameters.watch_optimizers()
         self.reduced: set[int] = set()  # the ids of the parameters that DDP reduces
         self._bind()
         self._find_optimizers = weakref.WeakMethod(owner._find_optimizers)
+        self._optimizers = parameters.Optimizers(self._find_optimizers)
         self.drift = Drift(model, self.reduced, self._find_optimizers)
         self.counts_steps = False  # for a program whose optimizer steps go unseen
         self.has_reduced = False
@@ -196,9 +197,12 @@ class _Hook:
         self.replica.reduce_gradient(gradient, parameter, index)
 
     def _reach(self, index: int) -> None:
-        """Hands the optimizer's second moments over before a backward pass whose error is measured."""
-        if index <= self._last_index and (probed := self.replica.parameters_to_probe()):
-            self.replica.assign_second_moments(parameters.second_moments(probed, self._watched_optimizers))
+        """Before a backward pass's first bucket, hands over what the replica must know of the optimizers."""
+        if index <= self._last_index:
+            self._optimizers.tell(self.replica)
+            if probed := self.replica.parameters_to_probe():
+                moments = parameters.second_moments(probed, self._optimizers.watched)
+                self.replica.assign_second_moments(moments)
         self._last_index = index
 
 
@@ -234,7 +238,7 @@ def register_hook(ddp_model: torch.nn.Module, **compression_arguments: Any) -> G
     elif compression._chooses_bits:
         raise ValueError('bits="auto" cannot be used with a sharded model. Pass a number')
     else:
-        hook = ShardedHook(ddp_model, compression._native)
+        hook = ShardedHook(ddp_model, compression)
         compression._native.check_patterns()
         if not hook.is_in_use and compression_arguments.get("bits") != 32 and dist.get_rank() == 0:
             _log.warning(hook.summary())

@@ -1,8 +1,11 @@
-"""What only Python can see of parameters: their names, their modules and their optimizer's state."""
+"""What only Python can see of parameters: their names, their modules and their optimizers."""
 
 import functools
+import inspect
+import logging
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 # What Adam and its kin, RMSprop and Adagrad call the state by whose root they divide a gradient.
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")
+
+_log = logging.getLogger("lightning_cgx")
 
 
 def uses(model: DistributedDataParallel) -> list[tuple[str, torch.Tensor, str]]:
@@ -39,6 +44,46 @@ def watch_optimizers() -> Iterable[Optimizer]:
 def has_sharded_state(optimizer: Optimizer) -> bool:
     """Whether each rank holds only a part of its state, as under ZeroRedundancyOptimizer."""
     return hasattr(optimizer, "consolidate_state_dict")
+
+
+class Optimizers:
+    """Tells a C++ Replica which optimizer updates each of its parameters."""
+
+    def __init__(self, find_announced: weakref.WeakMethod[Callable[[], Iterable[Optimizer]]]) -> None:
+        """The announced optimizers are those that every rank has given to the strategy."""
+        self._find_announced, self.watched = find_announced, watch_optimizers()
+        self._group_counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+
+    def tell(self, replica: Any, bound_as: Callable[[], Mapping[int, torch.Tensor]] = dict) -> None:
+        """Call it on all ranks, before each backward pass's first bucket.
+
+        `bound_as` gives, by a parameter's id, the tensor that stands for it in the replica.
+        """
+        announced = list(find()) if (find := self._find_announced()) else []
+        counts = {each: len(each.param_groups) for each in announced}
+        are_new = any(self._group_counts.get(each) != count for each, count in counts.items())
+        self._group_counts.update(counts)
+        if not replica.needs_optimizers(are_new):
+            return
+        bound, names = bound_as(), {each: _algorithm_of(each) for each in (*announced, *self.watched)}
+        updated = [
+            (bound.get(id(parameter), parameter), name)
+            for optimizer, name in names.items()
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        ]
+        if summary := replica.assign_optimizers(updated):
+            _log.warning(summary)
+
+
+def _algorithm_of(optimizer: Any) -> str:
+    """Returns the name of the class that defines its step, as a subclass with another step is another."""
+    if has_sharded_state(optimizer) and hasattr(optimizer, "optim"):
+        return _algorithm_of(optimizer.optim)
+    # torch gives every class a wrapper of the step that it inherits.
+    step = inspect.unwrap(type(optimizer).step)
+    owners = [each for each in type(optimizer).__mro__ if inspect.unwrap(vars(each).get("step", id)) is step]
+    return (owners[-1] if owners else type(optimizer)).__name__
 
 
 def second_moments(

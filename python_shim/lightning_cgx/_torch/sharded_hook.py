@@ -1,6 +1,7 @@
 """Puts the C++ Strategy between FSDP's backward pass and the process group."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from lightning_cgx._activity import Activity, spending
 from lightning_cgx._backend.groups import NAME
 from lightning_cgx._own_group import cgx_group
-from lightning_cgx._torch import ddp, fsdp
+from lightning_cgx._torch import ddp, fsdp, parameters
 
 
 class ShardedHook:
@@ -22,9 +23,10 @@ class ShardedHook:
     replica: Any = None
     _group: Any
 
-    def __init__(self, model: torch.nn.Module, native: Any) -> None:
+    def __init__(self, model: torch.nn.Module, owner: Any) -> None:
         fsdp.check_release()
-        self._native = native
+        self._native = owner._native
+        self._optimizers = parameters.Optimizers(weakref.WeakMethod(owner._find_optimizers))
         modules = [each for each in fsdp.sharded_modules(model) if fsdp.groups_of(each)]
         groups = [group for each in modules for group in fsdp.groups_of(each)]
         info = _one_mesh(model, groups)
@@ -79,6 +81,9 @@ class ShardedHook:
         # Bytes are counted as an all-reduce's, of which a gather sends half.
         self._wrapping = gathered // 2 * self.takes_reduce_scatter, self._shards, self.takes_reduce_scatter
 
+    def _shapes_by_parameter(self) -> dict[int, torch.Tensor]:
+        return {id(fsdp.parameter_of(member)): shape for member, shape in self._shapes.items()}
+
     def _bind(self) -> None:
         for member, shape in self._shapes.items():
             shape.requires_grad_(shape.requires_grad or fsdp.parameter_of(member).requires_grad)
@@ -110,6 +115,8 @@ class ShardedHook:
         shapes = [self._shapes[each] for each in self._members] * copies
         if not all(each.requires_grad for each in shapes):  # it has been unfrozen
             self._bind()
+        if self._index == 0:
+            self._optimizers.tell(self.replica, self._shapes_by_parameter)
         return dist.Work.unbox(self.replica.reduce(tensor, shapes, self._index, False))
 
     def _wait(self, works: list[Any], holds_up: bool) -> None:
