@@ -36,15 +36,15 @@ class Apart:
     def has_begun(self) -> bool:
         return self._native.is_apart()
 
-    def end_step(self) -> bool:
+    def end_step(self, work: float) -> bool:
         """Returns whether the hosts have been in touch."""
         if self._replica is not self._hook.replica:  # layers have been unfrozen
-            self._native.end_step()
+            self._native.end_step(work)
             self._native.average()
             self._broadcast(parameters=True)
             self._begin(self._native.steps())
             return True
-        are_in_touch = self._native.end_step()
+        are_in_touch = self._native.end_step(work)
         self._move()
         return are_in_touch
 

@@ -51,6 +51,7 @@ class Weighing:
         scale = self.native.weigh(weight, votes, pace)
         for hook in hooks:
             hook.has_reduced = False
+            hook.work = (hook.work or 0) + (1 if weight is None else weight)
         with contextlib.ExitStack() as stack:
             for parameter in self._parameters() if weight == 0 else ():
                 stack.enter_context(parameter.register_hook(_discard))  # 0 times NaN would be NaN

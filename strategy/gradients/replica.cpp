@@ -91,6 +91,7 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
   if (earlier != nullptr) {
     std::tie(round_, step_changes_, seed_, host_, is_step_open_) = std::tie(
         earlier->round_, earlier->step_changes_, earlier->seed_, earlier->host_, earlier->is_step_open_);
+    host_listener_ = earlier->host_listener_;
   }
   follow_rules();
   if (layers_.empty()) return;
@@ -146,8 +147,10 @@ bool Replica::follow_rules() {
   return has_changed;
 }
 
-void Replica::keep_gradients_within(std::shared_ptr<group::Group> host) {
+void Replica::keep_gradients_within(std::shared_ptr<group::Group> host,
+                                    std::weak_ptr<std::function<void()>> listener) {
   host_ = std::move(host);
+  host_listener_ = std::move(listener);
   follow_rules();
 }
 
@@ -219,6 +222,11 @@ group::WorkPtr Replica::reduce_changes(const at::Tensor& bucket, const std::vect
   return send(bucket, parameters, syncs % kSyncsBetweenProbes == 1, {});
 }
 
+group::WorkPtr Replica::average_work(const at::Tensor& work) {
+  const group::Purpose purpose("the work that the hosts have done", "work");
+  return side_reduce()(work, c10d::ReduceOp::AVG);
+}
+
 void Replica::end_steps_apart(std::int64_t steps) {
   if (model_ > 0) return;
   run_->account->end_step(steps, usual_.bits);
@@ -255,6 +263,7 @@ void Replica::begin_round() {
   step_changes_ = run_->step_changes;
   run_->statistics->reach_step(round_ + 1);
   run_->statistics->add_bytes(wrapping_.exact_bytes, host_ ? 0 : wrapping_.exact_bytes);
+  if (const auto listener = host_listener_.lock()) (*listener)();
   if (!host_) finishes_.clear();
   if (!host_ && model_ == 0) {
     end_round();

@@ -68,13 +68,16 @@ class Replica final : public torch::CustomClassHolder {
 
   // The rest is for the OuterOptimizer.
   const std::vector<Layer>& layers() const { return layers_; }
-  // With a `host`, gradients are averaged only over its ranks, and exactly.
-  void keep_gradients_within(std::shared_ptr<group::Group> host);
+  // With a `host`, gradients are averaged only over its ranks, and exactly. `listener` is called in each
+  // such round, for as long as it lives.
+  void keep_gradients_within(std::shared_ptr<group::Group> host,
+                             std::weak_ptr<std::function<void()>> listener = {});
   // Returns what it was before. Any round within a host sets it.
   bool have_hosts_differ(bool differ) { return std::exchange(hosts_differ_, differ); }
   // Averages a bucket of changes to these parameters over all ranks. `syncs` are those that they have had.
   group::WorkPtr reduce_changes(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                                 std::int64_t step, std::int64_t syncs);
+  group::WorkPtr average_work(const at::Tensor& work);
   void release_buckets() { finishes_.clear(); }  // once all have been waited for
   void end_steps_apart(std::int64_t steps);
 
@@ -102,6 +105,7 @@ class Replica final : public torch::CustomClassHolder {
   std::vector<Layer> layers_;
   codec::Settings usual_;  // as the rules had them when the layers were last set
   std::shared_ptr<group::Group> host_;
+  std::weak_ptr<std::function<void()>> host_listener_;
   bool knows_optimizers_ = false;
   bool hosts_differ_ = false;
   bool is_step_open_ = false;  // in the account

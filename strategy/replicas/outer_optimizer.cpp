@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cmath>
+#include <ranges>
 
 #include "strategy/arithmetic.h"
 
@@ -19,7 +21,36 @@ at::ScalarType dtype_of_momentum(const at::Tensor& parameter) {
   return parameter.scalar_type() == at::kFloat ? at::kBFloat16 : parameter.scalar_type();
 }
 
+double power_of_two_below(double value) {
+  return std::ldexp(1, std::ilogb(value));
+}
+
 }  // namespace
+
+std::vector<at::Tensor> OuterOptimizer::Bucket::views_of(const at::Tensor& flat) const {
+  std::vector<at::Tensor> views;
+  std::int64_t offset = 0;
+  for (const at::Tensor& parameter : parameters) {
+    // As in DDP's buckets, values lie in the order that the parameter's do.
+    views.push_back(parameter.is_non_overlapping_and_dense()
+                        ? flat.as_strided(parameter.sizes(), parameter.strides(), offset)
+                        : flat.narrow(0, offset, parameter.numel()).view(parameter.sizes()));
+    offset += parameter.numel();
+  }
+  return views;
+}
+
+at::Tensor OuterOptimizer::Bucket::gather() const {
+  at::Tensor flat = at::empty({numel}, parameters[0].options());
+  at::_foreach_copy_(views_of(flat), parameters);
+  return flat;
+}
+
+void OuterOptimizer::Bucket::assign(const at::Tensor& flat) {
+  at::_foreach_copy_(parameters, views_of(flat));
+  work = 0;
+  steps = 0;
+}
 
 OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_ptr<group::Group> host,
                                const Arguments& arguments, std::int64_t steps)
@@ -31,45 +62,62 @@ OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_
       momentum_(std::get<3>(arguments)),
       is_on_cpu_(std::get<4>(arguments)),
       steps_(steps),
-      last_contact_(steps) {
+      last_contact_(steps),
+      before_backward_(std::make_shared<std::function<void()>>([this] { take_anchor(); })) {
   replica_->keep_gradients_within(nullptr);
   if (steps_ >= warmup_) go_apart();
 }
 
 void OuterOptimizer::go_apart() {
-  const LastingArithmetic plain;
   std::vector<const Layer*> layers;
   for (const Layer& layer : replica_->layers()) layers.push_back(&layer);
   std::ranges::stable_sort(layers, std::greater(), [](const Layer* each) { return each->packing.numel; });
   fragments_.resize(round_ < kShortestSpreadRound ? 1 : kFragments);
-  std::vector<std::int64_t> sizes(fragments_.size());
+  std::vector<std::size_t> sizes(fragments_.size());
   for (const Layer* layer : layers) {
     const at::Tensor& parameter = layer->parameter;
-    const auto bytes = static_cast<std::int64_t>(parameter.nbytes());
     const auto smallest = std::ranges::min_element(sizes);
-    *smallest += bytes;
+    *smallest += parameter.nbytes();
     std::vector<Bucket>& buckets = fragments_[smallest - sizes.begin()];
     auto bucket = std::ranges::find_if(buckets, [&](const Bucket& each) {
-      return each.bytes + bytes <= kLargestBucket && each.weights[0].parameter.dtype() == parameter.dtype();
+      const at::Tensor& first = each.parameters[0];
+      return first.dtype() == parameter.dtype() && first.device() == parameter.device() &&
+             (each.numel + parameter.numel()) * parameter.element_size() <= kLargestBucket;
     });
     if (bucket == buckets.end()) bucket = buckets.emplace(bucket);
-    bucket->bytes += bytes;
-    const at::Tensor anchor = parameter.detach().to(is_on_cpu_ ? at::kCPU : parameter.device(),
-                                                    parameter.scalar_type(), false, true);
-    bucket->weights.push_back(
-        {layer->name, parameter, anchor, at::zeros_like(anchor, dtype_of_momentum(anchor))});
+    bucket->names.push_back(layer->name);
+    bucket->parameters.push_back(parameter);
+    bucket->numel += parameter.numel();
   }
-  replica_->keep_gradients_within(host_);
+  replica_->keep_gradients_within(host_, before_backward_);
   last_contact_ = steps_;
 }
 
-bool OuterOptimizer::end_step() {
+// As late as can be, since a program may load weights after the model has been set up.
+void OuterOptimizer::take_anchor() {
+  if (std::exchange(has_anchor_, true)) return;
+  const LastingArithmetic plain;
+  for (Bucket& bucket : std::views::join(fragments_)) {
+    const at::Tensor values = bucket.gather();
+    bucket.anchor = is_on_cpu_ ? values.cpu() : values;
+    bucket.momentum = at::zeros_like(bucket.anchor, dtype_of_momentum(values));
+  }
+}
+
+bool OuterOptimizer::end_step(double work) {
+  TORCH_CHECK_VALUE(std::isfinite(work) && work >= 0, "a step's work must be finite and 0 or more, got ",
+                    work);
   ++steps_;
   if (!is_apart()) {
     if (steps_ >= warmup_) go_apart();
     return true;
   }
+  take_anchor();  // if the step had no backward pass
   replica_->have_hosts_differ(true);
+  for (Bucket& bucket : std::views::join(fragments_)) {
+    bucket.work += work;
+    ++bucket.steps;
+  }
   const auto turns_by = [&](std::int64_t step) { return (step - warmup_) * std::ssize(fragments_) / round_; };
   if (turns_by(steps_) == turns_by(steps_ - 1)) return false;
 
@@ -77,101 +125,113 @@ bool OuterOptimizer::end_step() {
   const bool is_spread = fragments_.size() > 1;
   std::vector<Bucket>& fragment = fragments_[turns_by(steps_) % std::ssize(fragments_)];
   if (is_spread) {
-    receive_and_apply();
+    apply_travelling();
   } else {
     for (Bucket& bucket : fragment) {
-      send(bucket);
-      receive_and_apply();
+      travelling_.push_back(send(bucket));
+      apply_travelling();
     }
   }
   replica_->end_steps_apart(steps_ - std::exchange(last_contact_, steps_));
-  for (Bucket& bucket : is_spread ? std::span(fragment) : std::span<Bucket>()) send(bucket);
+  for (Bucket& bucket : is_spread ? std::span(fragment) : std::span<Bucket>())
+    travelling_.push_back(send(bucket));
   return true;
 }
 
 bool OuterOptimizer::average() {
   if (!replica_->have_hosts_differ(false)) return false;
   const LastingArithmetic plain;
-  receive_and_apply();
-  for (std::vector<Bucket>& fragment : fragments_) {
-    for (Bucket& bucket : fragment) {
-      send(bucket);
-      for (Weights* each : receive())
-        each->parameter.copy_(each->anchor).add_(std::exchange(each->change, {}));
-    }
+  if (is_apart()) take_anchor();
+  apply_travelling();
+  for (Bucket& bucket : std::views::join(fragments_)) {
+    const at::Tensor change = receive(send(bucket));
+    replica_->release_buckets();
+    bucket.assign(change.add_(bucket.anchor.to(change.device())));
   }
   return true;
 }
 
-void OuterOptimizer::send(Bucket& bucket) {
-  const at::Tensor& first = bucket.weights[0].parameter;
-  const at::Tensor values = at::empty({bucket.bytes / first.element_size()}, first.options());
-  std::vector<at::Tensor> parameters;
-  std::int64_t offset = 0;
-  for (Weights& each : bucket.weights) {
-    const at::Tensor& parameter = each.parameter;
-    // As in DDP's buckets, values lie in the order that the parameter's do.
-    each.change = parameter.is_non_overlapping_and_dense()
-                      ? values.as_strided(parameter.sizes(), parameter.strides(), offset)
-                      : values.narrow(0, offset, parameter.numel()).view(parameter.sizes());
-    each.change.copy_(each.anchor).neg_().add_(parameter);
-    offset += parameter.numel();
-    parameters.push_back(parameter);
+// Each rank multiplies its change by its own work, and the mean is divided by the mean work on arrival. So
+// nothing waits to learn its share.
+OuterOptimizer::Parcel OuterOptimizer::send(Bucket& bucket, bool by_work) {
+  Parcel parcel{.bucket = &bucket, .change = bucket.gather()};
+  parcel.change.sub_(bucket.anchor.to(parcel.change.device()));
+  if (by_work && bucket.steps > 0) {
+    const double own = bucket.work / static_cast<double>(bucket.steps);
+    parcel.work = at::full({1}, own, at::device(at::kCPU).dtype(at::kDouble));
+    parcel.counted = replica_->average_work(parcel.work);
+    if (!unit_) mean_work_of(parcel);
+    parcel.unit = unit_.value_or(1);
+    if (own != parcel.unit) parcel.change.mul_(own / parcel.unit);
   }
-  const at::Tensor flat = values.is_complex() ? at::view_as_real(values).flatten() : values;
-  travelling_.emplace_back(&bucket,
-                           replica_->reduce_changes(flat, parameters, steps_, (steps_ - warmup_) / round_));
+  const at::Tensor flat =
+      parcel.change.is_complex() ? at::view_as_real(parcel.change).flatten() : parcel.change;
+  parcel.reduced = replica_->reduce_changes(flat, bucket.parameters, steps_, (steps_ - warmup_) / round_);
+  return parcel;
 }
 
-std::vector<OuterOptimizer::Weights*> OuterOptimizer::receive() {
+double OuterOptimizer::mean_work_of(const Parcel& parcel) {
+  parcel.counted->wait();
+  const auto mean = parcel.work.item<double>();
+  if (mean > 0) unit_ = power_of_two_below(mean);
+  return mean;
+}
+
+at::Tensor OuterOptimizer::receive(Parcel parcel) {
   const group::ObservedWait observed;
-  std::vector<Weights*> arrived;
-  for (const auto& [bucket, work] : std::exchange(travelling_, {})) {
-    work->getFuture()->waitAndThrow();
-    for (Weights& each : bucket->weights) arrived.push_back(&each);
+  parcel.reduced->getFuture()->waitAndThrow();
+  const double work = parcel.counted ? mean_work_of(parcel) : parcel.unit;
+  if (work > 0) return work == parcel.unit ? parcel.change : parcel.change.mul_(parcel.unit / work);
+  // No host had a batch, but all may hold a change from before they were last averaged.
+  parcel = send(*parcel.bucket, false);
+  parcel.reduced->getFuture()->waitAndThrow();
+  return parcel.change;
+}
+
+void OuterOptimizer::apply_travelling() {
+  for (const Parcel& parcel : std::exchange(travelling_, {})) {
+    Bucket& bucket = *parcel.bucket;
+    const at::Tensor change = receive(parcel);
+    if (fragments_.size() > 1) change.mul_(kFragments / (kFragments - 1.0));
+    const at::Tensor momentum =
+        bucket.momentum.to(change.options(), false, true).mul_(momentum_).add_(change);
+    bucket.momentum.copy_(momentum);
+    // A product and a sum in one call are fused on some processors, and the anchors must keep the same bits.
+    change.add_(momentum.mul_(momentum_)).mul_(rate_).add_(bucket.anchor.to(change.device()));
+    bucket.anchor.copy_(change);
+    bucket.assign(change);
   }
   replica_->release_buckets();
-  return arrived;
-}
-
-void OuterOptimizer::receive_and_apply() {
-  for (Weights* const weights : receive()) {
-    Weights& each = *weights;
-    const at::Tensor change = std::exchange(each.change, {});
-    if (fragments_.size() > 1) change.mul_(kFragments / (kFragments - 1.0));
-    const at::Tensor momentum = each.momentum.to(change.options(), false, true).mul_(momentum_).add_(change);
-    each.momentum.copy_(momentum);
-    // A product and a sum in one call are fused on some processors, and the anchors must keep the same bits.
-    change.add_(momentum.mul_(momentum_)).mul_(rate_);
-    each.anchor.add_(change.to(each.anchor.device()));
-    each.parameter.copy_(each.anchor);
-  }
 }
 
 std::tuple<OuterOptimizer::State, OuterOptimizer::State> OuterOptimizer::state() const {
   State anchors;
   State momenta;
-  for (const std::vector<Bucket>& fragment : fragments_) {
-    for (const Bucket& bucket : fragment) {
-      for (const Weights& each : bucket.weights) {
-        anchors.insert(each.name, each.anchor);
-        momenta.insert(each.name, each.momentum);
-      }
+  if (!has_anchor_) return {anchors, momenta};
+  for (const Bucket& bucket : std::views::join(fragments_)) {
+    const std::vector<at::Tensor> anchor = bucket.views_of(bucket.anchor);
+    const std::vector<at::Tensor> momentum = bucket.views_of(bucket.momentum);
+    for (std::size_t i = 0; i < bucket.names.size(); ++i) {
+      anchors.insert(bucket.names[i], anchor[i]);
+      momenta.insert(bucket.names[i], momentum[i]);
     }
   }
   return {anchors, momenta};
 }
 
 void OuterOptimizer::resume(const State& anchors, const State& momenta) {
+  if (anchors.empty() || !is_apart()) return;
+  take_anchor();
   const LastingArithmetic plain;
-  for (std::vector<Bucket>& fragment : fragments_) {
-    for (Bucket& bucket : fragment) {
-      for (Weights& each : bucket.weights) {
-        // One that was frozen then, or has another shape now, starts from where it is.
-        if (!anchors.contains(each.name) || anchors.at(each.name).sizes() != each.anchor.sizes()) continue;
-        each.anchor.copy_(anchors.at(each.name));
-        each.momentum.copy_(momenta.at(each.name));
-      }
+  for (const Bucket& bucket : std::views::join(fragments_)) {
+    const std::vector<at::Tensor> anchor = bucket.views_of(bucket.anchor);
+    const std::vector<at::Tensor> momentum = bucket.views_of(bucket.momentum);
+    for (std::size_t i = 0; i < bucket.names.size(); ++i) {
+      const std::string& name = bucket.names[i];
+      // One that was frozen then, or has another shape now, starts from where it is.
+      if (!anchors.contains(name) || anchors.at(name).sizes() != anchor[i].sizes()) continue;
+      anchor[i].copy_(anchors.at(name));
+      momentum[i].copy_(momenta.at(name));
     }
   }
 }

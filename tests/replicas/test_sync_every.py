@@ -12,6 +12,7 @@ from lightning.fabric import Fabric
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_cgx import CgxStrategy, fabric
 from support import small_fit
@@ -215,6 +216,105 @@ def stop_and_run_out(rank):
 
 def test_wishes_wait_for_the_next_contact_and_shards_may_be_unequal():
     assert_identical(run_on_hosts(stop_and_run_out, [2, 1], backend=None))
+
+
+class Walker(pl.LightningModule):
+    """Each batch is a distance to walk and its weight."""
+
+    def __init__(self, dtype=torch.float32):
+        super().__init__()
+        self.walked = nn.Parameter(torch.zeros((), dtype=dtype))
+
+    def forward(self, distance):
+        return -distance * self.walked
+
+    def training_step(self, batch):
+        self.trainer.strategy.set_batch_weight(batch[1])
+        return self(batch[0])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+AVERAGING = {"bits": 32, "sync_every": 4, "sync_warmup": 0, "outer_lr": 1, "outer_momentum": 0}
+
+
+def walk(batches, model=None, **strategy):
+    options = {**QUIET, "max_epochs": 1, "use_distributed_sampler": False}
+    trainer = pl.Trainer(strategy=CgxStrategy(**AVERAGING | strategy), **options)
+    trainer.fit(model := model or Walker(), torch.utils.data.DataLoader(batches, batch_size=None))
+    return model.walked.item()
+
+
+def walk_unevenly(rank):
+    def batches(*runs):
+        return runs[rank]
+
+    assert walk(batches([(1, 1)] * 42, [(1, 1)] * 4)) == 42
+    assert walk(batches([(1, 1)] * 4, [(6, 1)])) == pytest.approx((4 * 4 + 6) / 5)
+    for every in 4, 16:
+        unequal = walk(batches([(1, 3)] * 32, [(5, 1)] * 32), sync_every=every)
+        assert unequal == pytest.approx(walk(batches(*[[(2, 1)] * 32] * 2), sync_every=every))
+    tokens = batches([(1, 3e6)] * 8, [(5, 1e6)] * 8)
+    assert walk(tokens, Walker(torch.float16)) == pytest.approx(16, rel=0.01)
+
+    runner = Fabric(accelerator="cpu", strategy=fabric.CgxStrategy(**AVERAGING))
+    runner.launch()
+    model, optimizer = runner.setup(walker := Walker(), walker.configure_optimizers())
+    for weight in 1, 1, 0, 0:
+        optimizer.zero_grad()
+        runner.strategy.set_batch_weight(weight)
+        runner.backward(model(1 + 2 * rank))
+        optimizer.step()
+        if weight:
+            runner.strategy.synchronize()
+    assert walker.walked == 4  # the round's end, at which nobody has worked, loses nothing
+
+
+def test_a_host_counts_by_its_work():
+    launch(walk_unevenly, 2)
+
+
+def load_after_the_set_up(rank):
+    class Loading(Walker):
+        def on_train_start(self):
+            self.load_state_dict({"walked": torch.tensor(100.0)})
+
+    assert walk([(1 + 2 * rank, 1)] * 4, Loading(), outer_lr=0.5) == 100 + 0.5 * 8
+
+
+def test_the_anchor_follows_weights_that_are_loaded_after_the_set_up():
+    launch(load_after_the_set_up, 2)
+
+
+class Launches(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        self.count += not function.is_view
+        return function(*args, **kwargs or {})
+
+
+def count_launches(_rank):
+    def of_a_round(layers):
+        runner = Fabric(accelerator="cpu", strategy=fabric.CgxStrategy(**AVERAGING, outer_on_cpu=True))
+        runner.launch()
+        net = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+        model, optimizer = runner.setup(net, torch.optim.SGD(net.parameters(), foreach=True))
+        for _ in range(4):
+            runner.backward(model(torch.ones(4)).sum())
+            with Launches() as last_step:
+                optimizer.step()
+        with Launches() as average:
+            runner.strategy.synchronize()
+        return last_step.count, average.count
+
+    return of_a_round(2), of_a_round(20)
+
+
+def test_the_outer_step_takes_as_many_launches_for_many_parameters_as_for_few():
+    for few, many in launch(count_launches, 2):
+        assert few == many and min(few) > 5
 
 
 @pytest.mark.parametrize(

@@ -106,12 +106,14 @@ class _Hook:
         self.drift = Drift(model, self.reduced, self._find_optimizers)
         self.counts_steps = False  # for a program whose optimizer steps go unseen
         self.has_reduced = False
+        self.work: float | None = None  # the weight of this step's batches, if they were weighed
         self._backward_pass: int | None = None
 
     def end_step(self) -> bool:
         """After each step of the optimizer. Returns whether all hosts have been in touch in it."""
         self.drift.end_step()
-        return self.apart.end_step() if self.apart else True
+        work, self.work = self.work, None
+        return self.apart.end_step(1 if work is None else work) if self.apart else True
 
     def move_to(self, group: dist.ProcessGroup) -> None:
         """Has DDP's own calls, such as its broadcast of buffers, and the check for drift use other ranks."""
