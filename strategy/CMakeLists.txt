@@ -3,6 +3,7 @@ add_library(cgx_strategy_core STATIC
   faults/rescue.cpp
   gradients/bit_chooser.cpp
   gradients/error_estimate.cpp
+  gradients/optimizers.cpp
   gradients/rules.cpp
   options.cpp
   step/metrics.cpp
