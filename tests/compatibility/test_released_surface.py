@@ -9,20 +9,28 @@ import json
 import os
 import runpy
 import signal
+import socket
 import sys
 import warnings
 import zipfile
 
+import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import cgx_utils
 import lightning_cgx
+import lightning_cgx.fabric
 import torch_cgx
+from sharded.blocks import needs_custom_collectives
 from support.ranks import free_port, run_ranks
+from support.small_fit import QUIET
 
 TRAINERS = {"lightning.pytorch": "lightning_cgx", "pytorch_lightning": "lightning_cgx.pytorch_lightning"}
 FLAVOURS = {**TRAINERS, "lightning.fabric": "lightning_cgx.fabric"}
@@ -45,6 +53,7 @@ ARGUMENTS = {
 }
 BITS = {"body.weight": 3, "body.bias": 32, "head.weight": 32, "head.bias": 8}
 STEPS = 3
+TIMES = {f"cgx/{part}_seconds" for part in ("data", "compute", "link", "straggler")}
 
 
 class Layers(nn.Module):
@@ -90,6 +99,7 @@ def test_the_modules_export_their_names():
         "cgx_utils": {"CGXState", "cgx_hook"},
     }.items():
         assert names <= set(importlib.import_module(module).__all__)
+    assert all("CgxShardedStrategy" in importlib.import_module(each).__all__ for each in FLAVOURS.values())
     assert os.path.realpath(lightning_cgx.library_path()) in torch.ops.loaded_libraries
 
 
@@ -219,18 +229,10 @@ def fit(rank, flavour, folder):
     logger.log_metrics = lambda metrics, step: logged.setdefault(step, {}).update(metrics)
     timeout = datetime.timedelta(seconds=77)
     strategy = ours.CgxStrategy(**ARGUMENTS, timeout=timeout, find_unused_parameters=True)
-    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = package.Trainer(
-        strategy=strategy,
-        accelerator="cpu",
-        devices=2,
-        max_epochs=1,
-        logger=logger,
-        log_every_n_steps=1,
-        **quiet,
-    )
+    options = {**QUIET, "logger": logger, "log_every_n_steps": 1}
+    trainer = package.Trainer(strategy=strategy, devices=2, max_epochs=1, **options)
     model = type("Model", (Layers, package.LightningModule), {})()
-    trainer.fit(model, torch.utils.data.DataLoader(noise(0, 16 * STEPS, 100), batch_size=8))
+    trainer.fit(model, DataLoader(noise(0, 16 * STEPS, 100), batch_size=8))
     trainer.save_checkpoint(folder / "trainer.ckpt")
 
     check_stats(strategy.stats())
@@ -240,7 +242,7 @@ def fit(rank, flavour, folder):
     for metrics in logged.values():
         assert 1.7 < metrics["cgx/compression_ratio"] < 3.2  # the first step sends digests too
         assert 0.01 < metrics["cgx/error"] < 0.3
-        assert 0 <= metrics["cgx/wait_seconds"] < 77
+        assert all(0 <= metrics[name] < 77 for name in metrics.keys() & TIMES)
 
 
 @pytest.mark.parametrize("flavour", TRAINERS)
@@ -253,11 +255,7 @@ def test_a_trainer_fits_logs_and_saves_nothing_of_ours(flavour, tmp_path):
 
 
 def train_with_fabric(rank, folder):
-    from lightning.fabric import Fabric
-
-    from lightning_cgx.fabric import CgxStrategy
-
-    fabric = Fabric(strategy=CgxStrategy(**ARGUMENTS), accelerator="cpu", devices=2)
+    fabric = Fabric(strategy=lightning_cgx.fabric.CgxStrategy(**ARGUMENTS), accelerator="cpu", devices=2)
     fabric.launch()
     model, optimizer = fabric.setup(module := Layers(), module.configure_optimizers())
     assert fabric.load(folder / "released.ckpt", {"model": model}) == {"note": "kept"}
@@ -274,6 +272,125 @@ def test_fabric_trains_and_reads_and_writes_version_1_of_its_checkpoint_entry(tm
     run_ranks(train_with_fabric, 2, tmp_path, backend=None)
     saved = torch.load(tmp_path / "new.ckpt", weights_only=True)
     assert saved == {"note": "mine", "lightning_cgx": {"version": 1, "step": 40 + STEPS}}
+
+
+class Module(Layers, pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.trained = []
+
+    def training_step(self, batch):
+        self.trained.append(len(batch))
+        self.trainer.strategy.set_batch_weight(weight=len(batch))
+        return self(batch)
+
+    def validation_step(self, samples):
+        self.log("mean", samples.float().mean(), batch_size=len(samples), sync_dist=True)
+
+
+def uneven_work(rank, folder):
+    logger, logged = pl.loggers.CSVLogger(folder), {}
+    logger.log_metrics = lambda metrics, step: logged.update(metrics)
+    strategy = lightning_cgx.CgxStrategy(
+        bits="auto", global_batch_size=6, balance=True, exact_evaluation=True, rescue_dir=folder / "rescue"
+    )
+    trainer = pl.Trainer(strategy=strategy, max_epochs=1, log_every_n_steps=1, **{**QUIET, "logger": logger})
+    trainer.fit(model := Module(), DataLoader(noise(0, 6 * 20, 100)), DataLoader(range(5)))
+    assert trainer.global_step == 20 and trainer.callback_metrics["mean"] == 2
+    assert strategy.reduce(torch.tensor(sum(model.trained)), reduce_op="sum") == 6 * 20
+    assert (folder / "rescue").is_dir()
+    if rank == 0:
+        assert logged.keys() >= {*TIMES, "cgx/compression_ratio", "cgx/error"}
+        assert logged["cgx/slowest_rank"] in (0, 1) and logged["cgx/bits"] in (2, 3, 4, 8, 32)
+    for number, each in zip((0, 1), strategy.stats()["ranks"], strict=True):
+        assert (each["rank"], each["host"]) == (number, socket.gethostname())
+        assert all(each[f"{part}_seconds"] >= 0 for part in ("data", "compute", "link", "wait"))
+
+
+def train_a_little(fabric, rank):
+    fabric.launch()
+    model, optimizer = fabric.setup(module := Layers(), module.configure_optimizers())
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        fabric.backward(model(noise(2 * step + rank, 8, 100)))
+        optimizer.step()
+    return model
+
+
+def uneven_work_with_fabric(rank, _folder):
+    strategy = lightning_cgx.fabric.CgxStrategy(global_batch_size=5, exact_evaluation=True)
+    fabric = Fabric(strategy=strategy, accelerator="cpu")
+    fabric.launch()
+    model, optimizer = fabric.setup(module := Layers(), module.configure_optimizers())
+    rows = 0
+    for batch in fabric.setup_dataloaders(DataLoader(noise(0, 5 * STEPS, 100))):
+        fabric.strategy.set_batch_weight(weight=torch.tensor(len(batch)))
+        fabric.backward(model(batch))
+        optimizer.step()
+        rows += len(batch)
+    assert strategy.stats()["steps"] == STEPS and fabric.all_reduce(rows, reduce_op="sum") == 5 * STEPS
+
+
+def rare_synchronisation(rank, _folder):
+    arguments = {
+        "sync_every": 2,
+        "sync_warmup": 0,
+        "outer_lr": 1,
+        "outer_momentum": 0.1,
+        "outer_on_cpu": True,
+    }
+    trainer = pl.Trainer(strategy=lightning_cgx.CgxStrategy(**arguments), max_epochs=1, **QUIET)
+    trainer.fit(model := Module(), DataLoader(noise(0, 16 * STEPS, 100), batch_size=8))
+    trainer.strategy.synchronize()
+    fabric = Fabric(strategy=lightning_cgx.fabric.CgxStrategy(**arguments), accelerator="cpu")
+    module = train_a_little(fabric, rank)
+    fabric.strategy.synchronize()
+    for each in model, module:
+        assert torch.equal(*fabric.all_gather(each.body.weight.detach()))
+
+
+def sharding(rank, folder):
+    arguments = {
+        **ARGUMENTS,
+        "shard_size": 1,
+        "tensor_parallel_size": 1,
+        "save_distributed_checkpoint": False,
+    }
+    arguments |= {"timeout": datetime.timedelta(seconds=77), "process_group_backend": "cgx"}
+    for flavour, ours in TRAINERS.items():
+        package = importlib.import_module(flavour)
+        strategy = importlib.import_module(ours).CgxShardedStrategy(**arguments, start_method="popen")
+        assert isinstance(strategy, package.strategies.ModelParallelStrategy)
+        trainer = package.Trainer(strategy=strategy, max_epochs=1, **QUIET)
+        model = type("Model", (Layers, package.LightningModule), {})()
+        trainer.fit(model, DataLoader(noise(0, 16 * STEPS, 100), batch_size=8))
+        trainer.save_checkpoint(folder / "whole.ckpt")
+        assert model.device_mesh["replicate", "shard"].shape == (2, 1) and (folder / "whole.ckpt").is_file()
+        check_stats(strategy.stats())
+
+    def parallelize(model, device_mesh):
+        return fully_shard(model, mesh=device_mesh["replicate", "shard"])
+
+    strategy = lightning_cgx.fabric.CgxShardedStrategy(shard_size="auto", parallelize_fn=parallelize)
+    module = train_a_little(Fabric(strategy=strategy, accelerator="cpu"), rank)
+    assert module.body.weight.to_local().shape == (25, 100) and strategy.stats()["steps"] == STEPS
+
+    compression = lightning_cgx.register_hook(model := parallelize(Layers(), strategy.device_mesh))
+    model(noise(rank, 8, 100)).backward()
+    assert compression.stats()["steps"] == 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        uneven_work,
+        uneven_work_with_fabric,
+        rare_synchronisation,
+        pytest.param(sharding, marks=needs_custom_collectives),
+    ],
+)
+def test_the_strategies_features(use, tmp_path):
+    run_ranks(use, 2, tmp_path, backend=None)
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)

@@ -1,30 +1,28 @@
 """Checkpoints: a resumed run repeats an unbroken one, and nothing ties a checkpoint to this package."""
 
 import functools
-import os
 import zipfile
 
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.fabric import Fabric
 from lightning.fabric.strategies import DDPStrategy as FabricDDPStrategy
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from gradients.test_workflows import Convolving, TwoOptimizers
 from lightning_cgx import CgxStrategy, fabric
 from support.small_fit import (
     BATCHES,
-    Layers,
     Model,
     adam,
     assert_identical,
+    fabric_run,
     fit,
     launch,
     own_batches,
     stock,
     weights,
 )
+from support.workflows import Convolving, TwoOptimizers
 
 RUNS = {
     "default": (Model, {}, {}),
@@ -97,23 +95,6 @@ def test_checkpoints_move_between_strategies_and_world_sizes(tmp_path):
         (pickled,) = [name for name in archive.namelist() if name.endswith("data.pkl")]
         assert b"cgx" not in archive.read(pickled)
     assert_identical(launch(resume_each_under_the_other, 3, tmp_path))
-
-
-def fabric_run(strategy, steps, *, load=None, save=None):
-    runner = Fabric(accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]), strategy=strategy)
-    runner.launch()
-    module = Layers()
-    model, optimizer = runner.setup(module, adam(module.parameters()))
-    state = {"model": model, "optimizer": optimizer}
-    remainder = runner.load(load, state) if load else {}
-    for step in steps:
-        words, targets = own_batches(runner.global_rank)[step % BATCHES]
-        optimizer.zero_grad()
-        runner.backward(torch.nn.functional.cross_entropy(model(words).flatten(0, 1), targets.flatten()))
-        optimizer.step()
-    if save:
-        runner.save(save, state)
-    return weights(module), remainder
 
 
 def resume_in_fabric(rank, folder):

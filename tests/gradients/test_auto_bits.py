@@ -13,7 +13,7 @@ from lightning.fabric import Fabric
 
 from lightning_cgx import CgxStrategy, fabric
 from support.small_fit import QUIET, Layers, assert_identical, launch, own_batches, weights
-from timing.test_account import Delayed, listen, on_a_slow_link
+from support.timing import Delayed, listen, on_a_slow_link
 
 SLOW, FAST = "20mbit", "10gbit"
 

@@ -10,7 +10,6 @@ from lightning.fabric import Fabric
 from lightning.pytorch.loggers import Logger
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from gradients.test_workflows import tied
 from lightning_cgx import CgxStrategy, fabric
 from support.small_fit import (
     WIDTH,
@@ -25,6 +24,7 @@ from support.small_fit import (
     sgd,
     weights,
 )
+from support.workflows import tied
 
 
 @pytest.mark.parametrize(

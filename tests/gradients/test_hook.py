@@ -14,12 +14,16 @@ from cgx_utils import CGXState, cgx_hook
 from lightning_cgx import register_hook
 from support.hosts import run_on_hosts
 from support.ranks import run_ranks
-from support.small_fit import Layers, assert_identical, own_batches, ratio, sgd, squared_error, weights
-
-
-def backward(model, batch):
-    model.zero_grad()
-    nn.functional.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten()).backward()
+from support.small_fit import (
+    Layers,
+    assert_identical,
+    backward,
+    own_batches,
+    ratio,
+    sgd,
+    squared_error,
+    weights,
+)
 
 
 def compare_errors(rank):

@@ -9,9 +9,6 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from cgx_utils import CGXState, cgx_hook
-from data.test_resume import fabric_run
-from gradients.test_hook import backward
-from gradients.test_workflows import WORKFLOWS
 from lightning_cgx import CgxStrategy, fabric, register_hook
 from support.ranks import run_ranks
 from support.small_fit import (
@@ -20,6 +17,8 @@ from support.small_fit import (
     Model,
     adam,
     assert_identical,
+    backward,
+    fabric_run,
     fit,
     launch,
     own_batches,
@@ -28,6 +27,7 @@ from support.small_fit import (
     stock,
     weights,
 )
+from support.workflows import WORKFLOWS
 
 
 def python_reducer():

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 import lightning_cgx
-from backend.test_groups import stress
 from gpu.gpu_routes import EMULATED_2X2, EMULATED_NCCL, EMULATED_SHARED, emulated, on_routes, run_on_gpus
 from support.hosts import run_on_hosts
+from support.stress import stress
 
 DEADLINE = 60
 

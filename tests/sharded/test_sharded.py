@@ -32,7 +32,7 @@ from sharded.blocks import (
 )
 from support.hosts import run_on_hosts
 from support.small_fit import QUIET, assert_identical, launch, ratio
-from timing.test_account import listen
+from support.timing import listen
 
 pytestmark = needs_custom_collectives
 

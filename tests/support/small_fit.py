@@ -5,6 +5,7 @@ import os
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -82,6 +83,28 @@ def fit(strategy, model=None, *, ckpt_path=None, package=pl, **options):
     trainer = package.Trainer(strategy=strategy, **options)
     trainer.fit(model or Model(), loader(), ckpt_path=ckpt_path)
     return trainer
+
+
+def fabric_run(strategy, steps, *, load=None, save=None):
+    runner = Fabric(accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]), strategy=strategy)
+    runner.launch()
+    module = Layers()
+    model, optimizer = runner.setup(module, adam(module.parameters()))
+    state = {"model": model, "optimizer": optimizer}
+    remainder = runner.load(load, state) if load else {}
+    for step in steps:
+        words, targets = own_batches(runner.global_rank)[step % BATCHES]
+        optimizer.zero_grad()
+        runner.backward(torch.nn.functional.cross_entropy(model(words).flatten(0, 1), targets.flatten()))
+        optimizer.step()
+    if save:
+        runner.save(save, state)
+    return weights(module), remainder
+
+
+def backward(model, batch):
+    model.zero_grad()
+    nn.functional.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten()).backward()
 
 
 def weights(source):
