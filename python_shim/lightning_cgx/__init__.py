@@ -7,7 +7,7 @@ from lightning_cgx._backend import groups as _groups
 from lightning_cgx._backend import library as _library
 from lightning_cgx._backend.collectives import all_reduce
 from lightning_cgx._backend.library import library_path
-from lightning_cgx._torch.hook import register_hook
+from lightning_cgx._plain import register_hook
 
 if _typing.TYPE_CHECKING:
     from lightning_cgx._pytorch import CgxEnvironment, CgxShardedStrategy, CgxStrategy

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_cgx._backend.purpose import purpose
-from lightning_cgx._own_group import cgx_group
+from lightning_cgx._team import cgx_group
 
 # A writer that adds nothing for so long is taken to be frozen.
 _SECONDS_WITHOUT_PROGRESS = 15

@@ -13,7 +13,7 @@ from lightning_cgx._backend import ending
 from lightning_cgx._backend.purpose import purpose, users_call
 from lightning_cgx._lightning.saving import Saving
 from lightning_cgx._lightning.voting import Voting
-from lightning_cgx._own_group import cgx_group
+from lightning_cgx._team import cgx_group
 from lightning_cgx._torch.hook import hooks_in
 
 _HOOK = re.compile(r"on_\w+|(training|validation|test|predict)_step|\w+_dataloader|backward")

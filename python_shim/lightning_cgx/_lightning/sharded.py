@@ -23,7 +23,7 @@ from lightning_cgx._lightning.resuming import Resuming
 from lightning_cgx._lightning.running import Running
 from lightning_cgx._lightning.strategy import NamedCalls
 from lightning_cgx._lightning.syncing import ENTRY
-from lightning_cgx._own_group import cgx_group
+from lightning_cgx._team import cgx_group
 from lightning_cgx._torch import ddp, fsdp
 from lightning_cgx._torch.hook import GradientCompression
 from lightning_cgx._torch.patches import Patches

@@ -10,7 +10,7 @@ import torch
 from lightning_cgx._activity import Activity, spending
 from lightning_cgx._apart import host_group
 from lightning_cgx._lightning.uneven import Uneven
-from lightning_cgx._own_group import cgx_group
+from lightning_cgx._team import cgx_group
 from lightning_cgx._padding import END, Padding
 from lightning_cgx._torch import ddp, loaders, stand_in
 from lightning_cgx._torch.hook import hooks

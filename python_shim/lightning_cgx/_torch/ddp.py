@@ -22,9 +22,9 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
-def is_traced(model: DistributedDataParallel) -> bool:
+def is_traced(model: torch.nn.Module) -> bool:
     """Whether torch.compile is putting DDP itself into a graph, which must not be broken."""
-    return model._use_python_reducer and torch.compiler.is_compiling()
+    return bool(model._use_python_reducer) and torch.compiler.is_compiling()
 
 
 def rebuild_reducer(model: DistributedDataParallel, state: Any, hook: Callable[..., Any]) -> None:
@@ -45,7 +45,7 @@ def rebuild_reducer(model: DistributedDataParallel, state: Any, hook: Callable[.
 
 def follows_the_graph(model: DistributedDataParallel) -> bool:
     """Whether DDP's calls depend on how a backward pass reaches the parameters."""
-    return model.static_graph or model._use_python_reducer
+    return model.static_graph or model._use_python_reducer or getattr(model, "skip_all_reduce_unused_params", False)
 
 
 def reduced_parameters(model: DistributedDataParallel) -> tuple[list[torch.Tensor], list[bool]]:
@@ -53,12 +53,27 @@ def reduced_parameters(model: DistributedDataParallel) -> tuple[list[torch.Tenso
     return model._build_params_for_reducer()
 
 
+def own_parameters(model: DistributedDataParallel) -> list[tuple[str, torch.Tensor]]:
+    """Without those that DDP has been told to ignore."""
+    return [each for each in model.module.named_parameters() if each[0] not in model.parameters_to_ignore]
+
+
+def may_go_unused(model: DistributedDataParallel) -> list[torch.Tensor]:
+    """Returns the parameters that DDP leaves without a gradient if no rank gives them one."""
+    if not model.find_unused_parameters or follows_the_graph(model):
+        return []
+    return [each for each, is_sparse in zip(*reduced_parameters(model), strict=True) if not is_sparse]
+
+
+def calls_so_far() -> int:
+    """Counts the collectives of all this process's groups."""
+    groups = dist.distributed_c10d._world.pg_map
+    return sum(each._get_backend(each._device_types[0])._get_sequence_number_for_group() for each in groups)
+
+
 def replace_output(model: DistributedDataParallel, output: torch.Tensor) -> torch.Tensor:
     """Has DDP await the backward pass of `output`, and not of what its forward pass returned."""
     return model._post_forward(output)
-
-
-SYNC_BUFFERS = "_sync_buffers"  # where a forward pass waits for rank 0
 
 
 def sync_buffers_now(model: DistributedDataParallel, source: int = 0) -> None:
@@ -68,11 +83,6 @@ def sync_buffers_now(model: DistributedDataParallel, source: int = 0) -> None:
             model._assign_modules_buffers()
             model._sync_module_buffers(source)
     model.require_forward_param_sync = False
-
-
-def after_own_backward(loss: torch.Tensor, callback: Callable[[], None]) -> None:
-    """Calls back at the end of the loss's backward pass, before DDP waits for the other ranks."""
-    loss.register_hook(lambda _: at_end_of_backward(callback))
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:

@@ -1,141 +1,269 @@
-"""Makes copies of a DataLoader that draw other indices: by global batches, without padding, or resumed."""
+"""Says what can be known of a loader, and makes copies of it that draw other indices."""
 
 import copy
-import itertools
+import functools
 import math
-from collections.abc import Iterator
+import random
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy
 import torch
-import torch.distributed as dist
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
-from lightning_cgx._backend.purpose import purpose
-from lightning_cgx._own_group import cgx_group
+from lightning_cgx._team import Team
+
+Loader = DataLoader[Any]
+
+# Their order follows from the epoch and the generators alone, so a program cannot move them on.
+_STOCK_SAMPLERS = DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
 
 
-def is_indexed(loader: Any) -> bool:
-    """Whether its length is exact, and its samples can be had by their indices."""
+def is_indexed(loader: object) -> bool:
+    """Whether its samples can be had by their indices."""
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
-def distributed_sampler(loader: Any) -> Any:
-    for owner in (loader, getattr(loader, "batch_sampler", None)):
-        if isinstance(sampler := getattr(owner, "sampler", None), DistributedSampler):
-            return sampler
-    return None
+def length_of(loader: object) -> float:
+    try:
+        return len(loader)  # type: ignore[arg-type]
+    except (TypeError, NotImplementedError):
+        return math.inf
+
+
+def sampler_of(loader: object) -> Any:
+    return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+
+
+def _wrapped_sampler(sampler: object) -> Any:
+    """Lightning shards a program's own sampler by a DistributedSampler over a list of its indices."""
+    is_wrapper = type(sampler).__name__ == "DistributedSamplerWrapper"
+    return sampler.dataset._sampler if is_wrapper else None  # type: ignore[attr-defined]
+
+
+def _has_stock_batches(loader: Loader) -> bool:
+    """torchdata has a BatchSampler of its own, which differs only by its state."""
+    kind = type(loader.batch_sampler)
+    return kind.__name__ == "BatchSampler" and kind.__module__.startswith(("torch.", "torchdata."))
+
+
+def is_predictable(loader: Any) -> bool:
+    """Whether it has as many batches as it says, and starts afresh in every iteration."""
+    if not is_indexed(loader):
+        return isinstance(loader, list | tuple | range)
+    if isinstance(loader.batch_sampler, GlobalBatches):
+        return True
+    sampler = sampler_of(loader)
+    is_stock = type(_wrapped_sampler(sampler) or sampler) in _STOCK_SAMPLERS
+    return is_stock and (loader.batch_sampler is None or _has_stock_batches(loader))
+
+
+def _parts_of(loader: object) -> list[Any]:
+    sampler = sampler_of(loader)
+    dataset = None if is_indexed(loader) else getattr(loader, "dataset", None)
+    return [getattr(loader, "batch_sampler", None), sampler, _wrapped_sampler(sampler), dataset]
+
+
+def generators_in(loader: object) -> list[torch.Generator]:
+    found = (getattr(each, "generator", None) for each in (loader, *_parts_of(loader)))
+    return [each for each in found if isinstance(each, torch.Generator)]
+
+
+def has_state(part: object) -> bool:
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+
+
+def holders_of_state(loader: object) -> list[Any]:
+    """Returns what knows the loader's place. With workers its parts do not, as those draw ahead."""
+    if has_state(loader):
+        return [loader]
+    return [] if getattr(loader, "num_workers", 0) else list(filter(has_state, _parts_of(loader)))
 
 
 class Dealer:
     """A loader's samples as all ranks see them. To make one is a collective."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-        self._obstacle = _obstacle(loader)
+    def __init__(self, loader: Any, team: Team, sharding: dict[str, int]) -> None:
+        """`sharding` has the rank and num_replicas that the job's DistributedSampler must have."""
+        self._loader, self.obstacle = loader, _obstacle(loader, sharding)
         own = None
-        if not self._obstacle:
+        if not self.obstacle:
             lead = loader.num_workers * (loader.prefetch_factor or 0)
-            own = len(loader.dataset), loader.sampler.seed, lead
-        found: list[Any] = [None] * dist.get_world_size()
-        with purpose("the comparison of the ranks' loaders", "loaders"):
-            dist.all_gather_object(found, own, cgx_group())
+            own = len(sampler_of(loader).dataset), sampler_of(loader).seed, lead
+        found = team.gather(own, "the comparison of the ranks' loaders")
         if None in found:
-            self._obstacle = self._obstacle or f"rank {found.index(None)} has another kind of loader"
+            self.obstacle = self.obstacle or f"rank {found.index(None)} has another kind of loader"
             return
-        lengths, seeds, leads = zip(*found, strict=True)
+        lengths, seeds, leads = zip(*filter(None, found), strict=True)
         if min(lengths) != max(lengths):
-            self._obstacle = (
+            self.obstacle = (
                 f"its dataset has {min(lengths)} samples on one rank and {max(lengths)} on another. "
                 "Give every rank the whole dataset"
             )
         self._samples, self._lead = lengths[0], max(leads)
-        self._sampler = copy.copy(loader.sampler)
+        self._sampler = copy.copy(sampler_of(loader))
         self._sampler.seed = seeds[0]  # a program may seed each rank differently
 
-    def by_global_batches(self, size: int) -> DataLoader[Any]:
+    def by_global_batches(self, size: int) -> Loader:
         loader = self._loader
-        if not self._obstacle and (loader.batch_size is None or not loader.in_order):
-            self._obstacle = "it must have a batch_size, and in_order=True"
+        if not self.obstacle and (loader.batch_sampler is None or not loader.in_order):
+            self.obstacle = "it must have a batch_size, and in_order=True"
         self._check(f"global_batch_size={size}")
-        batches = GlobalBatches(self._sampler, size, loader.drop_last, self._lead)
+        batches = GlobalBatches(self._sampler, size, loader.batch_sampler.drop_last, self._lead)
         batch_size = math.ceil(size / self._sampler.num_replicas)
         return _changed(loader, sampler=self._sampler, batch_sampler=batches, batch_size=batch_size)
 
     def without_padding(self) -> Any:
-        if not distributed_sampler(self._loader):  # the program has split the samples itself
+        if not isinstance(sampler_of(self._loader), DistributedSampler):  # the program has split the samples
             return self._loader
         self._check("exact_evaluation=True")
         # DistributedSampler cuts its order to total_size, and takes every so many from its rank on.
         sampler = copy.copy(self._sampler)
         sampler.drop_last, sampler.total_size = True, self._samples
         sampler.num_samples = len(range(sampler.rank, self._samples, sampler.num_replicas))
-        batches = self._loader.batch_size and BatchSampler(sampler, self._loader.batch_size, drop_last=False)
+        if batches := copy.copy(self._loader.batch_sampler):
+            batches.sampler, batches.drop_last = sampler, False
         return _changed(self._loader, sampler=sampler, batch_sampler=batches, drop_last=False)
 
     def _check(self, argument: str) -> None:
-        if self._obstacle:
-            raise ValueError(f"{argument} cannot be used with this loader: {self._obstacle}")
+        if self.obstacle:
+            raise ValueError(f"{argument} cannot be used with this loader: {self.obstacle}")
 
 
-def _obstacle(loader: Any) -> str:
+def _obstacle(loader: Any, sharding: dict[str, int]) -> str:
     """Returns why the loader's samples cannot be dealt anew, or nothing."""
     if not isinstance(loader, DataLoader):
         return f"it is a {type(loader).__name__}. Use a DataLoader"
     if not is_indexed(loader):
         return f"{type(loader.dataset).__name__} is an IterableDataset. Use a map-style dataset"
-    if loader.batch_sampler is not None and loader.batch_size is None:
+    if not (loader.batch_sampler is None or _has_stock_batches(loader) or is_predictable(loader)):
         return "it has a batch_sampler of its own. Give it a batch_size instead"
-    if not isinstance(loader.sampler, DistributedSampler):
+    if not isinstance(sampler := sampler_of(loader), DistributedSampler):
         return "its sampler is not a DistributedSampler. Remove use_distributed_sampler=False"
-    if type(loader.sampler) is not DistributedSampler:
-        return "it has a sampler of its own. Use shuffle=True or False, and a Subset to choose samples"
-    if (loader.sampler.rank, loader.sampler.num_replicas) != (dist.get_rank(), dist.get_world_size()):
+    if not _pads_at_the_end(sampler):
+        return "it has a DistributedSampler of its own. Give it a sampler that is the same on all ranks"
+    if (sampler.rank, sampler.num_replicas) != (sharding["rank"], sharding["num_replicas"]):
         return "its DistributedSampler has another rank or num_replicas than the job. Leave them out"
     return ""
+
+
+def _pads_at_the_end(sampler: object) -> bool:
+    return type(sampler) is DistributedSampler or _wrapped_sampler(sampler) is not None
 
 
 class GlobalBatches:
     """A batch sampler over the C++ Shares. `sampler` is there to be told the epoch."""
 
-    def __init__(self, sampler: Any, size: int, drop_last: bool, lead: int) -> None:
-        self.sampler = sampler
-        self.lead = lead  # how many batches the workers of any rank draw ahead
+    def __init__(self, sampler: Any, batch_size: int, drop_last: bool, lead: int) -> None:
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+        self._lead = lead  # how many batches the workers of any rank draw ahead
         seed = sampler.seed if sampler.shuffle else None
-        self._arguments = sampler.rank, sampler.num_replicas, len(sampler.dataset), size, drop_last, seed
-        self.shares = torch.classes.cgx._Shares(*self._arguments)
+        layout = sampler.rank, sampler.num_replicas, len(sampler.dataset)
+        self.shares = torch.classes.cgx._Shares(*layout, batch_size, drop_last, seed)
 
     def __len__(self) -> int:
         return self.shares.batches()
 
     def __iter__(self) -> Iterator[list[int]]:
         self.shares.begin_epoch(self.sampler.epoch)
+        indices: Any = range(len(self.sampler.dataset))
+        if (own := _wrapped_sampler(self.sampler)) is not None:
+            with torch.random.fork_rng(devices=[]):  # the ranks' generators differ, and their draws must not
+                torch.default_generator.manual_seed(self.sampler.seed + self.sampler.epoch)
+                indices = list(own)
         for batch in range(len(self)):
-            yield self.shares.draw(batch)
+            yield [indices[each] for each in self.shares.draw(batch)]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return GlobalBatches, (self.sampler, *self._arguments[3:5], self.lead)
+    def balance(self, batch: int, paces: list[float]) -> None:
+        self.shares.balance(batch + self._lead + 1, paces)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return GlobalBatches, (self.sampler, self.batch_size, self.drop_last, self._lead)
 
 
-class Resumed:
-    """Yields a loader's batches, but loads only the first of the `skipped` ones, and repeats that."""
+class LastSampleApart:
+    """A batch sampler in which each rank's last sample is a batch of its own.
 
-    def __init__(self, loader: DataLoader[Any], skipped: int) -> None:
-        self._loader, self._skipped = loader, min(skipped, len(loader))
+    DistributedSampler repeats samples until they divide among the ranks. That batch is then a stand-in where
+    it is such a repeat, and the ranks' batches keep equal shapes.
+    """
+
+    def __init__(self, batches: Any) -> None:
+        self._batches, self.sampler, self.count = batches, batches.sampler, 0
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(object.__getattribute__(self, "_batches"), name)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        is_stock = type(self._batches).__name__ == "BatchSampler"
+        return len(self._batches) + (not is_stock or (len(self.sampler) - 1) % self._batches.batch_size > 0)
 
-    def __iter__(self) -> Iterator[Any]:
-        name = "sampler" if self._loader.batch_sampler is None else "batch_sampler"
-        indices = enumerate(getattr(self._loader, name))
-        wanted = (each for number, each in indices if number == 0 or number >= self._skipped)
-        batches = iter(_changed(self._loader, **{name: wanted}, persistent_workers=False))
-        for first in itertools.islice(batches, 1):
-            yield from itertools.repeat(first, self._skipped)
-        yield from batches
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = [list(each) for each in self._batches]
+        last = batches[-1][-1] if type(self._batches).__name__ == "BatchSampler" else list(self.sampler)[-1]
+        for holder in [each for each in batches if last in each][-1:]:
+            del holder[~holder[::-1].index(last)]
+            batches = [*filter(None, batches), [last]]
+        self.count = len(batches)
+        return iter(batches)
 
 
-def _changed(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+def for_evaluation(loader: Any) -> Any:
+    """Returns a loader whose padding `padding_in` can name, or the same if there is none to name."""
+    batches = getattr(loader, "batch_sampler", None)
+    if not _is_padded(loader) or batches is None or isinstance(batches, LastSampleApart):
+        return loader
+    # Its last batch is dropped, and the padding with it, unless that is full.
+    if getattr(batches, "drop_last", False) and len(batches.sampler) % getattr(batches, "batch_size", 1):
+        return loader
+    return _changed(loader, batch_sampler=LastSampleApart(batches))
+
+
+def padding_in(loader: Any) -> int | None:
+    """Returns the number of this rank's batch that is only padding, once the loader has been started."""
+    sampler = sampler_of(loader)
+    if not _is_padded(loader) or sampler.rank < len(sampler.dataset) % sampler.num_replicas:
+        return None
+    if loader.batch_sampler is None:
+        return len(loader) - 1
+    return loader.batch_sampler.count - 1 if isinstance(loader.batch_sampler, LastSampleApart) else None
+
+
+def _is_padded(loader: object) -> bool:
+    sampler = sampler_of(loader)
+    return is_indexed(loader) and _pads_at_the_end(sampler) and sampler.total_size > len(sampler.dataset)
+
+
+def with_only(loader: Loader, is_wanted: Callable[[int], bool]) -> Iterable[Any]:
+    """Loads only the batches whose numbers are wanted.
+
+    Its workers get other seeds than the loader's, so if a batch is still the same, it needs no random numbers.
+    """
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+    def wanted() -> Iterator[object]:
+        yield from (each for number, each in enumerate(getattr(loader, name)) if is_wanted(number))
+
+    reseed = functools.partial(_reseed, loader.worker_init_fn)
+    return _changed(loader, **{name: wanted()}, persistent_workers=False, worker_init_fn=reseed)
+
+
+def _reseed(begin: Callable[[int], None] | None, worker: int) -> None:
+    if begin:
+        begin(worker)
+    torch.default_generator.seed()
+    random.seed()
+    numpy.random.seed()
+
+
+def _changed(loader: Loader, **attributes: object) -> Loader:
     """Keeps the loader's class and all else. Its constructor may take other arguments than DataLoader's."""
     loader = copy.copy(loader)
     vars(loader).update(attributes, _iterator=None)

@@ -33,6 +33,18 @@ def _sort_of(module: nn.Module) -> str:
     return "sparse embedding" if is_sparse else "dense"
 
 
+def renormalised(model: nn.Module) -> set[torch.Tensor]:
+    """Returns the tables whose rows a forward pass shortens in place, so that each replica's differ."""
+    tables = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return {each.weight for each in tables if each.max_norm is not None}
+
+
+def other_iterates(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
+    """Returns the second set of weights that a schedule-free optimizer evaluates with."""
+    states = (state for optimizer in optimizers for state in optimizer.state.values())
+    return [state["z"] for state in states if isinstance(state, dict) and "z" in state]
+
+
 @functools.cache
 def watch_optimizers() -> Iterable[Optimizer]:
     """Returns a set that every optimizer joins when it takes a step. Plain DDP knows of no optimizer."""

@@ -2,12 +2,18 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 
-def lookup(owner: Any, path: str) -> Any:
-    return functools.reduce(getattr, filter(None, path.split(".")), owner)
+def lookup(owner: object, path: str) -> Any:
+    return operator.attrgetter(path)(owner) if path else owner
+
+
+def assign(owner: object, path: str, value: object) -> None:
+    owner_path, _, name = path.rpartition(".")
+    setattr(lookup(owner, owner_path), name, value)
 
 
 class _Patch(functools.partial[Any]):
@@ -19,10 +25,15 @@ class _Patch(functools.partial[Any]):
 class Patches(contextlib.ExitStack):
     """The wrappers are removed by `close()`, or at the end of a `with`."""
 
+    def set(self, owner: object, path: str, value: object) -> None:
+        self.callback(assign, owner, path, lookup(owner, path))
+        assign(owner, path, value)
+
     def wrap(self, owner: Any, path: str, wrapper: Callable[..., Any]) -> None:
         """`wrapper` is called with the method, and then with its arguments."""
         owner_path, _, name = path.rpartition(".")
         owner = lookup(owner, owner_path)
+        assert not isinstance(vars(owner).get(name), _Patch), f"{path} is wrapped already"
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:

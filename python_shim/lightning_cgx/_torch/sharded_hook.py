@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_cgx._activity import Activity, spending
+from lightning_cgx._compression import Activity, spending
 from lightning_cgx._backend.groups import NAME
-from lightning_cgx._own_group import cgx_group
+from lightning_cgx._team import cgx_group
 from lightning_cgx._torch import ddp, fsdp, parameters
 
 

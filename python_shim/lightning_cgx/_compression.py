@@ -1,0 +1,64 @@
+"""Holds the C++ Strategy, which has the settings and the statistics that a run's models share."""
+
+import contextlib
+import enum
+import logging
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_cgx._options import Options
+
+_RANK_KEYS = ("rank", "host", "data_seconds", "compute_seconds", "link_seconds", "wait_seconds")
+
+log = logging.getLogger("lightning_cgx")
+
+
+class Activity(enum.IntEnum):
+    """What only Python can see a rank do. The numbers are those of Account::Activity."""
+
+    COMPUTE = 0
+    DATA = 1
+    GRADIENT_WAIT = 2
+    EVALUATION = 4
+
+
+@contextlib.contextmanager
+def spending(native: torch.ScriptObject, activity: Activity) -> Iterator[None]:
+    before = native.turn_to(activity)
+    try:
+        yield
+    finally:
+        native.turn_to(before)
+
+
+class Compression:
+    """The compression of one run's gradients."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, rules = options, dict(options.layers or {})
+        packing = options.bits, options.codec, options.block_size, options.layer_min_size
+        arguments = *packing, [*rules], [*rules.values()], options.transport, options.chooses_bits
+        self._native = torch.classes.cgx.Strategy(arguments)
+        self._optimizers: list[weakref.ref[Optimizer]] = []  # that all ranks have given to the strategy
+
+    def stats(self) -> dict[str, Any]:
+        """Returns the steps, the bytes before and after packing, and figures for each parameter and rank."""
+        steps, raw_bytes, sent_bytes, rows = self._native.stats()
+        parameters = {name: {"bits": bits, "error": error} for name, bits, error in rows}
+        ranks = [dict(zip(_RANK_KEYS, row, strict=True)) for row in self._native.ranks()]
+        totals = {"steps": steps, "raw_bytes": raw_bytes, "sent_bytes": sent_bytes}
+        return {**totals, "parameters": parameters, "ranks": ranks}
+
+    def _find_optimizers(self) -> list[Optimizer]:
+        return [each for reference in self._optimizers if (each := reference()) is not None]
+
+    def _log_notices(self) -> None:
+        for notice in self._native.take_notices():
+            log.warning(notice)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_optimizers": []}

@@ -1,0 +1,70 @@
+"""The process groups of a run."""
+
+import weakref
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_cgx._backend import groups
+from lightning_cgx._backend.purpose import purpose
+
+_T = TypeVar("_T")
+
+# Groups outlive a run, so that a process's later runs need not make them again.
+_twins: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+_hosts: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+
+
+def cgx_group(group: dist.ProcessGroup | None = None) -> dist.ProcessGroup:
+    """Returns `group` if its backend is ours, and else a group of the same ranks. All of them must call."""
+    group = group or dist.distributed_c10d._get_default_group()
+    if groups.NAME in dist.get_backend(group):
+        return group
+    if group not in _twins:
+        ranks = dist.get_process_group_ranks(group)
+        _twins[group] = new_group(ranks, None, is_part=len(ranks) < dist.get_world_size())
+    return _twins[group]
+
+
+def new_group(ranks: list[int], timeout: timedelta | None, *, is_part: bool = True) -> dist.ProcessGroup:
+    group = dist.new_group(ranks, timeout, groups.NAME, use_local_synchronization=is_part)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
+
+
+class Team:
+    """All ranks must make one, and call its methods alike."""
+
+    def __init__(self, timeout: timedelta | None = None, *, trains_apart: bool = False) -> None:
+        self.world = self.host = cgx_group()
+        if trains_apart and self.world not in _hosts:
+            hosts, rank = torch.ops.cgx._hosts(self.world.boxed()), dist.get_rank()
+            # On a single host each rank is alone.
+            ranks = next(each for each in hosts if rank in each) if len(hosts) > 1 else [rank]
+            _hosts[self.world] = new_group(ranks, timeout)
+        if trains_apart:
+            self.host = _hosts[self.world]
+        self.native = torch.classes.cgx._Team(self.world.boxed(), self.host.boxed())
+
+    def gather(self, own: _T, what: str, *, within_host: bool = False) -> list[_T]:
+        """`what` names the call in errors."""
+        group = self.host if within_host else self.world
+        gathered = [own] * group.size()
+        with purpose(what, what):
+            dist.all_gather_object(gathered, own, group)
+        return gathered
+
+    def gather_on_first(self, own: _T, what: str) -> list[_T]:
+        """The other ranks get an empty list."""
+        gathered = [own] * self.world.size() if self.world.rank() == 0 else None
+        with purpose(what, what):
+            dist.gather_object(own, gathered, group=self.world, group_dst=0)
+        return gathered or []
+
+    def broadcast(self, own: _T, source: int, what: str) -> _T:
+        box = [own]
+        with purpose(what, what):
+            dist.broadcast_object_list(box, group=self.world, group_src=source, device=torch.device("cpu"))
+        return box[0]

@@ -1,0 +1,46 @@
+"""What a Run needs of a model, whether DDP or FSDP has wrapped it."""
+
+import abc
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_cgx._torch.apart import Apart
+from lightning_cgx._torch.drift import Drift
+
+
+class Model(abc.ABC):
+    """Holds its module weakly, as a Fabric program may drop one and set up another."""
+
+    reference: "weakref.ref[Any]"
+    replica: torch.ScriptObject
+    drift: Drift
+    apart: Apart | None = None  # under sync_every
+    trained: list[torch.Tensor]  # the parameters whose gradients are averaged
+    has_reduced = False  # in the latest backward pass
+
+    @abc.abstractmethod
+    def module(self) -> nn.Module: ...
+
+    @abc.abstractmethod
+    def averages_over(self) -> dist.ProcessGroup: ...
+
+    @abc.abstractmethod
+    def begin_backward(self) -> bool:
+        """Returns whether the pass will mix this rank's gradients with those of others."""
+
+    @abc.abstractmethod
+    def discarding_gradients(self, is_void: torch.Tensor | None = None) -> contextlib.AbstractContextManager[None]:
+        """Within this a backward pass adds nothing, or only does so if `is_void` is false."""
+
+    @abc.abstractmethod
+    def take_buffers_from(self, rank: int) -> None: ...
+
+    def end_step(self, work: float) -> bool:
+        """After each step of the optimizer. Returns whether all hosts have been in touch in it."""
+        self.drift.end_step()
+        return self.apart.end_step(work) if self.apart else True

@@ -1,0 +1,55 @@
+"""A model that fully_shard has sharded, as a Run sees it."""
+
+import contextlib
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_cgx._compression import Compression
+from lightning_cgx._team import cgx_group
+from lightning_cgx._torch import fsdp, parameters, stand_in
+from lightning_cgx._torch.drift import Drift
+from lightning_cgx._torch.model import Model
+from lightning_cgx._torch.sharded_hook import ShardedHook
+
+
+class ShardedModel(Model):
+    def __init__(self, module: nn.Module, compression: Compression, replicas: dist.ProcessGroup) -> None:
+        """`replicas` are the ranks that hold the same shards as this one."""
+        self.reference, self.hook = weakref.ref(module), ShardedHook(module, compression)
+        self.trained = list(module.parameters())
+        self._groups = [group for each in fsdp.sharded_modules(module) for group in fsdp.groups_of(each)]
+        self._named = [(name, each) for name, each in module.named_parameters()]
+        self._exempt = parameters.renormalised(module)
+        self.drift = Drift(cgx_group(replicas), weakref.WeakMethod(self._compared), compression)
+
+    @property
+    def replica(self) -> torch.ScriptObject:  # type: ignore[override]
+        return self.hook.replica
+
+    def module(self) -> nn.Module:
+        module = self.reference()
+        assert module is not None
+        return module
+
+    def averages_over(self) -> dist.ProcessGroup:
+        return cgx_group()
+
+    def begin_backward(self) -> bool:
+        """The ranks of a replica mix their gradients in every pass, and the replicas only in a step's last."""
+        self.has_reduced = self._groups[0].reduce_grads and self._groups[0].all_reduce_grads
+        self.drift.native.count_reduction()
+        return True
+
+    def discarding_gradients(self, is_void: torch.Tensor | None = None) -> contextlib.AbstractContextManager[None]:
+        members = (member for group in self._groups for member in group.fsdp_params)
+        gathered = [each._unsharded_param for each in members if hasattr(each, "_unsharded_param")]
+        return stand_in.discarding_gradients(gathered, is_void, [])
+
+    def take_buffers_from(self, rank: int) -> None:
+        """FSDP leaves each rank its own buffers."""
+
+    def _compared(self) -> list[tuple[str, torch.Tensor, bool]]:
+        return [(name, each, True) for name, each in self._named if each.requires_grad and each not in self._exempt]
