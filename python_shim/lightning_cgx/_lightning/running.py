@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from lightning_cgx._backend import ending
 from lightning_cgx._backend.purpose import purpose, users_call
-from lightning_cgx._lightning.saving import Saving
+from lightning_cgx._lightning import checkpoints, private
 from lightning_cgx._lightning.voting import Voting
 from lightning_cgx._own_group import cgx_group
 from lightning_cgx._torch.hook import hooks_in
@@ -19,9 +19,10 @@ from lightning_cgx._torch.hook import hooks_in
 _HOOK = re.compile(r"on_\w+|(training|validation|test|predict)_step|\w+_dataloader|backward")
 
 
-class Running(Saving):
+class Running(private.StrategyBase):
     _voting: Any = None  # a Voting, during a run
     _has_failed = False
+    _way_to_save: Any = "plugin"
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -58,7 +59,7 @@ class Running(Saving):
         if self._are_all_here():
             for hook in self._hooks():
                 hook.drift.compare("in save_checkpoint")
-        with self._saving(filepath) as target:
+        with checkpoints.saving(self, filepath, self._way_to_save) as target:
             super().save_checkpoint(checkpoint, target, storage_options)
 
     def barrier(self, name: str | None = None) -> None:

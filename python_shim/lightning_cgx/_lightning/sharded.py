@@ -16,7 +16,7 @@ from torch import nn
 
 from lightning_cgx._backend.arguments import check_type
 from lightning_cgx._backend.purpose import purpose
-from lightning_cgx._lightning import private
+from lightning_cgx._lightning import checkpoints, private
 from lightning_cgx._lightning.accounting import FabricAccounting, TrainerAccounting
 from lightning_cgx._lightning.launch import Launch
 from lightning_cgx._lightning.resuming import Resuming
@@ -68,6 +68,8 @@ class _Sharding(private.StrategyBase):
             if size is not None and int(size) < 1:
                 raise ValueError(f"{name} must be at least 1, got {size}")
         self._tensor_size = tensor_parallel_size
+        whole = "file" if isinstance(self, FabricSharded) else "plugin"
+        self._way_to_save: Any = "shards" if save_distributed_checkpoint else whole
         super().__init__(
             process_group_backend=process_group_backend,
             timeout=timeout,
@@ -121,11 +123,6 @@ class _Sharding(private.StrategyBase):
 
     def _replica(self) -> Any:
         return self._hook.replica
-
-    @contextlib.contextmanager
-    def _saving(self, path: Any) -> Iterator[Any]:
-        torch.ops.cgx._confirm_gpu_results("saving a checkpoint")
-        yield path
 
 
 class TrainerSharded(
@@ -207,9 +204,9 @@ class FabricSharded(
         return results
 
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        with self._saving(path):
+        with checkpoints.saving(self, path, self._way_to_save) as target:
             entry = {"version": 1, "step": self._native.step()}
-            super().save_checkpoint(path, {**state, ENTRY: entry}, *args, **kwargs)
+            super().save_checkpoint(target, {**state, ENTRY: entry}, *args, **kwargs)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         remainder = super().load_checkpoint(*args, **kwargs)

@@ -10,10 +10,9 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 from torch.optim import Optimizer
 
 from lightning_cgx._backend.purpose import purpose, users_call
-from lightning_cgx._lightning import private
+from lightning_cgx._lightning import checkpoints, private
 from lightning_cgx._lightning.accounting import FabricAccounting, TrainerAccounting
 from lightning_cgx._lightning.launch import Launch
-from lightning_cgx._lightning.saving import Saving
 from lightning_cgx._lightning.stepping import Stepping
 from lightning_cgx._lightning.syncing import ENTRY, Syncing
 from lightning_cgx._lightning.uneven_fabric import UnevenFabric
@@ -114,7 +113,6 @@ class FabricStrategy(
     Launch,
     private.FabricBase,
     UnevenFabric,
-    Saving,
     NamedCalls,
 ):
     _optimizer_references: tuple[weakref.ref[Optimizer], ...] = ()
@@ -145,7 +143,7 @@ class FabricStrategy(
             for hook in hooks_in(module):
                 hook.drift.compare(f"in fabric.save at {users_call()[0]}")
         ours = self._entry(self._native.step())
-        with self._saving(path) as target:
+        with checkpoints.saving(self, path, "plugin") as target:
             super().save_checkpoint(target, {**state, ENTRY: ours}, *args, **kwargs)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
