@@ -15,6 +15,7 @@ from lightning_cgx._lightning import checkpoints, private
 from lightning_cgx._lightning.voting import Voting
 from lightning_cgx._own_group import cgx_group
 from lightning_cgx._torch.hook import hooks_in
+from lightning_cgx._torch.torchmetrics import syncing_any_lengths
 
 _HOOK = re.compile(r"on_\w+|(training|validation|test|predict)_step|\w+_dataloader|backward")
 
@@ -33,6 +34,7 @@ class Running(private.StrategyBase):
 
     def _begin_run(self, trainer: Any) -> None:
         self._voting = Voting(trainer, cgx_group(), self._after_step)
+        self._voting.patches.enter_context(syncing_any_lengths())
 
     def teardown(self) -> None:
         if self._voting:
