@@ -11,17 +11,19 @@ import torch.distributed as dist
 
 from lightning_cgx._backend import ending
 from lightning_cgx._backend.purpose import purpose, users_call
-from lightning_cgx._lightning.saving import Saving
+from lightning_cgx._lightning import checkpoints, private
 from lightning_cgx._lightning.voting import Voting
 from lightning_cgx._team import cgx_group
 from lightning_cgx._torch.hook import hooks_in
+from lightning_cgx._torch.torchmetrics import syncing_any_lengths
 
 _HOOK = re.compile(r"on_\w+|(training|validation|test|predict)_step|\w+_dataloader|backward")
 
 
-class Running(Saving):
+class Running(private.StrategyBase):
     _voting: Any = None  # a Voting, during a run
     _has_failed = False
+    _way_to_save: Any = "plugin"
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -32,6 +34,7 @@ class Running(Saving):
 
     def _begin_run(self, trainer: Any) -> None:
         self._voting = Voting(trainer, cgx_group(), self._after_step)
+        self._voting.patches.enter_context(syncing_any_lengths())
 
     def teardown(self) -> None:
         if self._voting:
@@ -58,7 +61,7 @@ class Running(Saving):
         if self._are_all_here():
             for hook in self._hooks():
                 hook.drift.compare("in save_checkpoint")
-        with self._saving(filepath) as target:
+        with checkpoints.saving(self, filepath, self._way_to_save) as target:
             super().save_checkpoint(checkpoint, target, storage_options)
 
     def barrier(self, name: str | None = None) -> None:
