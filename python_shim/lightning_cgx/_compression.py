@@ -53,6 +53,11 @@ class Compression:
         totals = {"steps": steps, "raw_bytes": raw_bytes, "sent_bytes": sent_bytes}
         return {**totals, "parameters": parameters, "ranks": ranks}
 
+    def _restart(self) -> None:
+        """Forgets the models, the optimizers, the step and the statistics."""
+        self._native.restart()
+        self._optimizers = []
+
     def _find_optimizers(self) -> list[Optimizer]:
         return [each for reference in self._optimizers if (each := reference()) is not None]
 

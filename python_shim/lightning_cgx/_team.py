@@ -39,6 +39,7 @@ class Team:
 
     def __init__(self, timeout: timedelta | None = None, *, trains_apart: bool = False) -> None:
         self.world = self.host = cgx_group()
+        self.is_first = self.world.rank() == 0
         if trains_apart and self.world not in _hosts:
             hosts, rank = torch.ops.cgx._hosts(self.world.boxed()), dist.get_rank()
             # On a single host each rank is alone.

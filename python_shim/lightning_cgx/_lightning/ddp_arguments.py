@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_cgx._backend.arguments import check_type
 
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
+_HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
 
 # The arguments of DistributedDataParallel that cannot be passed on, each with the reason and the fix.
 _REFUSED = {
@@ -37,6 +38,16 @@ def check_launch(backend: str | None, timeout: timedelta | None, start_method: s
             raise ValueError(
                 f"process_group_backend is {backend!r}, but this torch has no backend {name!r}. "
                 "Leave it out: CgxStrategy uses Gloo on CPUs and NCCL on GPUs"
+            )
+
+
+def check_hooks(arguments: Mapping[str, object]) -> None:
+    for name in _HOOK_ARGUMENTS:
+        if arguments.get(name) is not None:
+            raise ValueError(
+                f"CgxStrategy cannot take {name}: DDP has room for one communication hook, and the "
+                f"compression is that hook. Remove {name}, or use "
+                'DDPStrategy(process_group_backend="cgx", ...) to keep it and send what it sends'
             )
 
 

@@ -18,6 +18,8 @@ from lightning_cgx._launch.environment import Environment, answers
 from lightning_cgx._launch.roll_call import Gpus, Place
 from lightning_cgx._lightning import ddp_arguments, private
 
+StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
+
 
 class Launch(private.StrategyBase):
     _environment_class: type[Environment]  # the flavour's CgxEnvironment
@@ -34,7 +36,7 @@ class Launch(private.StrategyBase):
         self,
         process_group_backend: str | None = None,
         timeout: timedelta | None = dist.default_pg_timeout,
-        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        start_method: StartMethod = "popen",
         **kwargs: Any,
     ) -> None:
         ddp_arguments.check_launch(process_group_backend, timeout, start_method)

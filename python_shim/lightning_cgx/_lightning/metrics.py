@@ -2,190 +2,174 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from lightning_cgx._backend.purpose import purpose, users_call
+from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._lightning import private
-from lightning_cgx._torch.patches import Patches
+from lightning_cgx._run import Run
+from lightning_cgx._torch.awaited import Awaited
+from lightning_cgx._torch.patches import Patches, lookup
 
+Call = tuple[str, str, dict[str, Any]]  # of the collection's `log`: the hook, the name and the options
 
-@dataclass
-class _Posted:
-    results: Any  # Lightning's collection of one loop's metrics
-    key: str
-    of_epoch: bool
-    ticket: int
-    is_read: bool = False
-    is_whole: bool = True  # every rank had it
+# A note's stage grows with the loader and then with the batch. An epoch's values come after both.
+_EPOCH = 1 << 30
+_NEUTRAL = {"min": math.inf, "max": -math.inf}
 
 
 class SyncedMetrics:
     """Posts each synced value when Lightning would reduce it, and waits for it only when it is read."""
 
-    def __init__(self, trainer: Any, vote: Any, group: dist.ProcessGroup, patches: Patches) -> None:
-        self.lines: dict[str, str] = {}  # where each was first logged
-        self.share: int | None = None  # the samples of this rank's training batch, if that is known
-        self._trainer, self._vote, self._group = trainer, vote, group
-        self._ticket = 0  # of this batch
-        self._calls: dict[tuple[bool, str, str], dict[str, Any]] = {}  # for `adopt`
-        self._posted: dict[tuple[str, bool], _Posted] = {}
-        self._borrowed: tuple[Any, list[tuple[str, str, bool, float]]] = None, []
-        patches.wrap(trainer, private.BEGIN_BATCH_OF_METRICS, self._begin_batch)
+    def __init__(self, trainer: Any, run: Run, patches: Patches) -> None:
+        self._trainer, self._run = trainer, run
+        # A program's own `reduce` is left to sync its metrics.
+        self._is_ours = type(trainer.strategy).reduce.__module__.startswith(("lightning.", "pytorch_lightning."))
+        self._stage = 0
+        self._calls: dict[tuple[bool, str], Call] = {}  # by whether it is of training, and its key
+        self._of_batch: dict[str, tuple[torch.Tensor, int]] = {}  # with their weights
+        self._unread: dict[tuple[str, bool], tuple[Any, torch.ScriptObject]] = {}  # by key, and if of an epoch
+        self._awaited: dict[str, Awaited] = {}
+        self._is_imitating = False
         for results in private.metric_collections(trainer):
             patches.wrap(results, "log", functools.partial(self._log, results))
             patches.wrap(results, "update_metrics", functools.partial(self._update, results))
             patches.wrap(results, "metrics", functools.partial(self._metrics, results))
 
-    def move_to(self, vote: Any, group: dist.ProcessGroup) -> None:
-        """Syncs over other ranks from now on."""
-        self._read_all()
-        self._vote, self._group = vote, group
+    def close(self) -> None:
+        for each in self._awaited.values():
+            each.settle()
 
-    def lacks_ranks(self) -> bool:
-        """Whether some other rank may not have one of this epoch's metrics."""
-        self._trainer.callback_metrics  # noqa: B018 - posts and reads them
-        return any(posted.of_epoch and not posted.is_whole for posted in self._posted.values())
+    def begin_batch(self, loader: int, number: int) -> None:
+        self._stage, self._of_batch = loader * 2 * _EPOCH + number, {}
 
-    def adopt(self) -> None:
-        """Gives a rank without batches the metrics that the others have logged. This is a collective."""
-        self._vote.poll("before metrics are shared", 0, True)  # evens out the posts
-        results = private.active_metrics(self._trainer)
-        own = {call: options for call, options in self._calls.items() if call[0] == results.training}
-        calls = {call: options for part in self._gather(own) for call, options in part.items()}
-        module = self._trainer.lightning_module
-        for (_, hook, name), options in calls.items():
-            if (metric := results.get(f"{hook}.{name}")) is None or metric.has_reset:
-                attribute = options["metric_attribute"]
-                value = (
-                    module.get_submodule(attribute) if attribute else torch.zeros((), device=module.device)
-                )
-                with Patches() as patches:
-                    patches.wrap(results, "update_metrics", lambda *_: None)
-                    results.log(hook, name, value, **options | {"batch_size": 0})
-                metric = results[f"{hook}.{name}"]
-                metric.forward(value if attribute else _neutral(metric, value), 0)
-                metric.has_reset = False
+    def note_those_of_epoch(self) -> None:
+        for key, _ in self._shared(of_epoch=True):
+            self._run.step.note_metric(key)
 
-    def follow_batch(self) -> None:
-        """Has a rank that had no batch read what the others have logged for it."""
-        results = private.active_metrics(self._trainer)
+    def align(self, *, of_epoch: bool) -> None:
+        """Gives each rank the metrics that only others have logged, and syncs all anew. This is a collective."""
+        results, run = lookup(self._trainer, private.ACTIVE_METRICS), self._run
+        own = {key: self._calls[results.training, key] for key, _ in self._shared(of_epoch=of_epoch)}
+        gathered = run.team.gather(own, "the metrics that only some ranks have logged", within_host=run.is_apart)
+        for key, call in {key: call for each in gathered for key, call in each.items()}.items():
+            if key not in own:
+                self._imitate(results, call)
+            if not results[key].is_tensor:
+                continue
+            if of_epoch:
+                private.set_synced(results[key], None, of_epoch=True)
+            else:
+                self._post(results[key], key, *self._of_batch.get(key, (results[key].value, 0)), of_epoch=False)
+
+    def state(self) -> dict[str, Any]:
+        """Returns what this rank has added to the metrics of the training epoch so far."""
+        logged = {
+            key: (self._calls[True, key], [getattr(metric, name) for name in _states_of(metric)])
+            for key, metric in private.metric_collections(self._trainer)[0].valid_items()
+            if metric.meta.on_epoch and (True, key) in self._calls
+        }
+        return {"logged": logged, "for callbacks": dict(lookup(self._trainer, private.CALLBACK_METRICS))}
+
+    def restore(self, state: Mapping[str, Any], *, is_within_epoch: bool) -> None:
+        """Takes a `state` whose tensors have become numbers."""
+        device, results = self._run.device, private.metric_collections(self._trainer)[0]
+        known = {name: torch.tensor(value, device=device) for name, value in state["for callbacks"].items()}
+        lookup(self._trainer, private.CALLBACK_METRICS).update(known)
+        for key, (call, values) in state["logged"].items() if is_within_epoch else ():
+            self._imitate(results, call)
+            for name, value in zip(_states_of(results[key]), values, strict=True):
+                setattr(results[key], name, getattr(results[key], name).new_tensor(value))
+
+    def _shared(self, *, of_epoch: bool) -> Iterator[tuple[str, Any]]:
+        results = lookup(self._trainer, private.ACTIVE_METRICS)
         for key, metric in results.valid_items():
-            if _is_ours(metric) and metric.meta.on_step and metric.meta.fx == "training_step":
-                self._posted.setdefault((key, False), _Posted(results, key, False, self._ticket))
+            is_shared = (results.training, key) in self._calls and (_is_synced(metric) or not metric.is_tensor)
+            if is_shared and (metric.meta.on_epoch if of_epoch else key in self._of_batch):
+                yield key, metric
 
-    def end_epoch(self, *, shares: bool) -> None:
-        """Call this once all ranks have posted. If they share, each rank gets the metrics that it lacks."""
-        partial = []
-        for posted in self._posted.values():
-            if posted.of_epoch and not posted.is_whole:
-                value = self._read(posted)
-                metric = posted.results[posted.key]
-                partial.append((*private.epoch_names(posted.results, metric), metric.meta.logger, value))
-        self._posted.clear()
-        gathered = self._gather(partial) if shares else []
-        self._borrowed = private.active_metrics(self._trainer), [each for part in gathered for each in part]
-
-    def _gather(self, own: Any) -> list[Any]:
-        gathered: list[Any] = [None] * self._group.size()
-        with purpose("the metrics that only some ranks have logged", "metrics"):
-            dist.all_gather_object(gathered, own, self._group)
-        return gathered
-
-    def _begin_batch(self, begin: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._read_all()
-        self._posted = {key: posted for key, posted in self._posted.items() if posted.of_epoch}
-        self._borrowed = None, []
-        self._vote.begin_batch()
-        self._ticket = self._vote.ticket_of_batch()
-        begin(*args, **kwargs)
+    def _imitate(self, results: Any, call: Call) -> None:
+        """Makes a metric known to Lightning, as logged for no samples."""
+        (hook, name, options), module = call, self._trainer.lightning_module
+        attribute = options["metric_attribute"]
+        value = module.get_submodule(attribute) if attribute else torch.zeros((), device=self._run.device)
+        with Patches() as patches:
+            patches.set(self, "_is_imitating", True)
+            results.log(hook, name, value, **options, sync_dist_fn=self._trainer.strategy.reduce, batch_size=0)
 
     @torch.compiler.disable
-    def _log(self, results: Any, log: Any, hook: str, name: str, value: Any, **options: Any) -> None:
-        is_tensor = isinstance(value, torch.Tensor)
-        if options["sync_dist"] and not options["rank_zero_only"]:
-            if name not in self.lines:
-                self.lines[name] = users_call()[0]
-            if options["sync_dist_group"] in (None, dist.group.WORLD):
-                options["sync_dist_fn"] = _keep_local
-            else:
-                options["sync_dist_fn"] = _in_group(name)
-        elif is_tensor and self.share == 0 and hook == "training_step":
-            return
-        is_shared = options["sync_dist_fn"] is _keep_local if is_tensor else options["metric_attribute"]
-        if is_shared and hook.endswith("step") and not options["sync_dist_group"]:
-            sync = _keep_local if is_tensor else None
-            self._calls[results.training, hook, name] = options | {"sync_dist_fn": sync, "batch_size": None}
+    def _log(self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
+        group = options.get("sync_dist_group")
+        if options["sync_dist"] and not options["rank_zero_only"] and self._is_ours:
+            options["sync_dist_fn"] = _keep_local if group in (None, dist.group.WORLD) else _in_group(name)
+        self._call = None if group else (hook, name, options)
         log(hook, name, value, **options)
 
     def _update(self, results: Any, update: Callable[..., None], key: str, value: Any, size: int) -> None:
-        metric = results[key]
-        share = 1 if self.share is None or not results.training or results.batch is None else self.share
-        if _is_ours(metric) and share == 0:
-            value, size = _neutral(metric, value), 0
+        metric, run = results[key], self._run
+        if self._call and (results.training, key) not in self._calls:
+            hook, name, options = self._call
+            plain = {each: options[each] for each in options.keys() - {"sync_dist_fn", "batch_size"}}
+            self._calls[results.training, key] = hook, name, plain | {"reduce_fx": metric.meta.sync.op}
+        is_void = self._is_imitating or run.share == 0
+        if is_void and metric.is_tensor:
+            # What a rank keeps to itself has no other value to show, if it has no sample at all.
+            has_other = _is_synced(metric) or not (metric.has_reset or metric.update_count == 0)
+            if self._is_imitating or has_other:
+                value, size = value.new_full((), _NEUTRAL.get(metric.meta.sync.op, 0), dtype=torch.float), 0
+            elif results.training:
+                metric.has_reset = True
+                return
         update(key, value, size)
-        if _is_ours(metric) and metric.meta.on_step:
-            factor = share if metric.meta.sync.op == "mean" else 1
-            self._post(results, key, False, value.item() * factor, share)
+        if is_void and metric.is_tensor and not _is_synced(metric):
+            private.set_synced(metric, None, of_epoch=False)
+        if metric.is_tensor and metric.meta.on_step and _is_synced(metric) and not self._is_imitating:
+            if key not in self._of_batch:
+                run.step.note_metric(key)
+            self._of_batch[key] = value, 1 if run.share is None else run.share
+            self._post(metric, key, *self._of_batch[key], of_epoch=False)
 
-    def _metrics(self, results: Any, collect: Callable[[bool], Any], on_step: bool) -> Any:
+    def _metrics(self, results: Any, collect: Callable[[bool], object], on_step: bool) -> object:
         for key, metric in () if on_step else sorted(results.valid_items(), key=_order_of_computing):
             if not metric.meta.on_epoch or private.is_computed(metric):
                 continue
-            if _is_ours(metric):
-                self._post(
-                    results, key, True, metric.value.item(), getattr(metric, "cumulated_batch_size", 1)
-                )
+            if _is_synced(metric):
+                weight = int(getattr(metric, "cumulated_batch_size", 1))
+                self._post(metric, key, metric.value.double() / weight, weight, of_epoch=True)
             elif not metric.is_tensor:
                 with purpose(f"the metric {metric.meta.name!r}"):
                     metric.compute()
-        self._read_all()
-        outputs = collect(on_step)
-        if results is self._borrowed[0] and not on_step:
-            for name, logged_name, is_logged, value in self._borrowed[1]:
-                tensor = torch.tensor(value, device=self._trainer.strategy.root_device)
-                outputs["callback"] |= {name: tensor, logged_name: tensor}
-                outputs["log"] |= {logged_name: tensor} if is_logged else {}
-        return outputs
+        while self._unread:
+            (key, of_epoch), (metric, posted) = self._unread.popitem()
+            like, read = metric.value, functools.partial(posted.reduce, metric.meta.sync.op)
+            if of_epoch or like.is_cpu or posted.has_arrived():
+                value = math.nan if (value := read()) is None and of_epoch else value
+                synced = None if value is None else like.new_full((), value)
+            else:  # Lightning collects the metrics after every batch, and seldom looks at them
+                synced = self._awaited[key] = Awaited(like, read)
+            private.set_synced(metric, synced, of_epoch=of_epoch)
+        return collect(on_step)
 
-    def _post(self, results: Any, key: str, of_epoch: bool, value: float, weight: Any) -> None:
-        loader = results[key].meta.dataloader_idx
-        ticket = self._vote.post_metric(key, of_epoch, loader, value, float(weight))
-        self._posted[key, of_epoch] = _Posted(results, key, of_epoch, ticket)
-
-    def _read_all(self) -> None:
-        for posted in self._posted.values():
-            if not posted.is_read:
-                self._read(posted)
-
-    def _read(self, posted: _Posted) -> float:
-        metric = posted.results[posted.key]
-        value, posted.is_whole = self._vote.read_metric(posted.ticket, posted.key, metric.meta.sync.op)
-        posted.is_read = True
-        if value is None and posted.of_epoch:
-            value = math.nan
-        synced = None if value is None else metric.value.new_full((), value)
-        private.set_synced(metric, synced, of_epoch=posted.of_epoch)
-        return value
+    def _post(self, metric: Any, key: str, value: torch.Tensor, weight: int, *, of_epoch: bool) -> None:
+        loader, run = metric.meta.dataloader_idx, self._run
+        stage = (_EPOCH if loader is None else loader) * 2 * _EPOCH + _EPOCH if of_epoch else self._stage
+        posted = run.team.native.post_metric(key, stage, value.detach(), weight, run.is_apart)
+        self._unread[key, of_epoch] = metric, posted
 
 
-def _keep_local(value: torch.Tensor, **_: Any) -> torch.Tensor:
+def _keep_local(value: torch.Tensor, **_: object) -> torch.Tensor:
     return value
 
 
-def _neutral(metric: Any, like: torch.Tensor) -> torch.Tensor:
-    """Returns the value that changes nothing when it is logged for no samples."""
-    return like.new_full(
-        (), {"min": math.inf, "max": -math.inf}.get(metric.meta.sync.op, 0), dtype=torch.float
-    )
-
-
-def _is_ours(metric: Any) -> bool:
+def _is_synced(metric: Any) -> bool:
     return metric.is_tensor and metric.meta.sync.fn is _keep_local
+
+
+def _states_of(metric: Any) -> list[str]:
+    return [name for name in ("value", "cumulated_batch_size") if metric.is_tensor and hasattr(metric, name)]
 
 
 def _order_of_computing(item: tuple[str, Any]) -> tuple[bool, str]:

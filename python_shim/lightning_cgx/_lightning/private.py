@@ -1,4 +1,4 @@
-"""Every private name of Lightning that CgxStrategy relies on, and the check that each is there.
+"""Every private name of Lightning that the strategies rely on, and the check that each is there.
 
 What is here has no public counterpart in Lightning 2.4 to 2.6. The other files use only its public names.
 """
@@ -8,7 +8,8 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch.torch_version import TorchVersion
@@ -17,6 +18,7 @@ from lightning_cgx._backend import variables
 from lightning_cgx._launch import roll_call
 from lightning_cgx._launch.children import await_children
 from lightning_cgx._launch.environment import Environment
+from lightning_cgx._options import Options
 from lightning_cgx._torch.patches import Patches
 
 if TYPE_CHECKING:
@@ -32,10 +34,12 @@ _TRAINER_CONNECTOR = "trainer.connectors.accelerator_connector._AcceleratorConne
 _DATA_CONNECTOR = "trainer.connectors.data_connector"
 _SIGNALS = "trainer.connectors.signal_connector._SignalConnector"
 _METRICS = "trainer.connectors.logger_connector"
+_LOGGING = f"{_METRICS}.logger_connector._LoggerConnector"
 _CHECKPOINTS = "trainer.connectors.checkpoint_connector._CheckpointConnector"
-OLDEST_RELEASE = "2.4"
+OLDEST_RELEASE, NEWEST_RELEASE = "2.4", "2.6"
 # An older release has nothing in the place of these.
 _ADDED_IN = {
+    "loops._FitLoop.on_iteration_done()": "2.5",
     "loops._TrainingEpochLoop._broadcast_sigterm_tensor()": "2.5.2",
     "loops._TrainingEpochLoop._val_check_time_interval": "2.6",
     "loops._TrainingEpochLoop._last_val_time": "2.6",
@@ -67,41 +71,57 @@ TRAINER_NAMES = (
     f"{_SIGNALS}._sigterm_notifier_fn()",
     f"{_SIGNALS}._slurm_sigusr_handler_fn()",
     f"{_SIGNALS}.received_sigterm",
-    f"{_METRICS}.logger_connector._LoggerConnector.on_batch_start()",
-    f"{_METRICS}.logger_connector._LoggerConnector.on_epoch_end()",
+    f"{_LOGGING}.on_batch_start()",
+    f"{_LOGGING}.on_batch_end()",
+    f"{_LOGGING}.on_epoch_end()",
+    f"{_LOGGING}._first_loop_iter",
+    f"{_LOGGING}._callback_metrics",
     f"{_METRICS}.result._ResultCollection.update_metrics()",
     f"{_METRICS}.result._ResultCollection.valid_items()",
-    f"{_METRICS}.result._ResultCollection._forked_name()",
     f"{_METRICS}.result._ResultCollection._computed",
     f"{_METRICS}.result._ResultCollection._forward_cache",
+    f"{_METRICS}.result._ResultMetric.has_reset",
+    f"{_METRICS}.result._ResultMetric.cumulated_batch_size",
+    "loops.fit_loop._select_data_fetcher()",
+    "loops.fit_loop.sized_len()",
+    "loops._FitLoop.setup_data()",
+    "loops._FitLoop.on_advance_start()",
     "loops._FitLoop.on_advance_end()",
     "loops._FitLoop.on_run_end()",
+    "loops._FitLoop.epoch_progress",
     "loops._FitLoop._should_accumulate()",
+    "loops._FitLoop._combined_loader",
+    "loops._FitLoop._combined_loader_states_to_load",
+    "loops._FitLoop._last_train_dl_reload_epoch",
+    "loops._FitLoop._restarting",
     "loops._TrainingEpochLoop.on_run_start()",
     "loops._TrainingEpochLoop.on_advance_end()",
+    "loops._TrainingEpochLoop.update_lr_schedulers()",
+    "loops._TrainingEpochLoop.batch_progress",
+    "loops._TrainingEpochLoop._should_check_val_epoch()",
     "loops._TrainingEpochLoop._batches_that_stepped",
     "loops._TrainingEpochLoop._is_training_done",
     "loops._TrainingEpochLoop._results",
-    "loops._TrainingEpochLoop.advance()",
-    "loops._TrainingEpochLoop.reset()",
-    "loops._FitLoop.setup_data()",
-    "loops._FitLoop._load_combined_loader_states()",
-    "loops._FitLoop._combined_loader",
-    "loops._FitLoop._data_fetcher",
-    "loops._FitLoop._restarting",
     "loops._EvaluationLoop.setup_data()",
     "loops._EvaluationLoop._store_dataloader_outputs()",
     "loops._EvaluationLoop._max_batches",
-    "loops.fetchers._PrefetchDataFetcher.batches",
-    "loops.fetchers._DataFetcher.fetched",
+    "loops._EvaluationLoop._last_val_dl_reload_epoch",
+    "loops.fetchers._DataFetcher._start_profiler",
+    "loops.fetchers._DataFetcher._stop_profiler",
     "utilities.CombinedLoader._mode",
-    "plugins.Precision._after_closure()",
+    "trainer.call._call_callback_hooks()",
+    "trainer.call._call_lightning_module_hook()",
     "trainer.trainer.Trainer._run_stage()",
     "trainer.trainer.Trainer._checkpoint_connector",
     f"{_CHECKPOINTS}._restore_modules_and_callbacks()",
+    f"{_CHECKPOINTS}._loaded_checkpoint",
+)
+RESCUE_NAMES = (
+    "plugins.Precision._after_closure()",
+    "callbacks.LearningRateFinder._early_exit",
+    "loggers.CSVLogger._version",
     f"{_CHECKPOINTS}.restore_training_state()",
     f"{_CHECKPOINTS}.dump_checkpoint()",
-    f"{_CHECKPOINTS}._loaded_checkpoint",
 )
 _SHARDED_NAMES = (
     "strategies.ModelParallelStrategy._configure_launcher()",
@@ -111,24 +131,40 @@ _SHARDED_NAMES = (
 SHARDED_FABRIC_NAMES = (*FABRIC_NAMES, *_SHARDED_NAMES, "strategies.ModelParallelStrategy._set_world_ranks()")
 SHARDED_TRAINER_NAMES = (*TRAINER_NAMES, *_SHARDED_NAMES, "core.LightningModule._device_mesh")
 
-# Methods that a run wraps, as paths from the Trainer. Lightning has no hooks at these places.
+# Methods that a run wraps, as paths from the Trainer. A Callback could serve for a few. But it would show in
+# trainer.callbacks, whose order programs rely on, and which the Tuner replaces.
+RUN_STAGE = "_run_stage"
 ON_SIGTERM = "_signal_connector._sigterm_notifier_fn"
 ON_REQUEUE_SIGNAL = "_signal_connector._slurm_sigusr_handler_fn"
 BROADCAST_SIGTERM = "fit_loop.epoch_loop._broadcast_sigterm_tensor"
-BEGIN_EPOCH = "fit_loop.epoch_loop.on_run_start"
-END_BATCH = "fit_loop.epoch_loop.on_advance_end"
+SET_UP_LOADER = "fit_loop.setup_data"
+START_EPOCH = "fit_loop.on_advance_start"  # runs its first hooks
+BEGIN_EPOCH = "fit_loop.epoch_loop.on_run_start"  # starts its loader
+BEGIN_BATCH = "_logger_connector.on_batch_start"
+BEFORE_OPTIMIZER_MOVES = "precision_plugin._after_closure"
+STEP_SCHEDULERS = "fit_loop.epoch_loop.update_lr_schedulers"
+END_HOOKS_OF_BATCH = "_logger_connector.on_batch_end"
+END_BATCH = "fit_loop.epoch_loop.on_advance_end"  # validates if that is due
 VALIDATE = "fit_loop.epoch_loop.val_loop.run"
+END_LOADER = "_store_dataloader_outputs"  # from a loop of evaluation
+END_HOOKS_OF_EPOCH = "_logger_connector.on_epoch_end"
 END_EPOCH = "fit_loop.on_advance_end"
 END_FIT = "fit_loop.on_run_end"
-BEGIN_BATCH_OF_METRICS = "_logger_connector.on_batch_start"
-END_EPOCH_OF_METRICS = "_logger_connector.on_epoch_end"
-RUN_STAGE = "_run_stage"
-RUN_BATCH = "fit_loop.epoch_loop.advance"
-BEFORE_FIRST_FETCH = "fit_loop._load_combined_loader_states"
-BEFORE_OPTIMIZER_MOVES = "precision_plugin._after_closure"
 RESTORE_MODEL = "_checkpoint_connector._restore_modules_and_callbacks"
 RESTORE_TRAINING = "_checkpoint_connector.restore_training_state"
-END_LOADER = "_store_dataloader_outputs"  # from a loop of evaluation
+RESTORE_LOOPS = "fit_loop.load_state_dict"
+MAKE_FETCHER, MEASURE_LOADER = "_select_data_fetcher", "sized_len"  # in the module of the fit's loop
+
+# What a run reads or sets, likewise.
+RECEIVED_SIGTERM = "_signal_connector.received_sigterm"
+LOGGER_STEP = "fit_loop.epoch_loop._batches_that_stepped"  # counts a batch once, however many optimizers step
+IS_FIRST_BATCH = "_logger_connector._first_loop_iter"  # in which a hook's metrics are reset
+CALLBACK_METRICS = "_logger_connector._callback_metrics"
+ACTIVE_METRICS = "_results"
+LOADED_CHECKPOINT = "_checkpoint_connector._loaded_checkpoint"
+LOADER_STATES = "fit_loop._combined_loader_states_to_load"
+EPOCHS_OF_LOADING = "fit_loop._last_train_dl_reload_epoch", "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch"
+DUMP_CHECKPOINT = "_checkpoint_connector.dump_checkpoint"
 
 
 def _exists(path: str) -> bool:
@@ -159,8 +195,18 @@ def require_release(root: str) -> None:
         )
 
 
+@functools.cache
+def _warn_if_untested(root: str, version: str) -> None:
+    if TorchVersion(".".join(version.split(".")[:2])) > NEWEST_RELEASE:
+        warnings.warn(
+            f"lightning-cgx has been tested with {root} up to {NEWEST_RELEASE}, and this is {version}. It relies "
+            f"on the order in which Lightning's loops work. Upgrade it, or run: pip install '{root}=={NEWEST_RELEASE}.*'",
+            stacklevel=1,
+        )
+
+
 class StrategyBase(_Base):
-    """The base of CgxStrategy's parts. Turns Lightning's private calls into calls of `Launch`."""
+    """Turns Lightning's private calls into calls of `Launch`."""
 
     _package: str  # the flavour, such as "lightning.pytorch"
     _private_names: tuple[str, ...]
@@ -168,15 +214,17 @@ class StrategyBase(_Base):
     _launcher: Any
     _ddp_kwargs: dict[str, Any]
     _works_after_launch = False  # as Fabric does, whose launch() may return at once
-    _is_sharded = False
+    _options: Options
 
     def __init__(self, **kwargs: Any) -> None:
         root = importlib.import_module(self._package.partition(".")[0])
-        paths = [f"{self._package}.{name}" for name in names_in(root.__version__, self._private_names)]
+        _warn_if_untested(root.__name__, root.__version__)
+        names = *self._private_names, *(RESCUE_NAMES if self._options.rescue_dir else ())
+        paths = [f"{self._package}.{name}" for name in names_in(root.__version__, names)]
         if missing := [path for path in paths if not _exists(path)]:
             raise RuntimeError(
                 f"CgxStrategy needs {', '.join(missing)}, which {root.__name__} {root.__version__} does not "
-                f"have. Upgrade lightning-cgx, or run: pip install '{root.__name__}==2.6.*'"
+                f"have. Upgrade lightning-cgx, or run: pip install '{root.__name__}=={NEWEST_RELEASE}.*'"
             )
         environment_class = self._lightning_class("plugins.environments.ClusterEnvironment")
         _watch_plugins(self._lightning_class(self._connector), environment_class)
@@ -199,7 +247,7 @@ class StrategyBase(_Base):
             launcher_class = _extend(self._lightning_class(_SCRIPT_LAUNCHER))
             self._launcher = launcher_class(self.cluster_environment, self.num_processes, self.num_nodes)
             self._launcher.time_for_children = self._group_timeout
-            self._launcher.spares_survivors = not self._is_sharded and bool(self._rescue_dir)
+            self._launcher.spares_survivors = bool(self._options.rescue_dir)
 
 
 class FabricBase(StrategyBase):
@@ -209,7 +257,7 @@ class FabricBase(StrategyBase):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        _watch_loggers(self._lightning_class("Fabric"))
+        _watch_fabric(self._lightning_class("Fabric"))
 
     def _set_world_ranks(self) -> None:
         self._settle_ranks()
@@ -289,17 +337,23 @@ def _watch_plugins(connector: Any, environment_class: type) -> None:
 
 
 @functools.cache
-def _watch_loggers(fabric_class: Any) -> None:
-    """Tells a CgxStrategy of its Fabric's loggers, which Lightning never shows to a strategy either."""
-    construct = fabric_class.__init__
+def _watch_fabric(fabric_class: Any) -> None:
+    """Tells a strategy what Lightning never shows to one: the loggers, and whether batches are moved."""
+    construct, set_up = fabric_class.__init__, fabric_class.setup_dataloaders
 
     @functools.wraps(construct)
-    def wrapper(fabric: Any, *args: Any, **kwargs: Any) -> None:
+    def show_loggers(fabric: Any, *args: Any, **kwargs: Any) -> None:
         construct(fabric, *args, **kwargs)
         if isinstance(fabric.strategy, FabricBase):
-            fabric.strategy._fabric_loggers = fabric.loggers
+            fabric.strategy._loggers = fabric.loggers
 
-    fabric_class.__init__ = wrapper
+    @functools.wraps(set_up)
+    def show_moving(fabric: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(fabric.strategy, FabricBase):
+            fabric.strategy._moves_batches = kwargs.get("move_to_device", True)
+        return set_up(fabric, *args, **kwargs)
+
+    fabric_class.__init__, fabric_class.setup_dataloaders = show_loggers, show_moving
 
 
 class _LauncherExtension(_Base):
@@ -358,9 +412,20 @@ def _blank_launcher(launcher_class: type) -> Any:
     return object.__new__(_extend(launcher_class))
 
 
-def logger_step(trainer: Any) -> int:
-    """Unlike `global_step`, this counts a batch once, however many optimizers step in it."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
+class Fetcher:
+    """What a loop of training expects of the object that it draws its batches from."""
+
+    fetched, done = 0, False
+
+    def __init__(self) -> None:
+        self._start_profiler = self._stop_profiler = lambda: None
+
+    def profiled(self, batches: Iterator[Any], end: object) -> Any:
+        self._start_profiler()
+        try:
+            return next(batches, end)
+        finally:
+            self._stop_profiler()
 
 
 def has_stepped(trainer: Any) -> bool:
@@ -368,24 +433,42 @@ def has_stepped(trainer: Any) -> bool:
     return not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
 
 
-def end_restart(trainer: Any) -> None:
-    trainer.fit_loop._restarting = False  # the public setter stays true under max_steps
-
-
 def is_epoch_done(trainer: Any) -> bool:
     return trainer.fit_loop.epoch_loop._is_training_done
 
 
+def validates_in_this_epoch(trainer: Any) -> bool:
+    return trainer.fit_loop.epoch_loop._should_check_val_epoch()
+
+
+def end_restart(trainer: Any) -> None:
+    """Has the loops go on as in any fit. What they would do on resuming differs from release to release."""
+    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
+        loop._restarting = False
+        getattr(loop, "on_iteration_done", bool)()
+
+
+def call_hooks(trainer: Any, name: str, *args: object, with_callbacks: bool = True) -> None:
+    call = trainer.strategy._lightning_class("trainer.call")
+    if with_callbacks:
+        call._call_callback_hooks(trainer, name, *args)
+    call._call_lightning_module_hook(trainer, name, *args)
+
+
+def is_trial(trainer: Any) -> bool:
+    """Whether the fit is a fast_dev_run, or only serves the Tuner."""
+    return bool(trainer.fast_dev_run) or any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+
+
+def keep_version(logger: Any, version: object) -> bool:
+    """Gives a logger its folder, unless it has one. Only those that number their folders have none yet."""
+    if takes_it := getattr(logger, "_version", "") is None and isinstance(version, int):
+        logger._version = version
+    return takes_it
+
+
 def broadcasts_sigterm(trainer: Any) -> bool:
     return hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
-
-
-def set_received_sigterm(trainer: Any) -> None:
-    trainer._signal_connector.received_sigterm = True
-
-
-def sigterm_exception(trainer: Any) -> BaseException:
-    return trainer.strategy._lightning_class("utilities.exceptions.SIGTERMException")()
 
 
 def validation_clock(trainer: Any) -> tuple[float | None, float]:
@@ -397,93 +480,34 @@ def set_last_validation(trainer: Any, time: float) -> None:
     trainer._last_val_time = time
 
 
+def evaluation_loops(trainer: Any) -> list[Any]:
+    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
+
+
 def metric_collections(trainer: Any) -> list[Any]:
+    """That of training is first."""
     return [loop._results for loop in (trainer.fit_loop.epoch_loop, *evaluation_loops(trainer))]
-
-
-def active_metrics(trainer: Any) -> Any:
-    return trainer._results
 
 
 def is_computed(metric: Any) -> bool:
     return metric._computed is not None
 
 
-def set_synced(metric: Any, value: Any, *, of_epoch: bool) -> None:
+def set_synced(metric: Any, value: object, *, of_epoch: bool) -> None:
     if of_epoch:
         metric._computed = value
     else:
         metric._forward_cache = value
 
 
-def epoch_names(results: Any, metric: Any) -> tuple[str, str]:
-    """Returns the names that callbacks and loggers know a metric by."""
-    return results._forked_name(metric, False)
-
-
-def evaluation_loops(trainer: Any) -> list[Any]:
-    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
-
-
-def evaluation_limits(loop: Any) -> Any:
-    """Returns the batches of each loader, in a list that is new whenever they are. A fit's loop has none."""
-    return getattr(loop, "_max_batches", None)
+def evaluation_limits(loop: Any) -> list[float]:
+    """Returns the batches of each loader, in a list that is new whenever they are."""
+    return loop._max_batches
 
 
 def combined_loader(loop: Any) -> Any:
     return loop._combined_loader
 
 
-def limited_length(combined: Any) -> Any:
-    return (min if combined._mode == "min_size" else max)(combined.limits)
-
-
-def batches_ahead(trainer: Any) -> int:
-    """Lightning fetches ahead from a loader without a length, to know its last batch."""
-    return len(trainer.fit_loop._data_fetcher.batches)
-
-
-def takes_iterator(trainer: Any) -> bool:
-    """Whether training_step draws its batches itself."""
-    return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
-
-
-@functools.cache
-def _redealt(combined_class: Any) -> type:
-    class Redealt(combined_class):
-        """A CombinedLoader whose batches pass through `deal`. Lightning finds its length by its class."""
-
-        def __iter__(self) -> Any:
-            super().__iter__()
-            self.dealt = self.deal(iter(super().__next__, None))
-            return self
-
-        def __next__(self) -> Any:
-            return next(self.dealt)
-
-        def __len__(self) -> int:
-            return self.length  # infinity is a TypeError, which says that there is no length
-
-        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-            return combined_class, (self.iterables, self._mode)
-
-    return Redealt
-
-
-def redeal(combined: Any, deal: Callable[[Any], Any], length: float) -> None:
-    combined.__class__ = _redealt(combined.__class__)
-    combined.deal, combined.length = deal, length
-
-
-def stop_redealing(combined: Any) -> None:
-    if getattr(combined, "deal", None):
-        combined.__class__ = type(combined).__base__
-        combined.deal = combined.dealt = None
-
-
-def loaded_checkpoint(trainer: Any) -> dict[str, Any]:
-    return trainer._checkpoint_connector._loaded_checkpoint
-
-
-def dump_checkpoint(trainer: Any) -> dict[str, Any]:
-    return trainer._checkpoint_connector.dump_checkpoint(False)
+def mode_of(combined: Any) -> str:
+    return combined._mode

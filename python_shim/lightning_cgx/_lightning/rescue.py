@@ -1,266 +1,260 @@
 """Saves the last whole step of a fit that is ending badly, and has the next start go on from it."""
 
-import copy
-import logging
-import os
+import contextlib
+import csv
+import warnings
+import math
 import signal
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 
-from lightning_cgx._lightning import private
-from lightning_cgx._lightning.resuming import Resuming
-from lightning_cgx._rescue_file import RescueFile
-from lightning_cgx._torch.parameters import has_sharded_state
-from lightning_cgx._torch.patches import Patches
+from lightning_cgx._compression import log
+from lightning_cgx._lightning import private, traits
+from lightning_cgx._lightning.feed import Feed
+from lightning_cgx._lightning.marks import Mark, Marks
+from lightning_cgx._lightning.places import Debt, Places
+from lightning_cgx._lightning.rescue_file import RESCUE_ENTRY, Checkpoint, RescueFile
+from lightning_cgx._run import ENTRY, Run, Wish
+from lightning_cgx._torch.patches import Patches, lookup
 
-_ENTRY = "lightning_cgx_rescue"
-
-_log = logging.getLogger("lightning_cgx")
+_VERSION = 2
 
 
 class Rescue:
-    """Lasts for one fit.
+    """Lasts for one fit. A rescue is an ordinary checkpoint of the latest mark, and says what is owed after it."""
 
-    Until its optimizer moves, a step has changed only counters and buffers, and those are noted when it
-    begins. Once its schedulers have moved too, the step is whole. Nothing is saved in between.
-    """
-
-    def __init__(self, trainer: Any, patches: Patches, resuming: Resuming, directory: str) -> None:
-        self._trainer, self._patches, self._resuming = trainer, patches, resuming
-        self._strategy, self._loop = trainer.strategy, trainer.fit_loop.epoch_loop
-        self._file = RescueFile(directory, trainer.global_rank)
-        self._entry: dict[str, Any] | None = None  # of the rescue that this fit goes on from
+    def __init__(self, trainer: Any, run: Run, feed: Feed, places: Places) -> None:
+        self._trainer, self._run, self._feed, self._places = trainer, run, feed, places
+        self._file = RescueFile(str(run.options.rescue_dir), run)
+        self._found: Checkpoint | None = None  # until it is loaded
+        self._entry: dict[str, Any] = {}  # of the rescue that this fit goes on from
         self._traits: dict[str, dict[str, str]] = {}
-        self._is_armed = False  # not in the trial runs of Lightning's Tuner
-        self._is_validating = False
-        self._before: dict[str, Any] = {}  # the parts of a checkpoint that this step changes early
-        self._logger_step = self._open_schedulers = 0
-        self._moves = 0  # of an optimizer, since `_before`
-        self._is_watching_workers = False
-        self._is_saving = False
-        patches.wrap(trainer, private.RESTORE_MODEL, self._restore)
+        self._marks: Marks | None = None  # not in the trial runs of a LearningRateFinder
+        self._is_armed = self._is_saving = self._is_interrupted = self._is_finished = self._is_cut_short = False
+        self._next_time = time.monotonic() + (run.options.rescue_every or math.inf)
+
+    def begin(self, patches: Patches) -> None:
+        trainer, self._patches = self._trainer, patches
         patches.wrap(trainer, private.RESTORE_TRAINING, self._restore_training)
-        patches.wrap(trainer, private.RUN_STAGE, self._run)
-        patches.wrap(trainer, private.RUN_BATCH, self._run_batch)
-        patches.wrap(trainer, private.VALIDATE, self._validate)
-        patches.wrap(trainer, private.ON_SIGTERM, self._on_sigterm)
-        patches.wrap(trainer, private.BEFORE_OPTIMIZER_MOVES, self._before_optimizer_moves)
-        patches.wrap(self._strategy, "on_train_start", self._start_training)
+        patches.wrap(trainer, private.BEFORE_OPTIMIZER_MOVES, self._commit)
+        patches.wrap(trainer, private.STEP_SCHEDULERS, self._step_schedulers)
+        self._file.claim()
+        self._found = self._file.read_newest()
+        self._entry = self._found.get(RESCUE_ENTRY, {"version": 0}) if self._found else {}
+        for logger, version in zip(trainer.loggers, self._entry.get("loggers", ()), strict=False):
+            if private.keep_version(logger, version) and trainer.is_global_zero:
+                _keep_table(logger)
+        launcher = "ray" if "ray.train" in sys.modules else trainer.strategy._place().launcher
+        warning = torch.ops.cgx._warning_about_launcher(launcher, self._run.options.rescue_every)
+        if warning and trainer.is_global_zero and trainer.world_size > 1:
+            log.warning(warning)
 
-    def watching(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """An optimizer moves once its closure has returned."""
-
-        def watched() -> Any:
-            loss = closure()
-            # A GPU would go on with gradients that a fault has left unfinished.
-            torch.ops.cgx._confirm_gpu_results("the optimizer's step")
-            self._moves += 1
-            return loss
-
-        return watched
-
-    def _before_optimizer_moves(self, run_hooks: Callable[..., None], *args: Any) -> None:
-        self._moves -= 1
-        run_hooks(*args)
-        torch.ops.cgx._confirm_gpu_results("the optimizer's step")
-        self._moves += 1
-
-    def _restore(self, restore: Callable[..., None], path: Any, *weights_only: bool | None) -> None:
-        """Lightning passes `weights_only` from 2.6 on."""
-        module = self._trainer.lightning_module
-        rescue = self._file.read_newest()
-        if rescue is not None:
-            self._entry = rescue.get(_ENTRY, {})
-        shapes = {name: str(list(each.shape)) for name, each in module.named_parameters() if _is_made(each)}
-        script = os.path.basename(getattr(sys.modules["__main__"], "__file__", ""))
-        self._compare("model", {"the script": script, "the model": type(module).__qualname__, **shapes})
-        if rescue is not None and path:
-            given = self._strategy.load_checkpoint(path, *weights_only)
-            if given.get("global_step", 0) > rescue["global_step"]:
-                rescue = self._entry = None
-        if rescue is None or self._entry is None:
-            restore(path, *weights_only)
-            return
+    def choose(self, path: object, load: Callable[[], Checkpoint]) -> tuple[str, Checkpoint] | None:
+        """The later of the rescue and the fit's ckpt_path wins."""
+        found, self._found, ranks = self._found, None, self._trainer.world_size
+        self._compare("model", traits.of_model(self._trainer))
+        if found is None or (path and load().get("global_step", 0) > found["global_step"]):
+            self._entry = {}
+            return None
         rank_zero_info(
-            f"cgx: going on from the rescue {self._file.path}, at step {rescue['global_step']} in epoch "
-            f"{rescue['epoch']}, on {self._trainer.world_size} ranks where there were {self._entry['ranks']}"
+            f"cgx: going on from the rescue {self._file.path}, at step {found['global_step']} in epoch "
+            f"{found['epoch']}, on {ranks} ranks where there were {self._entry['ranks']}"
         )
-        self._resuming.saved_length = self._entry["batches"]
-        with Patches() as patches:
-            patches.wrap(self._strategy, "load_checkpoint", lambda *_, **__: rescue)
-            restore(str(self._file.path), *weights_only)
+        if self._entry["version"] == 1:
+            found[ENTRY] = found.get(ENTRY, {"version": 1, "step": found["global_step"]}) | {"batches": self._entry["batches"]}
+        first_ranks = self._entry.get("first ranks", self._entry["ranks"])
+        if first_ranks != ranks and not self._run.options.global_batch_size:
+            self._feed.earlier = first_ranks, self._entry.get("global batch")
+        return str(self._file.path), found
+
+    @contextlib.contextmanager
+    def armed(self) -> Iterator[None]:
+        self._is_armed = True
+        yield
+        self._is_finished = not self._is_cut_short
+
+    def begin_training(self) -> None:
+        if self._is_armed:
+            self._compare("data", traits.of_data(self._trainer, self._run.options, self._feed))
+            self._marks = Marks(self._trainer, self._places)
+
+    def begin_epoch(self) -> None:
+        if self._marks:
+            self._marks.look_at_model()
+            self._shield_optimizer()
+
+    def begin_step(self) -> None:
+        trainer = self._trainer
+        # Here collectives come between the moves of one batch, so a fault may well come there too.
+        is_deep = not trainer.lightning_module.automatic_optimization or isinstance(trainer.optimizers[0], torch.optim.LBFGS)
+        self._mark(Debt.NOTHING, is_deep=is_deep)
+        if trainer.is_global_zero and time.monotonic() >= self._next_time:
+            self._next_time = math.inf
+            self._run.step.wish(Wish.RESCUE)
+
+    def begin_validation(self) -> None:
+        """Callbacks may swap the weights while they validate, as for an average, so this saves first."""
+        self._mark(Debt.VALIDATION, learns=False)
+        self._save_now(in_background=False)
+
+    def end_hooks_of_batch(self) -> None:
+        """Hosts that train apart change their weights after the batch's hooks."""
+        self._mark(Debt.END_OF_VALIDATION, learns=False)
+
+    def end_batches(self) -> None:
+        self._mark(Debt.NOTHING, copies_all=True, learns=False)
+        timers = [each for each in self._trainer.callbacks if hasattr(each, "time_remaining")]
+        is_late = any((left := each.time_remaining()) is not None and left <= 0 for each in timers)
+        if self._marks and self._marks.latest and timers and self._trainer.should_stop:
+            # max_time has stopped the fit, and a start with more time goes on.
+            self._is_cut_short = any(each for (each,) in self._run.step.poll("at the end of the time", [is_late]))
+            self._marks.latest.stops = not self._is_cut_short
+            self._save_now(in_background=False)
+
+    def end_epoch(self) -> None:
+        """The last epoch's mark stays, so that the hooks of the fit's end are owed too."""
+        trainer = self._trainer
+        has_steps = trainer.max_steps == -1 or trainer.global_step < trainer.max_steps
+        has_epochs = trainer.max_epochs in (None, -1) or trainer.current_epoch < trainer.max_epochs
+        if has_steps and has_epochs and not trainer.should_stop:
+            self._mark(Debt.NOTHING, copies_all=True)
+
+    def save_in_background(self) -> None:
+        self._save_now(in_background=True)
+
+    def save_last(self) -> None:
+        """After a fault, when the other ranks cannot be asked."""
+        self._is_saving, rank = True, self._trainer.global_rank
+        if not (self._marks and self._marks.latest):
+            return
+        try:
+            if mark := self._marks.roll_back():
+                self._file.write_last(self._trainer.global_step, mark.number, lambda: self._dump(mark, False))
+                return
+            if self._marks.latest.debt != Debt.VALIDATION:
+                log.warning("cgx: rank %d saves no rescue, as its step is half applied", rank)
+            self._file.await_others()
+        except Exception:  # it must not hide the exception that ends the fit
+            log.exception("cgx: rank %d could not save the rescue %s", rank, self._file.path)
+
+    def close(self) -> None:
+        try:
+            if self._is_finished:  # rank 0 has written the last checkpoint once it is here
+                self._run.step.poll("at the end of the fit", [])
+                self._file.remove()
+        finally:
+            self._file.release()
+
+    def _mark(self, debt: Debt, **options: bool) -> None:
+        if self._marks:
+            self._marks.mark(debt, **options)
+            self._run.step.keep_places()
+        if self._is_interrupted:
+            self._is_interrupted = False
+            raise KeyboardInterrupt
+
+    def _save_now(self, *, in_background: bool) -> None:
+        """All ranks are at the latest mark."""
+        if not (self._marks and (mark := self._marks.latest)):
+            return
+        self._next_time = time.monotonic() + (self._run.options.rescue_every or math.inf)
+        if (checkpoint := self._dump(mark, True)) is not None:
+            self._file.write(checkpoint, self._trainer.global_step, mark.number, in_background=in_background)
+        if not in_background:
+            self._run.step.poll("after a rescue", [])
+
+    def _dump(self, mark: Mark, are_all_here: bool) -> Checkpoint | None:
+        trainer, feed = self._trainer, self._feed
+        torch.ops.cgx._confirm_gpu_results("saving a rescue") if are_all_here else None
+        checkpoint = lookup(trainer, private.DUMP_CHECKPOINT)(False)
+        checkpoint["callbacks"] = mark.snapshot.callbacks
+        if mark.snapshot.data_module:
+            checkpoint[type(trainer.datamodule).__qualname__] = mark.snapshot.data_module
+        entry = self._places.entry(are_all_here=are_all_here, own=mark.place, debt=mark.debt, for_all=True)
+        checkpoint[ENTRY] = entry | {"stops": mark.stops}
+        checkpoint[RESCUE_ENTRY] = {
+            "version": _VERSION,
+            "ranks": trainer.world_size,
+            "first ranks": self._entry.get("first ranks", self._entry.get("ranks", trainer.world_size)),
+            "global batch": feed.samples_in_a_batch(),
+            "order": [self._entry.get("order", [0])[0] + 1, mark.number],
+            "loggers": [each.version if type(each.version) is int else None for each in trainer.loggers],
+            "traits": self._traits,
+        }
+        if all(each.isfinite().all() for each in trainer.lightning_module.parameters() if each.requires_grad):
+            return checkpoint
+        if trainer.is_global_zero:
+            log.warning("cgx: no rescue is saved at step %d, as the weights are not finite", trainer.global_step)
+        return None
+
+    def _commit(self, run_hooks: Callable[..., None], *args: object) -> None:
+        run_hooks(*args)
+        # A GPU would go on with gradients that a fault has left unfinished.
+        torch.ops.cgx._confirm_gpu_results("the optimizer's step")
+        if self._marks and not self._marks.has_moved:
+            self._marks.learn()
+            self._marks.has_moved = True
+
+    def _step_schedulers(self, step: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
+        """A step is whole once its schedulers have moved too, and the batch's hooks come next."""
+        step(interval, update_plateau_schedulers)
+        trainer, batches = self._trainer, self._trainer.fit_loop.epoch_loop.batch_progress
+        is_last = batches.is_last_batch or batches.current.ready == trainer.num_training_batches
+        is_in_batch = not update_plateau_schedulers and batches.current.completed < batches.current.processed
+        if is_in_batch and is_last == (interval == "epoch") and private.has_stepped(trainer):
+            self._mark(Debt.HOOKS_OF_BATCH)
 
     def _restore_training(self, restore: Callable[[], None]) -> None:
-        trainer, size = self._trainer, self._strategy._global_batch_size
-        if any(map(has_sharded_state, trainer.optimizers)):
-            raise ValueError(
-                "rescue_dir cannot be used with ZeroRedundancyOptimizer, as a lost rank takes its part of "
-                "the optimizer's state along. Remove one of them"
-            )
-        if self._traits.keys() == {"model"}:
-            run = {
-                "the optimizer": ", ".join(type(each).__name__ for each in trainer.optimizers),
-                "the seed": os.environ.get("PL_GLOBAL_SEED", ""),
-                "global_batch_size": str(size or ""),
-                "accumulate_grad_batches": str(trainer.accumulate_grad_batches) if size else "",
-            }
-            self._compare("run", run)
-            found = trainer.lightning_module.hparams_initial.items()
-            settings = {str(name): str(value) for name, value in found if isinstance(value, int | float)}
-            rates = [str(each.defaults.get("lr")) for each in trainer.optimizers]
-            self._compare("settings", {**settings, "the learning rate": ", ".join(rates)}, same_ranks=True)
+        if "run" not in self._traits and (lookup(self._trainer, private.LOADED_CHECKPOINT) or not self._entry):
+            self._compare("run", traits.of_run(self._trainer, self._run.options))
         restore()
 
-    def _start_training(self, start: Callable[[], None]) -> None:
-        start()
-        if self._is_armed:
-            loaders = private.combined_loader(self._trainer.fit_loop).flattened
-            datasets = [getattr(each, "dataset", each) for each in loaders]
-            sizes = ", ".join(str(len(each)) for each in datasets if hasattr(each, "__len__"))
-            # A program that reloads its data may change it from epoch to epoch.
-            traits = {"the dataset's size": "" if self._trainer.reload_dataloaders_every_n_epochs else sizes}
-            self._compare("data", traits, same_ranks=not self._strategy._global_batch_size)
-
-    def _compare(self, part: str, traits: dict[str, str], *, same_ranks: bool = False) -> None:
-        """Notes traits of this run, and refuses a rescue with others. Some may follow the number of ranks."""
-        self._traits[part] = traits = self._strategy.broadcast(traits)
-        entry = self._entry
-        if entry is not None and not (same_ranks and entry["ranks"] != self._trainer.world_size):
-            saved = entry.get("traits", {}).get(part, {})
-            torch.ops.cgx._check_rescue(str(self._file.path), entry.get("version", 0), saved, traits)
-
-    def _run(self, run: Callable[[], Any]) -> Any:
-        self._is_armed = True
-        try:
-            result = run()
-        except KeyboardInterrupt:
-            raise
-        except BaseException as exception:
-            if self._strategy._fail(exception):
-                self._save_last()
-            raise
-        self._strategy.barrier("the end of the fit")
-        self._file.remove()
-        return result
-
-    def _run_batch(self, run_batch: Callable[[Any], None], fetcher: Any) -> None:
-        if self._is_armed and (private.has_stepped(self._trainer) or not self._before):
-            self._before, self._moves = self._note(), 0
-            self._logger_step = private.logger_step(self._trainer)
-            self._open_schedulers = self._count_open_schedulers()
-            self._watch_workers()
-        run_batch(fetcher)
-
-    def _note(self) -> dict[str, Any]:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        before = {
-            "epoch": trainer.current_epoch,
-            "global_step": trainer.global_step,
-            "fit_loop": trainer.fit_loop.state_dict(),
-            "tensors": {name: each.clone() for name, each in module.named_buffers() if _is_made(each)},
-        }
-        # Here collectives come between the moves of one batch, so a fault may well come there too.
-        if not module.automatic_optimization or isinstance(trainer.optimizers[0], torch.optim.LBFGS):
-            parts = {
-                "tensors": module.state_dict(),
-                "optimizer_states": [each.state_dict() for each in trainer.optimizers],
-                "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
-                type(trainer.precision_plugin).__qualname__: trainer.precision_plugin.state_dict(),
-            }
-            before |= copy.deepcopy(parts)
-        return before
-
-    def _validate(self, validate: Callable[[], Any]) -> Any:
-        """Callbacks may swap the weights while they validate, as for an average, so this saves first."""
-        if checkpoint := self._last_whole_step():
-            self._file.write(checkpoint)
-        del checkpoint
-        self._is_validating = True
-        outputs = validate()
-        torch.ops.cgx._confirm_gpu_results("validation")
-        self._is_validating = False
-        return outputs
-
-    def _on_sigterm(self, notify: Callable[..., None], *args: Any) -> None:
-        notify(*args)
-        if self._is_validating:  # it may outlast the launcher's grace
-            private.set_received_sigterm(self._trainer)
-
-    def _watch_workers(self) -> None:
-        """torch raises from a signal handler when a loader's worker is killed, as SIGTERM to a job does."""
-        handler = signal.getsignal(signal.SIGCHLD)
-        if self._is_watching_workers or not callable(handler):
+    def _compare(self, part: str, own: dict[str, str]) -> None:
+        """Notes rank 0's traits of this run, and refuses a rescue that has others."""
+        self._traits[part] = own = self._run.team.broadcast(own, 0, "the comparison with the rescue")
+        if not (entry := self._entry):
             return
-        if threading.current_thread() is threading.main_thread():
-            self._is_watching_workers = True
-            # The loader's next fetch finds the loss too.
-            signal.signal(signal.SIGCHLD, lambda *args: self._moves or self._is_saving or handler(*args))
-            self._patches.callback(signal.signal, signal.SIGCHLD, handler)
+        saved = entry.get("traits", {})
+        if entry["version"] == 1:  # which has the parts cut otherwise
+            saved = {part: {name: each[name] for each in saved.values() for name in each.keys() & own.keys()}}
+        ranks = entry.get("ranks", 1), self._trainer.world_size
+        torch.ops.cgx._check_rescue(str(self._file.path), entry["version"], saved.get(part, {}), ranks[0], own, ranks[1])
 
-    def _save_last(self) -> None:
-        self._is_saving = True
-        try:
-            checkpoint = None if self._is_validating else self._last_whole_step()
-            if checkpoint and self._file.write(checkpoint):
-                _log.warning(
-                    "cgx: saved step %d in the rescue %s", checkpoint["global_step"], self._file.path
-                )
-            elif not checkpoint and self._before and not self._is_validating:
-                _log.warning(
-                    "cgx: rank %d saves no rescue, as its step is half applied", self._trainer.global_rank
-                )
-        except Exception:  # it must not hide the exception that ends the fit
-            _log.exception(
-                "cgx: rank %d could not save the rescue %s", self._trainer.global_rank, self._file.path
-            )
+    def _shield_optimizer(self) -> None:
+        """Two signals raise wherever the program is: Ctrl-C, and the loss of a loader's worker to a SIGTERM."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in (signal.SIGINT, signal.SIGCHLD):
+            handler = signal.getsignal(number)
+            is_torchs = number == signal.SIGCHLD and getattr(handler, "__module__", "").startswith("torch.")
+            if callable(handler) and (handler is signal.default_int_handler or is_torchs):
+                signal.signal(number, self._put_off(handler))
+                self._patches.callback(signal.signal, number, handler)
+                torch.ops.cgx._count_interrupts() if number == signal.SIGINT else None
 
-    def _last_whole_step(self) -> dict[str, Any] | None:
-        if not self._before:
-            return None
-        batches = self._loop.batch_progress.current
-        is_whole = (
-            batches.processed == batches.ready and self._count_open_schedulers() == self._open_schedulers
-        )
-        if self._moves and is_whole:
-            checkpoint = private.dump_checkpoint(self._trainer)
-            if private.logger_step(self._trainer) == self._logger_step:
-                # As in on_train_batch_end, so that the validation which may be due is not left out.
-                progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-                for counts in (progress["total"], progress["current"]):
-                    counts["completed"] = counts["processed"] - 1
-        elif not self._moves or "optimizer_states" in self._before:
-            checkpoint = self._dump_before()
-        else:
-            return None
-        length = self._trainer.num_training_batches
-        entry = {"ranks": self._trainer.world_size, "batches": length, "traits": self._traits}
-        checkpoint = self._strategy._with_entry(checkpoint)
-        return {**checkpoint, _ENTRY: {"version": torch.ops.cgx._rescue_version(), **entry}}
+    def _put_off(self, handler: Callable[..., object]) -> Callable[..., None]:
+        def handle(number: int, frame: object) -> None:
+            is_moving = self._marks and self._marks.has_moved and not self._is_interrupted
+            if is_moving or (self._is_saving and number == signal.SIGCHLD):
+                self._is_interrupted = number == signal.SIGINT  # the loader's next fetch finds the other
+            else:
+                handler(number, frame)
 
-    def _dump_before(self) -> dict[str, Any]:
-        before = dict(self._before)
-        tensors, loop = before.pop("tensors"), before.pop("fit_loop")
-
-        def as_before(dump: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-            state = dump()
-            state.update({name: tensors[name] for name in tensors.keys() & state.keys()})
-            return state
-
-        with Patches() as patches:  # the hooks of a checkpoint must see these
-            patches.wrap(self._strategy, "lightning_module_state_dict", as_before)
-            checkpoint = private.dump_checkpoint(self._trainer)
-        checkpoint["loops"]["fit_loop"] = loop
-        return checkpoint | {name: part for name, part in before.items() if name in checkpoint}
-
-    def _count_open_schedulers(self) -> int:
-        steps = self._loop.scheduler_progress.total
-        return steps.ready - steps.completed
+        return handle
 
 
-def _is_made(tensor: torch.Tensor) -> bool:
-    return not torch.nn.parameter.is_lazy(tensor)
+def _keep_table(logger: Any) -> None:
+    """A CSVLogger deletes the metrics that it finds in its folder."""
+    table = Path(logger.log_dir, "metrics.csv")
+    if table.is_file() and "CSV" in type(logger).__name__ and (text := table.read_bytes()):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            logger.experiment.metrics_keys = next(csv.reader([text.splitlines()[0].decode()]))
+        table.write_bytes(text)

@@ -1,11 +1,8 @@
 """CgxShardedStrategy, less its base class, which is Lightning's ModelParallelStrategy."""
 
-import collections
 import contextlib
 import inspect
-import types
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -13,137 +10,95 @@ import torch
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
 
-from lightning_cgx._backend.arguments import check_type
-from lightning_cgx._backend.purpose import purpose
-from lightning_cgx._lightning import checkpoints, private
-from lightning_cgx._lightning.accounting import FabricAccounting, TrainerAccounting
-from lightning_cgx._lightning.launch import Launch
-from lightning_cgx._lightning.resuming import Resuming
-from lightning_cgx._lightning.running import Running
-from lightning_cgx._lightning.strategy import NamedCalls
-from lightning_cgx._lightning.syncing import ENTRY
-from lightning_cgx._team import cgx_group
-from lightning_cgx._torch import ddp, fsdp
-from lightning_cgx._torch.hook import GradientCompression
+from lightning_cgx._lightning import private
+from lightning_cgx._lightning.fabric import FabricStrategy
+from lightning_cgx._lightning.launch import Launch, StartMethod
+from lightning_cgx._lightning.strategy import Strategy
+from lightning_cgx._lightning.trainer import TrainerStrategy
+from lightning_cgx._options import Options
+from lightning_cgx._run import Run
+from lightning_cgx._torch import fsdp, sharding
 from lightning_cgx._torch.patches import Patches
-from lightning_cgx._torch.sharded_hook import ShardedHook, unsharded_parameters
+from lightning_cgx._torch.sharded_model import ShardedModel
 
-_DIMENSIONS = ("replicate", "shard", "tensor_parallel")
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
-# A later run of a process must find its model on the same mesh.
-_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
-
-class _Sharding(private.StrategyBase):
-    _is_sharded = True
-    _hook: Any = None
-
+class _Sharded(Strategy):
     def __init__(
         self,
         *,
+        bits: int | None = None,
+        codec: str = "hadamard",
+        block_size: int | None = None,
+        layer_min_size: int = 1024,
+        layers: Mapping[str, int] | None = None,
+        transport: str = "auto",
+        global_batch_size: int | None = None,
+        balance: bool = False,
         shard_size: int | Literal["auto"] = "auto",
         tensor_parallel_size: int = 1,
         save_distributed_checkpoint: bool = True,
+        parallelize_fn: Callable[[nn.Module, DeviceMesh], nn.Module] | None = None,
         process_group_backend: str | None = None,
         timeout: timedelta | None = dist.default_pg_timeout,
-        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
-        **others: Any,
+        start_method: StartMethod = "popen",
+        **refused: object,
     ) -> None:
-        """Takes these arguments, and CgxStrategy's for compression.
+        """Takes these arguments. The others are as CgxStrategy's.
 
         Args:
             shard_size: How many ranks share one replica. "auto" is those of a host.
             tensor_parallel_size: The size of the mesh's "tensor_parallel" dimension.
             save_distributed_checkpoint: Each rank saves its shards. With False, rank 0 saves one file.
+            parallelize_fn: Under Fabric, shards a model over a mesh. The default shards repeated blocks.
         """
         fsdp.check_release()
-        if others or self._chooses_bits:
-            name = next(iter(others), 'bits="auto"')
-            raise ValueError(f"CgxShardedStrategy cannot take {name}. Remove it, or use CgxStrategy")
-        self._shard_size = None if str(shard_size).strip().lower() == "auto" else shard_size
-        for name, size in (("shard_size", self._shard_size), ("tensor_parallel_size", tensor_parallel_size)):
-            check_type(name, size, int, optional=name == "shard_size")
-            if size is not None and int(size) < 1:
-                raise ValueError(f"{name} must be at least 1, got {size}")
-        self._tensor_size = tensor_parallel_size
-        whole = "file" if isinstance(self, FabricSharded) else "plugin"
-        self._way_to_save: Any = "shards" if save_distributed_checkpoint else whole
-        super().__init__(
-            process_group_backend=process_group_backend,
-            timeout=timeout,
-            start_method=start_method,
-            save_distributed_checkpoint=save_distributed_checkpoint,
-        )
+        if refused:
+            raise ValueError(f"CgxShardedStrategy cannot take {next(iter(refused))}. Remove it, or use CgxStrategy")
+        self._take(Options.among(locals()), "a sharded model", *["parallelize_fn"] * bool(parallelize_fn))
+        self._users_way = parallelize_fn
+        whole: Literal["plugin", "file"] = "plugin" if isinstance(self, TrainerStrategy) else "file"
+        self._way_to_save = "shards" if save_distributed_checkpoint else whole
+        launch = process_group_backend, timeout, start_method
+        Launch.__init__(self, *launch, save_distributed_checkpoint=save_distributed_checkpoint)
 
     @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        ranks = self.device_mesh.mesh.view(-1, self._tensor_size).tolist()
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        ranks = self.device_mesh.mesh.view(-1, self._options.tensor_parallel_size).tolist()
         return {"num_replicas": len(ranks), "rank": [self.global_rank in each for each in ranks].index(True)}
 
-    def _make_mesh(self) -> Any:
-        replicas, self._layout = torch.ops.cgx._plan_mesh(
-            cgx_group().boxed(), self._shard_size, self._tensor_size
-        )
-        ranks = torch.tensor(replicas, device="cpu").view(len(replicas), -1, self._tensor_size)
-        ranks = ranks.squeeze(2)
-        known = _meshes.setdefault(cgx_group(), {})
-        if (key := (ranks.shape, self.root_device.type)) not in known:
-            known[key] = dist.DeviceMesh(
-                self.root_device.type, ranks, mesh_dim_names=_DIMENSIONS[: ranks.dim()]
-            )
-        return known[key]
+    def _make_mesh(self) -> DeviceMesh:
+        options = self._options
+        mesh, self._layout = sharding.make_mesh(self.root_device, options.shard_size, options.tensor_parallel_size)
+        return mesh
 
-    def _shard_the_rest(self, model: nn.Module) -> nn.Module:
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = self.device_mesh[_DIMENSIONS[:2]]
-        root = fsdp.uncompiled(model)
-        for block in () if fsdp.sharded_modules(model) else _repeated_blocks(root, _uses(root)):
-            fully_shard(block, mesh=mesh)
-        if unsharded_parameters(model) or not fsdp.sharded_modules(model):
-            fully_shard(root, mesh=mesh)
+    def _compress(self, module: nn.Module, run: Run) -> ShardedModel:
+        sharding.copy_first_replica(module, self.device_mesh)
+        model = ShardedModel(module, self._compression, self.device_mesh.get_group("replicate"))
+        run.add(model)
+        rank_zero_info(f"{model.hook.summary()}\n  {self._layout}")
         return model
 
-    @contextlib.contextmanager
-    def _materializing(self) -> Iterator[None]:
-        """A CPU draws a shard's first values from its rank's generator, so equal seeds would repeat them."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed((torch.initial_seed() + self.global_rank) % 2**63)
-            yield
 
-    def _compress(self, model: nn.Module) -> None:
-        """FSDP would leave replicas that begin with different weights that way."""
-        own = [getattr(each, "to_local", each.detach)() for each in (*model.parameters(), *model.buffers())]
-        with purpose("the first weights of the replicas"), torch.no_grad():
-            ddp.broadcast(own, self.device_mesh.get_group("replicate"))
-        self._hook = ShardedHook(model, self)
-        rank_zero_info(f"{self._hook.summary()}\n  {self._layout}")
-
-    def _replica(self) -> Any:
-        return self._hook.replica
-
-
-class TrainerSharded(
-    TrainerAccounting, GradientCompression, _Sharding, Launch, Running, private.ShardedTrainerBase
-):
+class ShardedTrainer(_Sharded, TrainerStrategy, private.ShardedTrainerBase):
     def setup(self, trainer: Any) -> None:
         from torch.distributed.fsdp import register_fsdp_forward_method
 
-        module = self._shard_the_rest(self.lightning_module)
+        module = sharding.shard_the_rest(self.lightning_module, self.device_mesh)
+        lightnings = vars(self._lightning_class("LightningModule"))
         for name in _STEPS:
-            if name not in vars(module) and inspect.getattr_static(module, name) is not _lightnings(
-                self, name
-            ):
+            if name not in vars(module) and inspect.getattr_static(module, name) is not lightnings[name]:
                 register_fsdp_forward_method(module, name)  # which leaves a module that is not sharded alone
-        with Patches() as patches, self._materializing():
+        with Patches() as patches, sharding.materializing():
             patches.wrap(module, "configure_model", lambda configure: configure())  # Lightning insists on one
             super().setup(trainer)
         if trainer.state.fn == "fit":
-            self._restart()
-            self._compress(module)
-            self._native.check_patterns()
+            self._compress(module, self._running().run)
+            self._compression._native.check_patterns()
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -157,34 +112,22 @@ class TrainerSharded(
             for each in modules:
                 each.set_requires_all_reduce(True, recurse=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_voting": None, "_hook": None}
 
-    def _begin_run(self, trainer: Any) -> None:
-        super()._begin_run(trainer)
-        if trainer.state.fn == "fit":
-            Resuming(trainer, self._voting.patches, types.SimpleNamespace())
-
-
-class FabricSharded(
-    FabricAccounting, GradientCompression, _Sharding, Launch, NamedCalls, private.ShardedFabricBase
-):
-    def __init__(self, *, parallelize_fn: Callable[[Any, Any], Any] | None = None, **kwargs: Any) -> None:
-        """`parallelize_fn(model, device_mesh)` shards the model. The default shards repeated blocks."""
-        self._users_way = parallelize_fn
-        super().__init__(**kwargs)
-
-    def _parallelize(self, module: nn.Module, mesh: Any) -> Any:
-        module = self._users_way(module, mesh) if self._users_way else module
-        return self._shard_the_rest(module) if isinstance(module, nn.Module) else module
-
+class ShardedFabric(_Sharded, FabricStrategy, private.ShardedFabricBase):
     def setup_module(self, module: nn.Module) -> nn.Module:
-        with self._materializing():
+        with sharding.materializing():
             module = super().setup_module(module)
-        self._compress(module)
+        model = self._compress(module, self._running())
+
+        @torch.compiler.disable
+        def before_forward(_module: nn.Module, *arguments: object) -> None:
+            if torch.is_grad_enabled():
+                self._on_forward(model, arguments)
+
+        module.register_forward_pre_hook(before_forward, with_kwargs=True, prepend=True)
         return module
 
-    def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Any], *args: Any) -> Any:
+    def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Optimizer], *args: object) -> object:
         """Sharding replaces the parameters, and an optimizer would go on with the old ones."""
         places = {
             id(each): (owner, name)
@@ -203,33 +146,6 @@ class FabricSharded(
                 ]
         return results
 
-    def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        with checkpoints.saving(self, path, self._way_to_save) as target:
-            entry = {"version": 1, "step": self._native.step()}
-            super().save_checkpoint(target, {**state, ENTRY: entry}, *args, **kwargs)
-
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        remainder = super().load_checkpoint(*args, **kwargs)
-        if entry := remainder.pop(ENTRY, None):
-            self._native.resume(entry["version"], entry.get("step"))
-        return remainder
-
-
-def _lightnings(strategy: Any, name: str) -> Any:
-    return getattr(strategy._lightning_class("LightningModule"), name)
-
-
-def _repeated_blocks(module: nn.Module, all_uses: collections.Counter[int]) -> Iterator[nn.Module]:
-    """Yields the outermost modules of which a container holds several, unless they share a parameter."""
-    containers = nn.ModuleList | nn.ModuleDict
-    kinds = collections.Counter(map(type, module.children()))
-    for child in module.children():
-        is_block = isinstance(module, containers | nn.Sequential) and not isinstance(child, containers)
-        if not (is_block and kinds[type(child)] > 1):
-            yield from _repeated_blocks(child, all_uses)
-        elif (own := _uses(child)) and own.items() <= all_uses.items():
-            yield child
-
-
-def _uses(module: nn.Module) -> collections.Counter[int]:
-    return collections.Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
+    def _parallelize(self, module: nn.Module, mesh: DeviceMesh) -> object:
+        module = self._users_way(module, mesh) if self._users_way else module
+        return sharding.shard_the_rest(module, mesh) if isinstance(module, nn.Module) else module

@@ -1,154 +1,126 @@
-"""CgxStrategy, less its base class: joins its parts, and tells the compression what the run is doing."""
+"""The arguments and the methods that the strategies offer, under the Trainer and Fabric alike."""
 
+import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from typing import Any
+from datetime import timedelta
+from typing import Any, Literal
 
 import torch
-from lightning_utilities.core.rank_zero import rank_zero_info
-from torch.optim import Optimizer
+import torch.distributed as dist
+from torch import nn
 
-from lightning_cgx._backend.purpose import purpose, users_call
-from lightning_cgx._lightning import checkpoints, private
-from lightning_cgx._lightning.accounting import FabricAccounting, TrainerAccounting
-from lightning_cgx._lightning.launch import Launch
-from lightning_cgx._lightning.stepping import Stepping
-from lightning_cgx._lightning.syncing import ENTRY, Syncing
-from lightning_cgx._lightning.uneven_fabric import UnevenFabric
-from lightning_cgx._torch.hook import GradientCompression, hooks, hooks_in
-
-_HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
+from lightning_cgx._compression import Compression
+from lightning_cgx._lightning import ddp_arguments, private
+from lightning_cgx._lightning.launch import Launch, StartMethod
+from lightning_cgx._options import Options
+from lightning_cgx._run import Run, check_weight
+from lightning_cgx._torch import fsdp
 
 
-class _OnlyHook(private.StrategyBase):
-    def __init__(self, **kwargs: Any) -> None:
-        for name in _HOOK_ARGUMENTS:
-            if kwargs.get(name) is not None:
-                raise ValueError(
-                    f"CgxStrategy cannot take {name}: DDP has room for one communication hook, and the "
-                    f"compression is that hook. Remove {name}, or use "
-                    'DDPStrategy(process_group_backend="cgx", ...) to keep it and send what it sends'
-                )
-        super().__init__(**kwargs)
+class Strategy(Launch):
+    _run: Run | None = None
+    _way_to_save: Literal["plugin", "file", "shards"] = "plugin"
 
+    def __init__(
+        self,
+        *,
+        bits: int | Literal["auto"] | None = None,
+        codec: str = "hadamard",
+        block_size: int | None = None,
+        layer_min_size: int = 1024,
+        layers: Mapping[str, int] | None = None,
+        transport: str = "auto",
+        global_batch_size: int | None = None,
+        balance: bool = False,
+        exact_evaluation: bool = False,
+        rescue_dir: str | os.PathLike[str] | None = None,
+        rescue_every: float | None = 600,
+        sync_every: int = 1,
+        sync_warmup: int = 100,
+        outer_lr: float = 0.8,
+        outer_momentum: float = 0.5,
+        outer_on_cpu: bool = False,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = dist.default_pg_timeout,
+        start_method: StartMethod = "popen",
+        **kwargs: Any,
+    ) -> None:
+        """Takes these arguments. Any other goes to DDPStrategy, and from there to DistributedDataParallel.
 
-class TrainerStrategy(
-    TrainerAccounting, GradientCompression, _OnlyHook, Syncing, Launch, private.TrainerBase, Stepping
-):
-    def setup_distributed(self) -> None:
-        self._make_group()
-        super().setup_distributed()
+        Args:
+            bits: 1 to 8 for each value, or 32 for exact gradients. "auto" finds the most exact that
+                does not hold a step up. None takes CGX_COMPRESSION_QUANTIZATION_BITS, or else 4, and 6
+                for the parameters of an optimizer that needs more, as Muon does.
+            codec: "hadamard" or "minmax".
+            block_size: How many values share a scale. By default 256 for hadamard and 512 for minmax.
+            layer_min_size: Parameters with fewer values stay exact, as 1-D ones do.
+            layers: Bits by a glob on the parameter's name. The first match wins.
+            transport: "auto" for Gloo on CPUs and NCCL on GPUs, or "mpi".
+            global_batch_size: The samples in one training batch of all ranks together. It replaces the
+                loader's batch size.
+            balance: With global_batch_size, faster ranks get more of each batch.
+            exact_evaluation: Validation and test steps are never called for padding, so the ranks may have
+                different numbers of batches.
+            rescue_dir: A fault or a signal saves the last whole step there, and the next start goes on.
+            rescue_every: The seconds between rescues that are written although nothing has failed.
+            sync_every: Above 1, hosts train apart and synchronise once in so many optimizer steps.
+            sync_warmup: The steps before that, in which all ranks average their gradients.
+            outer_lr: The learning rate with which the hosts' mean change is applied.
+            outer_momentum: Its Nesterov momentum.
+            outer_on_cpu: Keeps the two copies of the weights that this needs in the host's memory.
+            process_group_backend: The backend of the default group. By default "cgx".
+            timeout: How long a collective may wait for the other ranks.
+            start_method: How a job without a launcher starts its processes.
+        """
+        groups = (name for name in ("process_group", "device_mesh") if kwargs.get(name) is not None)
+        self._take(Options.among(locals()), *groups)
+        ddp_arguments.check_hooks(kwargs)
+        super().__init__(process_group_backend, timeout, start_method, **kwargs)
 
-    def configure_ddp(self) -> None:
-        self._check_model(self.model)
-        super().configure_ddp()
-        self._restart()
-        rank_zero_info(self._attach(self.model) + self._begin_syncing(self.model))
+    def stats(self) -> dict[str, Any]:
+        """Returns the steps, the bytes before and after packing, and figures for each parameter and rank.
 
-    def setup_optimizers(self, trainer: Any) -> None:
-        super().setup_optimizers(trainer)
-        for optimizer in self.optimizers:
-            self._check_optimizer(optimizer)
+        Under the Trainer they count from the start of the latest fit.
+        """
+        return self._compression.stats()
 
-    def _replica(self) -> Any:
-        return self._hooks()[0].replica
+    @torch.compiler.disable
+    def set_batch_weight(self, weight: float | torch.Tensor) -> None:
+        """Says how much the mean loss of this rank's batch counts, such as its number of tokens.
 
-    def _before_evaluation(self) -> None:
-        self.synchronize()
+        Call it on every rank, before the backward pass. The step then takes the true mean over all ranks and
+        accumulated batches. 0 leaves the batch out.
+        """
+        check_weight(weight)
+        if self._run:  # a model's step may also be called by hand
+            self._run.weigh(weight)
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self._are_all_here():
-            self.synchronize()
-        return super().lightning_module_state_dict()
+    @torch.compiler.disable
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the rows of all ranks, in the order of the ranks, with gradients. Call it on every rank.
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        super().save_checkpoint(self._with_entry(checkpoint), filepath, storage_options)
+        The ranks may have different numbers of rows, and a stand-in adds none.
+        """
+        return (self._run or Run(self._compression, self._group_timeout, self.root_device)).gather(tensor)
 
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        super().load_optimizer_state_dict(checkpoint)
-        self._resume(checkpoint.get(ENTRY, {"version": 1, "step": checkpoint.get("global_step", 0)}))
+    def synchronize(self) -> None:
+        """With sync_every, gives all hosts the mean of their weights. Call it on every rank.
 
-    def _with_entry(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Version 1 has only the step, which the Trainer saves itself."""
-        entry = self._entry(checkpoint["global_step"]) if "optimizer_states" in checkpoint else {"version": 1}
-        return checkpoint if entry["version"] == 1 else {**checkpoint, ENTRY: entry}
+        The Trainer does so by itself, and Fabric does whenever a training loader ends.
+        """
+        if self._run:
+            self._run.synchronize()
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        super().on_train_batch_start(batch, batch_idx)
-        if not self._hooks():
-            raise RuntimeError(
-                "The model did not get CgxStrategy's hook, so its gradients would not be compressed. "
-                "CgxStrategy.configure_ddp() must be what wraps it in DistributedDataParallel: an override "
-                "has to call super(). If you have none, upgrade lightning-cgx or use Lightning 2.6"
-            )
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__() if isinstance(self, private.TrainerBase) else vars(self)
+        return {name: value for name, value in state.items() if name not in ("_run", "_trainer_run")}
 
+    def _take(self, options: Options, *facts: str) -> None:
+        options.check("the Trainer" if isinstance(self, private.TrainerBase) else "Fabric", *facts)
+        self._options, self._compression = options, Compression(options)
 
-class NamedCalls(private.StrategyBase):
-    def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
-        with _at_users_line():
-            return super().all_reduce(*args, **kwargs)
-
-    def all_gather(self, *args: Any, **kwargs: Any) -> Any:
-        with _at_users_line():
-            return super().all_gather(*args, **kwargs)
-
-    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
-        with _at_users_line():
-            return super().broadcast(*args, **kwargs)
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        with _at_users_line():
-            super().barrier(*args, **kwargs)
-
-
-class FabricStrategy(
-    FabricAccounting,
-    GradientCompression,
-    _OnlyHook,
-    Syncing,
-    Launch,
-    private.FabricBase,
-    UnevenFabric,
-    NamedCalls,
-):
-    def setup_module(self, module: torch.nn.Module) -> Any:
-        self._check_model(module)
-        model = super().setup_module(module)
-        rank_zero_info(self._attach(model, more_may_follow=True) + self._begin_syncing(model))
-        return model
-
-    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._check_optimizer(optimizer)
-        return super().setup_optimizer(optimizer)
-
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        result = super().optimizer_step(optimizer, **kwargs)
-        firsts = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
-        for hook in self._hooks():
-            if not hook.reduced.isdisjoint(firsts):
-                hook.end_step()
-        return result
-
-    def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        self.synchronize()
-        for module in (each for each in state.values() if isinstance(each, torch.nn.Module)):
-            for hook in hooks_in(module):
-                hook.drift.compare(f"in fabric.save at {users_call()[0]}")
-        ours = self._entry(self._native.step())
-        with checkpoints.saving(self, path, "plugin") as target:
-            super().save_checkpoint(target, {**state, ENTRY: ours}, *args, **kwargs)
-
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        remainder = super().load_checkpoint(*args, **kwargs)
-        ours = remainder.pop(ENTRY, None) if isinstance(remainder, dict) else None
-        if ours or self._trains_apart:  # whose anchors must follow the new weights
-            self._resume(ours or {"version": 1, "step": self._native.step()})
-        return remainder
-
-    def _hooks(self) -> list[Any]:
-        return [hook for hook in list(hooks.values()) if hook._native is self._native]
-
-
-def _at_users_line() -> AbstractContextManager[None]:
-    """Fabric has no hook for exceptions, so its calls say beforehand where they come from."""
-    return purpose("{1}() at {0}".format(*users_call()))
+    def _check_model(self, module: nn.Module) -> None:
+        if fsdp.sharded_modules(module):
+            raise TypeError("CgxStrategy cannot take a model that fully_shard has sharded. Use CgxShardedStrategy")
+        if any(isinstance(each, nn.SyncBatchNorm) for each in module.modules()):
+            self._options.check("SyncBatchNorm")

@@ -33,7 +33,6 @@ class Patches(contextlib.ExitStack):
         """`wrapper` is called with the method, and then with its arguments."""
         owner_path, _, name = path.rpartition(".")
         owner = lookup(owner, owner_path)
-        assert not isinstance(vars(owner).get(name), _Patch), f"{path} is wrapped already"
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:

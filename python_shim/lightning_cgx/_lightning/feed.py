@@ -1,0 +1,135 @@
+"""Gives a Trainer its training batches, in the place of Lightning's fetcher."""
+
+import contextlib
+import inspect
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_cgx._compression import Activity
+from lightning_cgx._lightning import private
+from lightning_cgx._lightning.source import Source
+from lightning_cgx._run import Run
+from lightning_cgx._torch import loaders
+from lightning_cgx._torch.padding import END, Padding, Supply
+from lightning_cgx._torch.patches import Patches, lookup
+
+
+@contextlib.contextmanager
+def allowing_no_batches(trainer: Any) -> Iterator[None]:
+    with Patches() as patches, warnings.catch_warnings():
+        patches.set(trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
+        warnings.filterwarnings("ignore", ".*but local rank has zero length")
+        yield
+
+
+class Feed(private.Fetcher):
+    """An epoch lasts until the last rank has run out. Those that have run out before get stand-ins."""
+
+    source: Source  # once there is a loader
+
+    def __init__(self, trainer: Any, run: Run) -> None:
+        super().__init__()
+        self._trainer, self._run = trainer, run
+        self.global_batch_size = run.options.global_batch_size
+        self.is_setting_up = self.is_in_use = False
+        self.length: float = 0  # of the epoch, as far as the loaders tell it
+        self.share: int | None = None  # of the latest batch; see Run.share
+        self.dealt: tuple[loaders.GlobalBatches, int] | None = None
+        self.waits = False  # to be started where a checkpoint was made
+        self._padding = Padding(run.step, run.team)
+        self._global_batches: loaders.GlobalBatches | None = None
+        self._pads = False
+
+    def set_up(self, set_up: Callable[[], None]) -> None:
+        """Lightning calls this before each epoch, and it does nothing unless the loader is due."""
+        trainer, self.is_setting_up = self._trainer, True
+        with allowing_no_batches(trainer), Patches() as patches:
+            patches.callback(setattr, self, "is_setting_up", False)
+            if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
+                self._run.options.check("dataloader_iter")  # such a step draws from Lightning's own fetcher
+            else:
+                module = sys.modules[type(trainer.fit_loop).__module__]
+                patches.wrap(module, private.MAKE_FETCHER, lambda *_: self)
+                patches.wrap(module, private.MEASURE_LOADER, lambda *_: None if self.measure() == math.inf else self.length)
+            set_up()
+
+    def prepare(self, loader: Any) -> Any:
+        if not self.global_batch_size:
+            return loader
+        dealer = loaders.Dealer(loader, self._run.team, self._trainer.distributed_sampler_kwargs)
+        return dealer.by_global_batches(self.global_batch_size)
+
+    def setup(self, combined: Any) -> None:
+        if self.global_batch_size and len(combined.flattened) > 1:
+            raise ValueError(
+                f"global_batch_size needs one training loader, and there are {len(combined.flattened)}. "
+                "Join their datasets, as with ConcatDataset or StackDataset"
+            )
+        self._global_batches = combined.flattened[0].batch_sampler if self.global_batch_size else None
+        self.source, self.is_in_use = Source(combined, self._run.device, self.profiled), True
+        self._padding = Padding(self._run.step, self._run.team)
+
+    def teardown(self) -> None:
+        self.source.close()
+
+    def measure(self) -> float:
+        """Returns the epoch's length. A loader may have another in each epoch. This is a collective."""
+        trainer = self._trainer
+        own = self.source.measure(trainer.limit_train_batches)
+        found = self._run.step.poll("when a loader is started", [own, self.source.is_predictable])
+        lengths, are_predictable = zip(*found, strict=True)
+        self._pads = len(found) > 1 and not (all(are_predictable) and min(lengths) == max(lengths))
+        self._run.may_lack_batches = self._pads or self._global_batches is not None
+        self.length = math.inf if math.inf in lengths else int(max(lengths))
+        return self.length
+
+    def begin_epoch(self) -> None:
+        trainer = self._trainer
+        if self.measure() != trainer.num_training_batches:
+            trainer.fit_loop.max_batches = self.length
+            if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+                trainer.val_check_batch = max(1, int(self.length * trainer.val_check_interval))
+        self.done = self.done or self.fetched >= self.length
+
+    def end_early(self) -> bool:
+        """Ends an epoch whose loaders have had fewer batches than they said. Returns whether to validate."""
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        if not (self.is_in_use and self.done and self.fetched):
+            return False
+        is_unannounced = not loop.batch_progress.is_last_batch and self.fetched < self.length
+        if is_unannounced:
+            loop.batch_progress.is_last_batch = True
+            lookup(trainer, private.STEP_SCHEDULERS)("epoch", update_plateau_schedulers=False)
+        is_missed = is_unannounced or self.fetched < self.length < math.inf
+        is_due = trainer.val_check_batch == self.length and trainer.check_val_every_n_epoch is not None
+        return is_missed and is_due and private.validates_in_this_epoch(trainer)
+
+    def __iter__(self) -> "Feed":
+        if not (self.waits and self.source.has_started):
+            self.source.start()
+            self.fetched, self.done = 0, False
+        return self
+
+    def __next__(self) -> tuple[object, int, int]:
+        if self.done:
+            raise StopIteration
+        self._run.native.turn_to(Activity.DATA)  # until the batch begins
+        batch, supply = self.source.take()
+        if self._pads:
+            supply = self._padding.agree(batch, supply)
+        number, self.done = self.fetched, supply != Supply.BATCH
+        # Gradients that have been accumulated need a last batch to be stepped in.
+        if supply == Supply.NOTHING and not (self._pads and number % self._trainer.accumulate_grad_batches):
+            self._run.native.turn_to(Activity.COMPUTE)
+            raise StopIteration
+        self.fetched += 1
+        self.share = 0 if batch is END else None
+        if self._global_batches is not None:
+            self.share, self.dealt = self._global_batches.shares.share(number), (self._global_batches, number)
+        return self._padding.stand_in() if batch is END else batch, number, 0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(None), ()  # a spawned loader worker may be sent the Trainer

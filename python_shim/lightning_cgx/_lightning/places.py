@@ -1,0 +1,137 @@
+"""What a checkpoint must hold, beyond Lightning's own, for each rank to go on exactly where it was."""
+
+import contextlib
+import enum
+import pickle
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from lightning_utilities.core.overrides import is_overridden
+
+from lightning_cgx._lightning import private
+from lightning_cgx._lightning.feed import Feed
+from lightning_cgx._lightning.metrics import SyncedMetrics
+from lightning_cgx._lightning.snapshot import state_of_data_module
+from lightning_cgx._lightning.source import Place
+from lightning_cgx._run import Run
+from lightning_cgx._torch import torchmetrics
+from lightning_cgx._torch.batches import is_plain
+from lightning_cgx._torch.patches import lookup
+
+
+class Debt(enum.IntEnum):
+    """What the unbroken fit did first after a checkpoint. The first three are those of Resumption::Debt."""
+
+    NOTHING = 0
+    END_OF_BATCH = 1
+    SCHEDULERS_OF_EPOCH = 2
+    HOOKS_OF_BATCH = 3
+    MODULES_HOOK_OF_BATCH = 4  # which follows those of the callbacks, and so a ModelCheckpoint's
+    VALIDATION = 5
+    END_OF_VALIDATION = 6
+
+
+class Places:
+    def __init__(self, trainer: Any, run: Run, feed: Feed, metrics: SyncedMetrics) -> None:
+        self._trainer, self._run, self._feed, self._metrics = trainer, run, feed, metrics
+        base = trainer.strategy._lightning_class("LightningModule")
+        self._has_last_hook = is_overridden("on_train_batch_end", trainer.lightning_module, base)
+        can_requeue = getattr(trainer.strategy.cluster_environment, "auto_requeue", False)
+        # A checkpoint may then be made when the other ranks cannot be asked.
+        self.are_shared = trainer.state.fn == "fit" and bool(run.options.rescue_dir or can_requeue)
+        self.needs_outputs = self._has_last_hook or bool(run.options.rescue_dir)
+        self.outputs: object = None  # of the latest training_step, for the hooks that a checkpoint owes
+        self.torchmetrics: dict[str, Any] = {}
+        self.before_hooks: object = None  # the generators as this epoch began
+        self.has_validated = self._is_validating = False
+        self._before_step: Place = {}
+
+    def now(self) -> Place:
+        """Returns all that this rank alone knows of how far it has got."""
+        if not self._feed.is_in_use:
+            return {}
+        source, trainer = self._feed.source, self._trainer
+        return {
+            **source.place(),
+            "epoch": trainer.fit_loop.epoch_progress.total.started,
+            "dealt": self._feed.fetched,
+            "generators": source.generators.save(),
+            "generators before hooks": self.before_hooks,
+            "data module": state_of_data_module(trainer),
+            "metrics": {**self._metrics.state(), "torchmetrics": torchmetrics.states_of(self.torchmetrics)},
+        }
+
+    def begin_step(self) -> None:
+        """A checkpoint that is made amid a step goes back to its start."""
+        is_needed = self._trainer.accumulate_grad_batches > 1 or (self._feed.is_in_use and self._feed.source.holders)
+        self._before_step = self.now() if is_needed else {}
+
+    def share(self, *, is_stepping: bool = False) -> None:
+        """Has the next record take this rank's place to all. `is_stepping` says that it is that of a step."""
+        if not (self.are_shared and private.has_stepped(self._trainer) and (place := self.now())):
+            return
+        may_read = self._run.device.type == "cpu" or not is_stepping  # the host would wait for a GPU
+        place["metrics"] = _as_numbers(place["metrics"]) if may_read else None
+        # Each generator is a part, as only the parts that have changed are sent.
+        parts = {name: part for name, part in place.items() if not (name.startswith("generators") and part)}
+        parts |= {f"{name}/{each}": place[name][each] for name in place.keys() - parts.keys() for each in place[name]}
+        packed = {name: bytearray(pickle.dumps(part)) for name, part in parts.items()}
+        self._run.step.offer_place({name: torch.frombuffer(each, dtype=torch.uint8) for name, each in packed.items()})
+
+    @contextlib.contextmanager
+    def validating(self) -> Iterator[None]:
+        self._is_validating, self.has_validated = True, False
+        yield
+        self._is_validating = False
+
+    def entry(self, *, are_all_here: bool, own: Place | None = None, debt: Debt | None = None) -> dict[str, object]:
+        """Returns what a checkpoint holds of ours. On rank 0 that has every rank's place."""
+        trainer, run = self._trainer, self._run
+        batches = trainer.fit_loop.epoch_loop.batch_progress.current
+        is_whole = batches.processed == batches.ready and private.has_stepped(trainer)
+        own = dict(own or (not is_whole and self._before_step) or self.now())
+        debt = debt if debt is not None else self._debt() if is_whole else Debt.NOTHING
+        if own:
+            own["metrics"] = _as_numbers(own["metrics"])
+        if debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH):
+            own["outputs"] = apply_to_collection(self.outputs, torch.Tensor, lambda each: each.detach().cpu())
+        if are_all_here:
+            places = run.team.gather_on_first(own, "the ranks' places in their data")
+        else:
+            places = [_unpack(each) for each in run.step.kept_places()] or [{}] * trainer.world_size
+            places = [each if each.get("epoch") == own.get("epoch") else {} for each in places]
+            places[trainer.global_rank] = own
+        return run.entry(trainer.global_step) | {
+            "places": places,
+            "debt": int(debt),
+            "batches": self._feed.length,
+            "accumulation": trainer.accumulate_grad_batches,
+            "loaded in": [lookup(trainer, path) for path in private.EPOCHS_OF_LOADING],
+        }
+
+    def _debt(self) -> Debt:
+        """Lightning's counters show the other debts."""
+        if self._is_validating:
+            return Debt.END_OF_VALIDATION if self.has_validated else Debt.VALIDATION
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        owners = [each.f_locals.get("self") for each in frames if each.f_code.co_name == "on_train_batch_end"]
+        is_before_module = owners and owners[-1] is not self._trainer.lightning_module
+        is_owed = self._has_last_hook and is_before_module and is_plain(self.outputs)
+        return Debt.MODULES_HOOK_OF_BATCH if is_owed else Debt.NOTHING
+
+
+def _as_numbers(metrics: Mapping[str, object]) -> object:
+    return apply_to_collection(metrics, torch.Tensor, lambda each: each.tolist())
+
+
+def _unpack(parts: Mapping[str, torch.Tensor]) -> Place:
+    place: Place = {}
+    for path in sorted(parts):
+        name, _, each = path.partition("/")
+        part = pickle.loads(parts[path].numpy().tobytes())
+        place[name] = {**(place.get(name) or {}), each: part} if each else part
+    return place

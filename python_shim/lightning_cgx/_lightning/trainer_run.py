@@ -1,0 +1,282 @@
+"""One run of a Trainer: wraps the seams of its loops, each once, and says in which order its parts act there."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lightning_utilities.core.rank_zero import rank_zero_info
+
+from lightning_cgx._compression import Activity, spending
+from lightning_cgx._lightning import private
+from lightning_cgx._lightning.ending import Ending
+from lightning_cgx._lightning.evaluation import Evaluation
+from lightning_cgx._lightning.feed import Feed
+from lightning_cgx._lightning.metrics import SyncedMetrics
+from lightning_cgx._lightning.rescue import Rescue
+from lightning_cgx._lightning.resume import Debt, Resume
+from lightning_cgx._lightning.snapshot import weights_of_callbacks
+from lightning_cgx._lightning.training import Training
+from lightning_cgx._run import Run, Wish
+from lightning_cgx._torch import stand_in, torchmetrics
+from lightning_cgx._torch.patches import Patches, lookup
+
+
+class TrainerRun:
+    def __init__(self, trainer: Any, run: Run) -> None:
+        self._trainer, self.run, self._patches = trainer, run, Patches()
+        self._metrics = SyncedMetrics(trainer, run, self._patches)
+        self._feed = Feed(trainer, run)
+        self._resume = Resume(trainer, run, self._feed, self._metrics)
+        self.training = Training(trainer, run, self._metrics, self._resume)
+        self.evaluation = Evaluation(trainer, run)
+        self.ending = Ending(trainer, run, self.training)
+        self.rescue: Rescue | None = None
+        self._stand_in = contextlib.ExitStack()
+        run.extra_weights = functools.partial(weights_of_callbacks, trainer)
+        self._patches.enter_context(torchmetrics.syncing_any_lengths())
+        self._patches.enter_context(self._stand_in)
+        seams: dict[str, Callable[..., Any]] = {
+            private.RESTORE_MODEL: self._restore,
+            private.RESTORE_LOOPS: self._resume.restore_loops,
+            private.RUN_STAGE: self._run_stage,
+            private.SET_UP_LOADER: self._set_up_loader,
+            private.START_EPOCH: self._resume.start_epoch,
+            private.BEGIN_EPOCH: self._begin_epoch,
+            private.BEGIN_BATCH: self._begin_batch,
+            private.END_HOOKS_OF_BATCH: self._end_hooks_of_batch,
+            private.END_BATCH: self._end_batch,
+            private.VALIDATE: self._validate,
+            private.END_HOOKS_OF_EPOCH: self._end_hooks_of_epoch,
+            private.END_EPOCH: self._end_epoch,
+            private.END_FIT: self._end_fit,
+            private.ON_SIGTERM: self.ending.on_sigterm,
+            private.ON_REQUEUE_SIGNAL: self.ending.on_requeue_signal,
+        }
+        if private.broadcasts_sigterm(trainer):  # a wish does that
+            seams[private.BROADCAST_SIGTERM] = lambda _broadcast: None
+        for path, wrapper in seams.items():
+            self._patches.wrap(trainer, path, wrapper)
+        for loop in private.evaluation_loops(trainer):
+            self._patches.wrap(loop, "setup_data", functools.partial(self.evaluation.set_up, loop))
+            self._patches.wrap(loop, private.END_LOADER, functools.partial(self._end_loader, loop))
+
+    def begin(self) -> None:
+        """Apart from the constructor, so that what has been wrapped is unwrapped if this fails."""
+        if self.run.options.rescue_dir and self._trainer.state.fn == "fit" and not private.is_trial(self._trainer):
+            self.rescue = Rescue(self._trainer, self.run, self._resume, self._feed)
+            self.rescue.begin(self._patches)
+
+    def close(self) -> None:
+        self._metrics.close()
+        self._patches.close()
+
+    def prepare_loader(self, loader: object) -> object:
+        return self._feed.prepare(loader) if self._feed.is_setting_up else self.evaluation.prepare(loader)
+
+    def begin_training(self) -> None:
+        if not self.run.models:
+            raise RuntimeError(
+                "The model did not get CgxStrategy's hook, so its gradients would not be compressed. "
+                "CgxStrategy.configure_ddp() must be what wraps it in DistributedDataParallel: an override "
+                "has to call super(). If you have none, upgrade lightning-cgx or use Lightning 2.6"
+            )
+        if self.rescue:
+            self.rescue.begin_training()
+        self._resume.begin_training()
+        self._boundary("before training")
+
+    def end_training(self) -> dict[str, object] | None:
+        """Returns the entry of a checkpoint that is saved afterwards."""
+        self.run.compare_replicas("at the end of the fit")
+        if report := self.run.models[0].replica.report():
+            rank_zero_info(report)
+        return self._resume.entry(None, are_all_here=True)
+
+    def entry_for(self, checkpoint: dict[str, Any]) -> dict[str, object] | None:
+        if self._trainer.state.fn != "fit":
+            return None
+        if are_all_here := self.ending.are_all_here():
+            self.run.compare_replicas("in save_checkpoint")
+        if "optimizer_states" not in checkpoint:
+            return None
+        return self._resume.entry(checkpoint, are_all_here=are_all_here)
+
+    def _restore(self, restore: Callable[..., None], path: object, *weights_only: bool | None) -> None:
+        """Lightning passes `weights_only` from 2.6 on."""
+        self._resume.restore_model(restore, path, weights_only, self.rescue.choose if self.rescue else None)
+
+    def _run_stage(self, run: Callable[[], object]) -> object:
+        try:
+            with self.rescue.armed() if self.rescue else contextlib.nullcontext():
+                result = run()
+                self._resume.end_finished_fit()
+        except BaseException as exception:
+            self._stand_in.close()
+            if self.ending.fail(exception) and self.rescue:
+                self.rescue.save_last()
+            raise
+        if self.rescue:
+            self.rescue.end_training()
+        return result
+
+    def _set_up_loader(self, set_up: Callable[[], None]) -> None:
+        with self._resume.as_when_loaded():
+            self._feed.set_up(set_up)
+
+    def _begin_epoch(self, begin: Callable[[object], None], fetcher: object) -> None:
+        with spending(self.run.native, Activity.DATA):
+            begin(fetcher)
+            debt = self._resume.begin_epoch()
+        self._boundary("before an epoch")
+        for pay in self._payments(fetcher)[debt]:
+            pay()
+        self._between_steps(has_stepped=True)
+
+    def _payments(self, fetcher: object) -> dict[Debt, list[Callable[[], object]]]:
+        """What the unbroken fit did between a checkpoint and its next batch."""
+        end_batch = functools.partial(lookup(self._trainer, private.END_BATCH), fetcher)
+        return {
+            Debt.NOTHING: [],
+            Debt.HOOKS_OF_BATCH: [self._resume.repeat_hooks_of_batch, end_batch],
+            Debt.END_OF_BATCH: [end_batch],
+            Debt.VALIDATION: [self._validate_now, self._resume.end_validated_batch],
+            Debt.END_OF_VALIDATION: [self._resume.end_validated_batch],
+        }
+
+    def _begin_batch(self, begin: Callable[..., None], batch: object, loader: int | None = None) -> None:
+        run, trainer = self.run, self._trainer
+        if trainer.training:
+            run.native.turn_to(Activity.COMPUTE)
+            run.native.follow_step(trainer.global_step)
+            run.begin_batch(self._feed.share, self._feed.dealt)
+            self._metrics.begin_batch(0, trainer.fit_loop.batch_idx)
+        else:
+            run.share, number = self.evaluation.begin_batch(loader)
+            self._metrics.begin_batch(loader or 0, number)
+        if run.share == 0:
+            self._stand_in.enter_context(torchmetrics.unchanged(trainer.lightning_module))
+            self._stand_in.enter_context(stand_in.without_statistics(trainer.lightning_module))
+        begin(batch, loader)
+
+    def _end_hooks_of_batch(self, publish: Callable[[], None]) -> None:
+        if self.run.share == 0:
+            self._stand_in.close()
+        self.run.share = None
+        publish()
+
+    def _end_batch(self, validate_if_due: Callable[[object], None], fetcher: object) -> None:
+        run, trainer = self.run, self._trainer
+        has_stepped, are_in_touch = private.has_stepped(trainer), not run.is_apart
+        if run.is_apart:
+            run.set_apart(False)
+        if has_stepped:
+            are_in_touch = run.end_step(run.models, run.step.take_work())
+            if self.rescue and run.options.sync_every > 1:
+                self.rescue.follow_outer_step()
+        interval, last_time = private.validation_clock(trainer)
+        if interval is not None and time.monotonic() - last_time >= interval:
+            run.step.wish(Wish.VALIDATE)
+        if trainer.should_stop:
+            run.step.wish(Wish.STOP)
+        granted = run.step.end_batch(has_stepped, are_in_touch)
+        trainer.should_stop = bool(granted & Wish.STOP.value)
+        if interval is not None:  # each rank has its own clock, so Lightning is shown one that gives the answer
+            private.set_last_validation(trainer, -math.inf if granted & Wish.VALIDATE else math.inf)
+        validate_if_due(fetcher)
+        if interval is not None and math.isinf(private.validation_clock(trainer)[1]):
+            private.set_last_validation(trainer, last_time)
+        run.step.forget_weight()
+        if not private.is_epoch_done(trainer):
+            self._between_steps(has_stepped=has_stepped)
+
+    def _between_steps(self, *, has_stepped: bool) -> None:
+        if has_stepped:
+            self._resume.begin_step()
+            if self.rescue:
+                self.rescue.begin_step()
+        self._act(has_stepped=has_stepped)
+
+    def _validate(self, validate: Callable[[], object]) -> object:
+        self.run.synchronize()  # this counts as a part of the step
+        if self._trainer.sanity_checking:
+            return self._evaluate(validate)
+        has_stepped = private.has_stepped(self._trainer)
+        with self._resume.validating():
+            if self._resume.shares_places:
+                self._boundary("before validation")
+            if self.rescue and has_stepped:
+                self.rescue.begin_validation()
+            self._act(has_stepped=has_stepped, may_end=False)
+            with self.ending.validating(ends_at_once=self.rescue is not None):
+                return self._evaluate(validate)
+
+    def _validate_now(self) -> None:
+        self._trainer.validating = True
+        with Patches() as patches:
+            patches.set(self._trainer, private.IS_FIRST_BATCH, None)
+            lookup(self._trainer, private.VALIDATE)()
+        self._trainer.training = True
+
+    def _evaluate(self, validate: Callable[[], object]) -> object:
+        with spending(self.run.native, Activity.EVALUATION):
+            outputs = validate()
+            self._boundary("after validation")
+        return outputs
+
+    def _end_loader(self, loop: Any, end: Callable[[], None]) -> None:
+        if loop.num_dataloaders == 1:  # of several, a rank without batches skips some
+            self._share_metrics("after the batches of evaluation")
+        end()
+
+    def _end_hooks_of_epoch(self, publish: Callable[[], None]) -> None:
+        self._trainer.callback_metrics  # noqa: B018 - another rank may have posted its own, and waits for these
+        self._share_metrics(f"after an epoch of {'training' if self._trainer.training else 'evaluation'}")
+        self._resume.has_validated = not self._trainer.training
+        publish()
+
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        self._stand_in.close()  # a hook may have ended the epoch amid a batch
+        self.run.share = None
+        self.run.set_apart(False)
+        if self._feed.end_early():
+            self._validate_now()
+        self._share_metrics("after the batches of an epoch")
+        if self.rescue:
+            self.rescue.end_epoch()
+        end()
+        if self.rescue:
+            self.rescue.begin_epoch()
+        self._act(has_stepped=True)
+
+    def _end_fit(self, end: Callable[[], None]) -> None:
+        self.run.synchronize()
+        end()
+
+    def _share_metrics(self, place: str) -> None:
+        self._metrics.note_those_of_epoch()
+        self._boundary(place)
+        if self.run.step.take_metrics_differ():
+            self._metrics.align(of_epoch=True)
+
+    def _boundary(self, place: str) -> None:
+        """The ranks wait for each other here, so that every wish is granted."""
+        step, trainer = self.run.step, self._trainer
+        if trainer.should_stop:
+            step.wish(Wish.STOP)
+        self._resume.share_place(may_wait=True)
+        trainer.should_stop = bool(step.boundary(place) & Wish.STOP)
+        if not self.rescue:  # which keeps those of its marks
+            step.keep_places()
+
+    def _act(self, *, has_stepped: bool, may_end: bool = True) -> None:
+        if not (actions := self.run.step.take_actions(has_stepped)):
+            return
+        if actions & Wish.RESCUE and self.rescue:
+            self.rescue.save_in_background()
+        if actions & Wish.REQUEUE:
+            self.ending.requeue()
+        if actions & Wish.TERMINATE and may_end:
+            self.ending.terminate()

@@ -1,0 +1,84 @@
+"""Takes a Trainer's batch through its forward and backward passes, whether it is a true one or a stand-in."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import nn
+
+from lightning_cgx._lightning import private
+from lightning_cgx._lightning.metrics import SyncedMetrics
+from lightning_cgx._lightning.resume import Resume
+from lightning_cgx._run import Run, Wish
+from lightning_cgx._torch import ddp, stand_in
+from lightning_cgx._torch.hook import DdpModel
+from lightning_cgx._torch.patches import Patches, lookup
+
+
+class Training:
+    def __init__(self, trainer: Any, run: Run, metrics: SyncedMetrics, resume: Resume) -> None:
+        self._trainer, self._run, self._metrics, self._resume = trainer, run, metrics, resume
+        self._module = trainer.lightning_module
+        self._makes_collectives: bool | None = None  # unknown until the rank has taken a step
+        self._outputs: object = None  # of its last step, for the hooks of a stand-in
+        self.has_left_out_step = False
+
+    def step(self, step: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        run, model = self._run, self._run.models[0]
+        self.has_left_out_step = run.share == 0 and isinstance(model, DdpModel) and not self._must_replay(model)
+        if self.has_left_out_step and isinstance(model, DdpModel):
+            stand_in.skip_forward(model.wrapper())
+            outputs = self._outputs
+        elif run.may_lack_batches:
+            with Patches() as patches:
+                patches.wrap(self._module, "training_step", self._observe)
+                outputs = step(*args, **kwargs)
+            self._outputs = apply_to_collection(outputs, torch.Tensor, torch.Tensor.detach)
+        else:
+            outputs = step(*args, **kwargs)
+        self._resume.outputs = outputs if self._resume.needs_outputs else None
+        if not (self._module.automatic_optimization and isinstance(model, DdpModel)):
+            return outputs
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if not (outputs is None or (isinstance(loss, torch.Tensor) and not stand_in.reaches_parameters(loss))):
+            return outputs
+        loss = run.loss_for(loss, [model.wrapper()])
+        return {**outputs, "loss": loss} if isinstance(outputs, Mapping) else loss
+
+    def prepare_backward(self, loss: torch.Tensor) -> torch.Tensor:
+        if isinstance(model := self._run.models[0], DdpModel):
+            is_automatic = self._module.automatic_optimization
+            model.follow_unfreezing(loss if is_automatic else None)
+            if not (is_automatic or stand_in.reaches_parameters(loss)):
+                return self._run.loss_for(loss, [model.wrapper()])
+        return loss
+
+    def backward(self, backward: Callable[[torch.Tensor], object], loss: torch.Tensor) -> None:
+        run, trainer = self._run, self._trainer
+        if trainer.should_stop:  # the step's record carries it, so it needs no further step
+            run.step.wish(Wish.STOP)
+        if run.options.rescue_dir:
+            self._resume.share_place(may_wait=False)
+        divisor = trainer.accumulate_grad_batches if self._module.automatic_optimization else None
+        if run.backward(backward, loss, run.models, divisor) and run.step.take_metrics_differ():
+            self._metrics.align(of_epoch=False)
+        if run.team.is_first:
+            step = lookup(trainer, private.LOGGER_STEP)
+            run.report(trainer.loggers, step, trainer.log_every_n_steps, bool(trainer.should_stop))
+
+    def _must_replay(self, model: DdpModel) -> bool:
+        """Whether only the program's own step keeps a stand-in's rank in step with the others.
+
+        A step may also update frozen parameters, as those of a teacher.
+        """
+        if self._makes_collectives is not False or model.frozen or not self._module.automatic_optimization:
+            return True
+        is_synced = any(isinstance(each, nn.SyncBatchNorm) for each in self._module.modules())
+        return is_synced or ddp.follows_the_graph(model.wrapper())
+
+    def _observe(self, step: Callable[..., object], *args: object, **kwargs: object) -> object:
+        before = ddp.calls_so_far()
+        outputs = step(*args, **kwargs)
+        self._makes_collectives = self._makes_collectives or ddp.calls_so_far() != before
+        return outputs
