@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "base/variables.h"
-
 namespace cgx::environments {
 namespace {
 
@@ -135,7 +133,7 @@ Names hosts_in_file(std::string_view name, std::string_view text) {
   Names words;
   for (const std::string& line : split(text, "\r\n")) {
     if (line.find("::") < line.find('#'))
-      throw Refusal(name, " lists '", printable(line), "', but must name its hosts.");
+      throw Refusal(name, " lists '", printable(line), "', but must give a host's name or IPv4 address.");
     const std::size_t start = words.size();
     for (const std::string& word : split(without_options(line), " \t,:")) {
       const bool counts_slots = words.size() > start && to_integer(word);
@@ -143,6 +141,17 @@ Names hosts_in_file(std::string_view name, std::string_view text) {
     }
   }
   return listed_hosts(name, words);
+}
+
+Names read_host_file(const Variables& variables, std::string_view name) {
+  constexpr std::size_t kLongestPath = 4096;
+  const auto path = variables.text(name);
+  if (!path) return {};
+  const std::string file = concat(name, " (", printable(*path, kLongestPath), ")");
+  Names hosts = hosts_in_file(file, read_file(*path));
+  if (hosts.empty())
+    throw Refusal(file, " lists no host, or cannot be read here. Mend it, or set MASTER_ADDR.");
+  return hosts;
 }
 
 Names distinct(const Names& hosts) {

@@ -18,8 +18,7 @@ std::vector<std::string> lsf_hosts(const Variables& variables) {
     return listed_hosts("LSB_MCPU_HOSTS", hosts);
   }
   if (variables.has("LSB_HOSTS")) return listed_hosts("LSB_HOSTS", variables.list("LSB_HOSTS", kBlanks));
-  const auto name = variables.first_of({"LSB_DJOB_RANKFILE", "LSB_DJOB_HOSTFILE"});
-  return hosts_in_file(name, variables.file(name));
+  return read_host_file(variables, variables.first_of({"LSB_DJOB_RANKFILE", "LSB_DJOB_HOSTFILE"}));
 }
 
 }  // namespace

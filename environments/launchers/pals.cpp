@@ -38,8 +38,7 @@ std::optional<LauncherInfo> read_pals(const Variables& variables, const Request&
 Allocation pbs_allocation(const Variables& variables) {
   const auto job = variables.text("PBS_JOBID");
   if (!job) return {};
-  return {"PBS job " + *job,
-          Hosts::read([&] { return hosts_in_file("PBS_NODEFILE", variables.file("PBS_NODEFILE")); })};
+  return {"PBS job " + *job, Hosts::read([&] { return read_host_file(variables, "PBS_NODEFILE"); })};
 }
 
 }  // namespace cgx::environments

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <stdexcept>
 #include <string_view>
 
@@ -114,9 +115,11 @@ std::vector<std::string> variable_warnings() {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view assignment = *entry;
     const std::string name(assignment.substr(0, assignment.find('=')));
-    if (!name.starts_with("CGX_") || std::ranges::count(kKnownVariables, name) > 0) continue;
+    std::string upper = name;
+    for (char& letter : upper) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
+    if (!upper.starts_with("CGX_") || std::ranges::count(kKnownVariables, name) > 0) continue;
     const char* nearest = *std::ranges::min_element(
-        kKnownVariables, {}, [&](std::string_view known) { return edit_distance(name, known); });
+        kKnownVariables, {}, [&](std::string_view known) { return edit_distance(upper, known); });
     warnings.push_back(printable(name) +
                        " is not a variable of lightning-cgx and has no effect. Did you mean " + nearest +
                        "?");

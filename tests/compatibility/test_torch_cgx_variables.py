@@ -113,3 +113,8 @@ def test_a_variable_without_its_usual_effect_draws_one_warning():
     assert misspelt.startswith("CGX_COMPRESION_QUANTISATION_BITS")
     assert f"Did you mean {BITS}?" in misspelt
     assert "CPU tensors use Gloo" in elsewhere
+
+
+def test_a_variable_in_lower_case_draws_a_hint():
+    [[hint]] = run_ranks(collect_warnings, 1, backend=None, env={BITS.lower(): "4"})
+    assert hint.startswith(f"{BITS.lower()} is not a variable") and f"Did you mean {BITS}?" in hint

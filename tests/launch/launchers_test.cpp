@@ -330,6 +330,21 @@ TEST(HostFiles, MayBeWrittenAsForAnMpiLauncher) {
     EXPECT_THAT(refusal_of([&] { hosts_in_file("FILE", text); }), HasSubstr("FILE lists '")) << text;
 }
 
+TEST(HostFiles, AreNamedWhenTheyGiveNoHost) {
+  const auto path = testing::TempDir() + "cgx-nodes-" + random_token();
+  const std::string pals = "PALS_RANKID=1 PALS_LOCAL_SIZE=1 PBS_JOBID=1.pbs PBS_NODEFILE=" + path;
+  const std::string lsf = "LSF_PM_TASKID=2 LSB_DJOB_NUMPROC=2 LSB_JOBID=5 LSB_DJOB_HOSTFILE=" + path;
+  for (const char* text :
+       {static_cast<const char*>(nullptr), "", "\n# none\n", "::1 slots=2\n", "node[1-2]"}) {
+    if (text != nullptr) std::ofstream(path) << text;
+    EXPECT_THAT(outcome(pals), HasSubstr("PBS_NODEFILE (" + path + ") lists"));
+    EXPECT_THAT(launch_of(pals + " PMI_SIZE=2").store.problem, HasSubstr(path));  // MPI may yet tell
+    EXPECT_THAT(outcome(lsf), HasSubstr("LSB_DJOB_HOSTFILE (" + path + ") lists"));
+    EXPECT_EQ(outcome(lsf + " MASTER_ADDR=m"), "lsf 1/2 m");
+  }
+  std::remove(path.c_str());
+}
+
 TEST(Lsf, AnExportedSizeOutranksTheSlots) {
   const std::string blaunch = "LSF_PM_TASKID=2 LSB_DJOB_NUMPROC=16 LSB_JOBID=5 LSB_HOSTS=a ";
   EXPECT_EQ(outcome(blaunch), "lsf 1/16 a");
