@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torchmetrics import Metric, MetricCollection
-from torchmetrics.detection.mean_ap import MeanAveragePrecision
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
@@ -94,7 +93,9 @@ def syncing_any_lengths() -> Iterator[None]:
     """Lets metrics sync whatever each rank has seen, even nothing. torchmetrics needs alike states."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_wrapped(Metric, "_sync_dist", _sync))
-        if hasattr(MeanAveragePrecision, "_gather_tuple_list"):  # of masks, which are no tensors
+        with contextlib.suppress(ImportError, KeyError):  # before 1.0 it did not sync masks
+            from torchmetrics.detection.mean_ap import MeanAveragePrecision
+
             stack.enter_context(
                 _replaced(MeanAveragePrecision, "_gather_tuple_list", staticmethod(_gather_list))
             )
