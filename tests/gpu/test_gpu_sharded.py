@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 import lightning_cgx
 from sharded.blocks import TEXT, Model, Net, distance, fit, needs_custom_collectives, plain, whole
+from sharded.documented import follow
 from support.small_fit import assert_identical, ratio
 
 pytestmark = needs_custom_collectives
@@ -64,3 +65,20 @@ def test_the_sharded_strategy_fits(route):
     results = run_on_gpus(route, fit_in_one_line, backend=None)
     assert_identical(results)
     assert 1e-4 < distance(results[0], plain()) < 0.2
+
+
+def fit_offloaded(rank, device):
+    strategy, model = lightning_cgx.CgxShardedStrategy(), follow("Offloading")["Offloaded"]()
+    moved(model.net, device)  # which FSDP cannot do to the emulated GPU
+    fit(strategy, model, ranks=2, accelerator=accelerator_for(device), devices=1)
+    assert model.device.type == device.type
+    weights = strategy.full_state_dict()
+    assert all(each.to_local().is_cpu for each in model.parameters()) and ratio(strategy.stats()) > 4
+    if rank == 0:
+        assert 1e-4 < distance(torch.cat([each.flatten() for each in weights.values()]), plain()) < 0.2
+
+
+@on_routes(EMULATED_LOOPBACK, CUDA_LOOPBACK)
+@pytest.mark.slow
+def test_offloaded_shards_stay_on_the_cpu(route):
+    run_on_gpus(route, fit_offloaded, backend=None)

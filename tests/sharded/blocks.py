@@ -4,7 +4,6 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -13,9 +12,7 @@ from support.small_fit import QUIET
 WORDS, WIDTH, STEPS = 101, 64, 6
 TEXT = torch.randint(WORDS, (8 * STEPS, 5), generator=torch.Generator().manual_seed(1))
 
-needs_custom_collectives = pytest.mark.skipif(
-    not hasattr(FSDPModule, "set_custom_all_reduce"), reason="needs torch 2.16"
-)
+needs_custom_collectives = pytest.mark.skipif(torch.__version__ < "2.16.dev0", reason="needs torch 2.16")
 
 
 class Block(nn.Module):

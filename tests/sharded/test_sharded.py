@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import lightning_cgx
@@ -31,6 +32,7 @@ from sharded.blocks import (
     whole,
 )
 from support.hosts import run_on_hosts
+from support.ranks import run_ranks
 from support.small_fit import QUIET, assert_identical, launch, ratio
 from support.timing import listen
 
@@ -265,6 +267,37 @@ def overlap(rank, directory):
 
 def test_compression_overlaps_the_backward_pass(tmp_path):
     assert_identical(run_on_hosts(overlap, [1, 1], tmp_path))
+
+
+class Reentrant(Net):
+    def forward(self, words):
+        values = self.table(words)
+        for block in self.blocks:
+            values = checkpoint(block, values, use_reentrant=True)
+        return self.head(values).float().square().mean()
+
+
+def count(rank):
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    for policy in MixedPrecisionPolicy(torch.bfloat16), MixedPrecisionPolicy(reduce_dtype=torch.bfloat16):
+        net = Reentrant()
+        for module in (*net.blocks, net):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        heard = listen()
+        runner = Fabric(accelerator="cpu", strategy=fabric.CgxShardedStrategy(shard_size=1))
+        runner.launch()
+        model = runner.setup_module(net)
+        for _ in range(2):
+            runner.backward(model(TEXT[rank::2]))
+        stats = runner.strategy.stats()
+        is_half = policy.reduce_dtype or torch.__version__ < "2.15"
+        size = sum(each.numel() for each in net.parameters() if each.requires_grad) * (2 if is_half else 4)
+        assert (stats["steps"], stats["raw_bytes"]) == (2, 2 * size)
+        assert rank > 0 or f"each step's {size / 1000:.3g} kB of gradients" in heard()
+
+
+def test_steps_and_bytes_are_true_under_reentrant_checkpoints_and_mixed_precision():
+    run_ranks(count, 2)
 
 
 def lose_a_rank(rank):

@@ -1,10 +1,8 @@
 """CgxShardedStrategy, less its base class, which is Lightning's ModelParallelStrategy."""
 
-import collections
 import contextlib
 import inspect
 import types
-import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Literal
@@ -15,7 +13,6 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 from torch import nn
 
 from lightning_cgx._backend.arguments import check_type
-from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._lightning import checkpoints, private
 from lightning_cgx._lightning.accounting import FabricAccounting, TrainerAccounting
 from lightning_cgx._lightning.launch import Launch
@@ -23,17 +20,12 @@ from lightning_cgx._lightning.resuming import Resuming
 from lightning_cgx._lightning.running import Running
 from lightning_cgx._lightning.strategy import NamedCalls
 from lightning_cgx._lightning.syncing import ENTRY
-from lightning_cgx._own_group import cgx_group
-from lightning_cgx._torch import ddp, fsdp
+from lightning_cgx._torch import fsdp, sharding
 from lightning_cgx._torch.hook import GradientCompression
 from lightning_cgx._torch.patches import Patches
-from lightning_cgx._torch.sharded_hook import ShardedHook, unsharded_parameters
+from lightning_cgx._torch.sharded_hook import ShardedHook
 
-_DIMENSIONS = ("replicate", "shard", "tensor_parallel")
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
-
-# A later run of a process must find its model on the same mesh.
-_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 class _Sharding(private.StrategyBase):
@@ -62,7 +54,7 @@ class _Sharding(private.StrategyBase):
         if others or self._chooses_bits:
             name = next(iter(others), 'bits="auto"')
             raise ValueError(f"CgxShardedStrategy cannot take {name}. Remove it, or use CgxStrategy")
-        self._shard_size = None if str(shard_size).strip().lower() == "auto" else shard_size
+        self._shard_size: Any = None if str(shard_size).strip().lower() == "auto" else shard_size
         for name, size in (("shard_size", self._shard_size), ("tensor_parallel_size", tensor_parallel_size)):
             check_type(name, size, int, optional=name == "shard_size")
             if size is not None and int(size) < 1:
@@ -79,45 +71,23 @@ class _Sharding(private.StrategyBase):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        ranks = self.device_mesh.mesh.view(-1, self._tensor_size).tolist()
-        return {"num_replicas": len(ranks), "rank": [self.global_rank in each for each in ranks].index(True)}
+        return sharding.sampler_arguments(self.device_mesh)
+
+    def full_state_dict(self) -> dict[str, torch.Tensor]:
+        """Returns the whole model's weights on rank 0, on the CPU, and {} elsewhere. All ranks must call."""
+        return sharding.full_state_dict(self._sharded_model)
 
     def _make_mesh(self) -> Any:
-        replicas, self._layout = torch.ops.cgx._plan_mesh(
-            cgx_group().boxed(), self._shard_size, self._tensor_size
-        )
-        ranks = torch.tensor(replicas, device="cpu").view(len(replicas), -1, self._tensor_size)
-        ranks = ranks.squeeze(2)
-        known = _meshes.setdefault(cgx_group(), {})
-        if (key := (ranks.shape, self.root_device.type)) not in known:
-            known[key] = dist.DeviceMesh(
-                self.root_device.type, ranks, mesh_dim_names=_DIMENSIONS[: ranks.dim()]
-            )
-        return known[key]
+        mesh, self._layout = sharding.make_mesh(self.root_device, self._shard_size, self._tensor_size)
+        return mesh
 
     def _shard_the_rest(self, model: nn.Module) -> nn.Module:
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = self.device_mesh[_DIMENSIONS[:2]]
-        root = fsdp.uncompiled(model)
-        for block in () if fsdp.sharded_modules(model) else _repeated_blocks(root, _uses(root)):
-            fully_shard(block, mesh=mesh)
-        if unsharded_parameters(model) or not fsdp.sharded_modules(model):
-            fully_shard(root, mesh=mesh)
+        sharding.shard_the_rest(model, self.device_mesh)
+        self._sharded_model = model
         return model
 
-    @contextlib.contextmanager
-    def _materializing(self) -> Iterator[None]:
-        """A CPU draws a shard's first values from its rank's generator, so equal seeds would repeat them."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed((torch.initial_seed() + self.global_rank) % 2**63)
-            yield
-
     def _compress(self, model: nn.Module) -> None:
-        """FSDP would leave replicas that begin with different weights that way."""
-        own = [getattr(each, "to_local", each.detach)() for each in (*model.parameters(), *model.buffers())]
-        with purpose("the first weights of the replicas"), torch.no_grad():
-            ddp.broadcast(own, self.device_mesh.get_group("replicate"))
+        sharding.share_first_weights(model, self.device_mesh)
         self._hook = ShardedHook(model, self._native)
         rank_zero_info(f"{self._hook.summary()}\n  {self._layout}")
 
@@ -137,13 +107,16 @@ class TrainerSharded(
                 self, name
             ):
                 register_fsdp_forward_method(module, name)  # which leaves a module that is not sharded alone
-        with Patches() as patches, self._materializing():
+        with Patches() as patches, sharding.materializing():
             patches.wrap(module, "configure_model", lambda configure: configure())  # Lightning insists on one
             super().setup(trainer)
         if trainer.state.fn == "fit":
             self._restart()
             self._compress(module)
             self._native.check_patterns()
+
+    def model_to_device(self) -> None:
+        sharding.move_to(self.model, self.root_device)
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -179,7 +152,7 @@ class FabricSharded(
         return self._shard_the_rest(module) if isinstance(module, nn.Module) else module
 
     def setup_module(self, module: nn.Module) -> nn.Module:
-        with self._materializing():
+        with sharding.materializing():
             module = super().setup_module(module)
         self._compress(module)
         return module
@@ -217,19 +190,3 @@ class FabricSharded(
 
 def _lightnings(strategy: Any, name: str) -> Any:
     return getattr(strategy._lightning_class("LightningModule"), name)
-
-
-def _repeated_blocks(module: nn.Module, all_uses: collections.Counter[int]) -> Iterator[nn.Module]:
-    """Yields the outermost modules of which a container holds several, unless they share a parameter."""
-    containers = nn.ModuleList | nn.ModuleDict
-    kinds = collections.Counter(map(type, module.children()))
-    for child in module.children():
-        is_block = isinstance(module, containers | nn.Sequential) and not isinstance(child, containers)
-        if not (is_block and kinds[type(child)] > 1):
-            yield from _repeated_blocks(child, all_uses)
-        elif (own := _uses(child)) and own.items() <= all_uses.items():
-            yield child
-
-
-def _uses(module: nn.Module) -> collections.Counter[int]:
-    return collections.Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))

@@ -16,6 +16,7 @@ from lightning_cgx._lightning.launch import Launch
 from lightning_cgx._lightning.stepping import Stepping
 from lightning_cgx._lightning.syncing import ENTRY, Syncing
 from lightning_cgx._lightning.uneven_fabric import UnevenFabric
+from lightning_cgx._torch import sharding
 from lightning_cgx._torch.hook import GradientCompression, hooks, hooks_in
 
 _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
@@ -50,6 +51,11 @@ class TrainerStrategy(
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             self._check_optimizer(optimizer)
+
+    def full_state_dict(self) -> dict[str, torch.Tensor]:
+        """Returns the whole model's weights on rank 0, on the CPU, and {} elsewhere. All ranks must call."""
+        self.synchronize()
+        return sharding.full_state_dict(self.lightning_module)
 
     def _replica(self) -> Any:
         return self._hooks()[0].replica
@@ -122,6 +128,11 @@ class FabricStrategy(
         model = super().setup_module(module)
         rank_zero_info(self._attach(model, more_may_follow=True) + self._begin_syncing(model))
         return model
+
+    def full_state_dict(self) -> dict[str, torch.Tensor]:
+        """Returns the whole model's weights on rank 0, on the CPU, and {} elsewhere. All ranks must call."""
+        self.synchronize()
+        return sharding.full_state_dict(self._hooks()[-1].model())
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         self._check_optimizer(optimizer)

@@ -1,6 +1,9 @@
 """Puts the C++ Strategy between FSDP's backward pass and the process group."""
 
+from __future__ import annotations
+
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +12,8 @@ import torch.distributed as dist
 from lightning_cgx._activity import Activity, spending
 from lightning_cgx._backend.groups import NAME
 from lightning_cgx._own_group import cgx_group
-from lightning_cgx._torch import ddp, fsdp
+from lightning_cgx._torch import ddp, fsdp, routing
+from lightning_cgx._torch.sharding import unsharded_parameters
 
 
 class ShardedHook:
@@ -20,71 +24,86 @@ class ShardedHook:
     """
 
     replica: Any = None
-    _group: Any
 
     def __init__(self, model: torch.nn.Module, native: Any) -> None:
         fsdp.check_release()
         self._native = native
-        modules = [each for each in fsdp.sharded_modules(model) if fsdp.groups_of(each)]
-        groups = [group for each in modules for group in fsdp.groups_of(each)]
-        info = _one_mesh(model, groups)
+        groups = fsdp.groups_in(model)
+        info = _one_mesh(model, [*groups])
         replicas = _replicas_in(info)
         host_of = {rank: host[0] for host in torch.ops.cgx._hosts(cgx_group().boxed()) for rank in host}
         spans_hosts = any(len({host_of[rank] for rank in ranks}) > 1 for ranks in replicas)
         self.takes_reduce_scatter = spans_hosts or len(replicas) == 1
-        self._shards = len(replicas[0])
-        if not self.takes_reduce_scatter:
-            self._group = cgx_group(info.replicate_process_group)
-        elif len(replicas) * self._shards == dist.get_world_size():
-            self._group = cgx_group()
-        else:
-            ranks = [rank for each in replicas for rank in each]
-            self._group = dist.new_group(ranks, backend=NAME, use_local_synchronization=True)
-        self._describe(model, groups)
+        self._shards, self._has_replicas = len(replicas[0]), len(replicas) > 1
+        everyone = _group_of([rank for each in replicas for rank in each])
+        self._group = everyone if self.takes_reduce_scatter else cgx_group(info.mesh.get_group(0))
+        self._describe(model, [*groups])
         self._bind()
-        self._pending: list[Any] = []
-        self._backward_pass: int | None = None
-        self._index = 0
-        self._members: list[Any] = []  # whose gradients are being reduced
+        self._routing = routing.Routing(groups, everyone)
+        self._pending: list[dist.Work] = []
+        self._is_in_backward = False
+        self._calls = 0  # in this backward pass
+        self._members: list[fsdp.Member] = []  # whose gradients are being reduced
         self.is_in_use = self.replica.compresses() or not self.takes_reduce_scatter
-        for module, group in zip(modules, groups, strict=True) if self.is_in_use else ():
-            fsdp.watch_gradients(group, functools.partial(setattr, self, "_members"))
-            if self.takes_reduce_scatter:
-                module.set_custom_reduce_scatter(_Call(self._reduce_scatter, group))
-            if len(replicas) > 1:
+        routing.name_gathers(model)
+        fsdp.watch_backward(model, self._begin_backward)
+        for group in groups:
+            fsdp.wrap(group, "pre_forward", functools.partial(self._forward, group))
+            fsdp.wrap(group, "post_backward", functools.partial(self._reduce, group))
+            if self.is_in_use and self.takes_reduce_scatter:
+                fsdp.take_reduce_scatter(group, functools.partial(self._reduce_scatter, group))
+            if self.is_in_use and self._has_replicas:
                 reduce = _finish_sum if self.takes_reduce_scatter else self._all_reduce
-                module.set_custom_all_reduce(_Call(reduce, group))
+                fsdp.take_all_reduce(group, functools.partial(reduce, group))
 
     def summary(self) -> str:
         if self.is_in_use or self._group.size() == 1:
             return self.replica.summary()
         return "cgx: nothing is compressed, as bits is 32 or NVLink joins all the shards"
 
-    def _describe(self, model: torch.nn.Module, groups: list[Any]) -> None:
+    def _describe(self, model: torch.nn.Module, groups: list[fsdp.Group]) -> None:
         prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
-        self._shapes: dict[Any, torch.Tensor] = {}  # of the padded shards; they take no memory
+        self._shapes: dict[fsdp.Member, torch.Tensor] = {}  # of the padded shards; they take no memory
         self._uses: list[tuple[str, torch.Tensor, str]] = []
         gathered = 0
         for group in groups:
             for member in group.fsdp_params:
-                size, policy = member.padded_sharded_param_size, member.mp_policy
-                dtype = policy.param_dtype or fsdp.parameter_of(member).dtype
-                one = torch.empty((), dtype=policy.reduce_dtype or dtype, device=group.device)
+                size = member.padded_sharded_param_size
+                one = torch.empty((), dtype=fsdp.reduce_dtype(member), device=group.device)
                 self._shapes[member] = shape = one.expand(size)
                 names = [prefixes[module] + name for module, name in fsdp.places_of(member)]
-                self._uses += [
-                    (name.replace("_checkpoint_wrapped_module.", ""), shape, "dense") for name in names
-                ]
+                self._uses += [(fsdp.plain_name(name), shape, "dense") for name in names]
+                dtype = member.mp_policy.param_dtype or member.sharded_param.dtype
                 gathered += fsdp.gathers_in_a_step(group) * self._shards * size.numel() * dtype.itemsize
         # Bytes are counted as an all-reduce's, of which a gather sends half.
         self._wrapping = gathered // 2 * self.takes_reduce_scatter, self._shards, self.takes_reduce_scatter
 
     def _bind(self) -> None:
         for member, shape in self._shapes.items():
-            shape.requires_grad_(shape.requires_grad or fsdp.parameter_of(member).requires_grad)
+            shape.requires_grad_(shape.requires_grad or member.sharded_param.requires_grad)
         self.replica = self._native.bind(self._group.boxed(), self._uses, self._wrapping, self.replica)
 
-    def _all_reduce(self, owner: Any, tensor: torch.Tensor, group: Any, op: Any) -> None:
+    def _forward(self, group: fsdp.Group, pre_forward: Callable[..., object], *args: object) -> object:
+        self._is_in_backward &= ddp.is_in_backward()  # one that raised has had no end
+        self._routing.see_forward(group)
+        return pre_forward(*args)
+
+    def _begin_backward(self) -> None:
+        """A reentrant checkpoint runs a pass of its own within this one, whose end is not the round's."""
+        if not self._is_in_backward:
+            self._is_in_backward, self._calls = True, 0
+            # FSDP reduces the root's gradients in a callback of its own, so ours must come last.
+            ddp.at_end_of_backward(lambda: ddp.at_end_of_backward(self._end_backward))
+
+    def _reduce(self, group: fsdp.Group, post_backward: Callable[..., None], *args: object) -> None:
+        if group.reduce_grads:
+            self._routing.fill(group)
+            self._members = fsdp.members_to_reduce(group)
+        post_backward(*args)
+
+    def _all_reduce(
+        self, owner: fsdp.Group, tensor: torch.Tensor, group: dist.ProcessGroup, op: dist.ReduceOp
+    ) -> None:
         work = self._start(tensor, 1)
         # A GPU does all this on a stream beside the backward pass. A CPU can only leave the wait until later.
         is_later = tensor.is_cpu and op == dist.ReduceOp.AVG and ddp.is_in_backward()
@@ -94,71 +113,58 @@ class ShardedHook:
         self._wait([work], tensor.is_cpu)
         _finish_sum(owner, tensor, group, op)
 
-    def _reduce_scatter(self, owner: Any, output_tensor: Any, input_tensor: Any, group: Any, op: Any) -> None:
+    def _reduce_scatter(
+        self,
+        owner: fsdp.Group,
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        group: dist.ProcessGroup,
+        op: dist.ReduceOp,
+    ) -> None:
         self._wait([self._start(input_tensor, self._shards)], input_tensor.is_cpu)
         output_tensor.copy_(input_tensor.view(self._shards, -1)[group.rank()])
         if op != dist.ReduceOp.AVG:
-            output_tensor.mul_(
-                self._shards / (1 if op == dist.ReduceOp.SUM else owner.gradient_divide_factor)
-            )
+            factor = None if op == dist.ReduceOp.SUM else owner.gradient_divide_factor
+            output_tensor.mul_(self._shards / (factor or 1))
 
-    def _start(self, tensor: torch.Tensor, copies: int) -> Any:
-        previous, self._backward_pass = self._backward_pass, torch._C._current_graph_task_id()
-        self._index = self._index + 1 if self._backward_pass == previous else 0
-        if self._index == 0 and ddp.is_in_backward():
-            ddp.at_end_of_backward(self._end_backward)
+    def _start(self, tensor: torch.Tensor, copies: int) -> dist.Work:
+        if self._calls == 0 and self._has_replicas:
+            self._routing.check_replicas(self._group)
+        self._calls += 1
         shapes = [self._shapes[each] for each in self._members] * copies
         if not all(each.requires_grad for each in shapes):  # it has been unfrozen
             self._bind()
-        return dist.Work.unbox(self.replica.reduce(tensor, shapes, self._index, False))
+        return dist.Work.unbox(self.replica.reduce(tensor, shapes, self._calls - 1, False))
 
-    def _wait(self, works: list[Any], holds_up: bool) -> None:
+    def _wait(self, works: list[dist.Work], holds_up: bool) -> None:
         with spending(self._native, Activity.GRADIENT_WAIT if holds_up else Activity.COMPUTE):
             for work in works:
                 work.wait()
                 work.get_future().wait()  # which raises its fault
 
     def _end_backward(self) -> None:
-        # FSDP reduces the root's gradients in a callback of its own, so ours goes to the end of the queue.
-        ddp.at_end_of_backward(self._end_round)
-
-    def _end_round(self) -> None:
-        pending, self._pending = self._pending, []
+        pending, self._pending, self._is_in_backward = self._pending, [], False
         self._wait(pending, bool(pending))
-        self.replica.end_round()
+        self._routing.end_backward()
+        if self._calls:
+            self.replica.end_round()
 
 
-class _Call:
-    """One of FSDP's custom collectives."""
-
-    def __init__(self, function: Any, owner: Any) -> None:
-        self._function = functools.partial(function, owner)
-
-    def allocate(self, size: Any, **options: Any) -> torch.Tensor:
-        return torch.empty(*size, **options)
-
-    def __call__(self, **arguments: Any) -> None:
-        self._function(**arguments)
-
-
-def _finish_sum(_owner: Any, tensor: torch.Tensor, group: dist.ProcessGroup, op: Any) -> None:
+def _finish_sum(
+    _owner: fsdp.Group, tensor: torch.Tensor, group: dist.ProcessGroup, op: dist.ReduceOp
+) -> None:
     """`tensor` has the mean over the group."""
     if op != dist.ReduceOp.AVG:
         tensor.mul_(group.size())
 
 
-def unsharded_parameters(model: torch.nn.Module) -> list[str]:
-    groups = [group for each in fsdp.sharded_modules(model) for group in fsdp.groups_of(each)]
-    places = {place for group in groups for member in group.fsdp_params for place in fsdp.places_of(member)}
-    return [
-        f"{prefix}.{name}".removeprefix(".")
-        for prefix, module in model.named_modules()
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.requires_grad and (module, name) not in places
-    ]
+def _group_of(ranks: list[int]) -> dist.ProcessGroup:
+    if len(ranks) == dist.get_world_size():
+        return cgx_group()
+    return cgx_group(dist.new_group(ranks, backend=NAME, use_local_synchronization=True))
 
 
-def _one_mesh(model: torch.nn.Module, groups: list[Any]) -> Any:
+def _one_mesh(model: torch.nn.Module, groups: list[fsdp.Group]) -> fsdp.MeshInfo:
     """Returns FSDP's description of the mesh that the whole model is sharded over."""
     if names := unsharded_parameters(model):
         raise ValueError(
@@ -170,7 +176,7 @@ def _one_mesh(model: torch.nn.Module, groups: list[Any]) -> Any:
     return groups[0].mesh_info
 
 
-def _replicas_in(info: Any) -> list[list[int]]:
+def _replicas_in(info: fsdp.MeshInfo) -> list[list[int]]:
     """Returns the ranks of each."""
     ranks = info.mesh.mesh
     return (
