@@ -101,7 +101,7 @@ def save_without_renaming(_rank, mount, code):
     assert sorted(os.listdir(mount)) == ["fabric", "trainer"]
 
 
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.EPERM])
+@pytest.mark.parametrize("code", [errno.ENOSYS, pytest.param(errno.EPERM, marks=pytest.mark.slow)])
 def test_a_mount_that_cannot_rename_gets_its_checkpoints(code, tmp_path):
     launch(save_without_renaming, 1, tmp_path, code)
 
@@ -163,6 +163,10 @@ def overwrite_whatever_is_there(rank, folder):
     for path in 2 * ["/dev/shm/last"] + ["/dev/shm"]:
         save(path, 0)
         assert set(os.listdir(path)) - {"last"} == (SHARDS - {"__1_0.distcp"}, {"__1_0.distcp"})[rank]
+    if rank == 1:
+        Path("/dev/shm/last/notes").write_text("mine")
+    save("/dev/shm/last", 0)
+    assert rank == 0 or set(os.listdir("/dev/shm/last")) == {"__1_0.distcp", "notes"}
 
 
 @needs_custom_collectives

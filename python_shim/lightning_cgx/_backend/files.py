@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-_CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
+_CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES, errno.EXDEV)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -47,8 +47,8 @@ def can_rename(partial: Path, *, is_directory: bool = False) -> bool:
     if (key := (partial.parent.absolute(), is_directory)) not in _renames:
         trial = partial.with_suffix(".trial")
         remove(trial)
-        trial.mkdir(exist_ok=True) if is_directory else trial.write_bytes(b"")
         try:
+            trial.mkdir(exist_ok=True) if is_directory else trial.write_bytes(b"")
             trial = trial.replace(partial)
         except OSError as error:
             if error.errno not in _CANNOT_RENAME:
@@ -61,16 +61,14 @@ def can_rename(partial: Path, *, is_directory: bool = False) -> bool:
 
 def replace_directory(new: Path, path: Path) -> None:
     """Puts `new` in the place of whatever is at `path`."""
+    remove(previous := beside(path, "previous"))
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     if exchange and exchange(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(path), _RENAME_EXCHANGE) == 0:
-        remove(new)
-        return
-    # Nothing is there yet, or the file system cannot exchange two names, as NFS cannot.
-    previous = beside(path, "previous")
-    if path.exists():
-        remove(previous)
-        path.rename(previous)
-    new.rename(path)
+        new.rename(previous)  # so that what cannot be removed is never taken for new
+    else:  # nothing is there yet, or the file system cannot exchange two names, as NFS cannot
+        if path.exists():
+            path.rename(previous)
+        new.rename(path)
     remove(previous)
 
 

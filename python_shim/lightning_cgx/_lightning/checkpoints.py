@@ -107,7 +107,7 @@ def _must_stay(path: Path) -> bool:
 
 
 def _publish(partial: Path, path: Path) -> None:
-    if partial.parent != path:
+    if not _must_stay(path):
         files.replace_directory(partial, path)
         return
     (path / _LAST_FILE).unlink(missing_ok=True)  # so that old and new shards are never loaded together

@@ -49,7 +49,7 @@ class Routing:
         """Replicas gather nothing from each other. This call comes first, and names how they differ."""
         if names := [name for group, name in self._groups.items() if self._has_skipped(group)]:
             with purpose(f"a step without {', '.join(map(repr, names[:4]))} ({_FIX})", str(names)):
-                dist.all_reduce(torch.zeros(1), group=replicas, async_op=True)
+                dist.all_reduce(torch.zeros(1, device="cpu"), group=replicas, async_op=True)
 
     def fill(self, group: fsdp.Group) -> None:
         """Before the group's gradients are reduced."""
