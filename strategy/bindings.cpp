@@ -45,13 +45,10 @@ void bind_team(torch::Library& library) {
 
   using Self = Ref<Held<GroupTeam>>;
   library.class_<Held<GroupTeam>>("_Team")
-      .def(torch::init([](const ProcessGroupPtr& world, const std::optional<ProcessGroupPtr>& host,
-                          const ProcessGroupPtr& replicas) {
-             return hold(std::make_shared<GroupTeam>(adapter::group_of(*world),
-                                                     host ? adapter::group_of(**host) : nullptr,
-                                                     adapter::group_of(*replicas)));
+      .def(torch::init([](const ProcessGroupPtr& world, const ProcessGroupPtr& host) {
+             return hold(std::make_shared<GroupTeam>(adapter::group_of(*world), adapter::group_of(*host)));
            }),
-           "", {arg("world"), arg("host"), arg("replicas")})
+           "", {arg("world"), arg("host")})
       .def("post_metric",
            [](Self self, const std::string& name, Integer stage, const at::Tensor& value, double weight,
               bool within_host) {

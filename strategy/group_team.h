@@ -14,9 +14,7 @@ class GroupTeam final : public Team {
  public:
   using GroupPtr = std::shared_ptr<group::Group>;
 
-  // Without sync_every there is no `host`.
-  GroupTeam(GroupPtr world, GroupPtr host, GroupPtr replicas)
-      : groups_{std::move(world), std::move(host), std::move(replicas)} {}
+  GroupTeam(GroupPtr world, GroupPtr host) : groups_{std::move(world), std::move(host)} {}
 
   group::Group& group(Scope scope) const { return *groups_.at(static_cast<std::size_t>(scope)); }
 
@@ -28,7 +26,7 @@ class GroupTeam final : public Team {
                           double weight);
 
  private:
-  const std::array<GroupPtr, 3> groups_;
+  const std::array<GroupPtr, 2> groups_;
   group::CallbackPool couriers_;
 };
 

@@ -8,8 +8,8 @@ from lightning.fabric.plugins.environments import ClusterEnvironment
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
 
 from lightning_cgx._launch.environment import Environment
-from lightning_cgx._lightning.sharded import FabricSharded
-from lightning_cgx._lightning.strategy import FabricStrategy
+from lightning_cgx._lightning.sharded import ShardedFabric
+from lightning_cgx._lightning.fabric import ReplicatedFabric
 
 __all__ = ["CgxEnvironment", "CgxShardedStrategy", "CgxStrategy"]
 
@@ -18,13 +18,13 @@ class CgxEnvironment(Environment, ClusterEnvironment):
     __doc__ = Environment.__doc__
 
 
-class CgxStrategy(FabricStrategy, DDPStrategy):
+class CgxStrategy(ReplicatedFabric, DDPStrategy):
     """Data-parallel training that compresses gradients and starts correctly under any launcher."""
 
     _package, _environment_class = "lightning.fabric", CgxEnvironment
 
 
-class CgxShardedStrategy(FabricSharded, ModelParallelStrategy):
+class CgxShardedStrategy(ShardedFabric, ModelParallelStrategy):
     """Shards a model within each host, and compresses its gradients between the hosts."""
 
     _package, _environment_class = "lightning.fabric", CgxEnvironment

@@ -8,8 +8,8 @@ from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 
 from lightning_cgx._launch.environment import Environment
-from lightning_cgx._lightning.sharded import TrainerSharded
-from lightning_cgx._lightning.strategy import TrainerStrategy
+from lightning_cgx._lightning.sharded import ShardedTrainer
+from lightning_cgx._lightning.trainer import ReplicatedTrainer
 
 __all__ = ["CgxEnvironment", "CgxShardedStrategy", "CgxStrategy"]
 
@@ -19,13 +19,13 @@ class CgxEnvironment(Environment, SLURMEnvironment):
     __doc__ = Environment.__doc__
 
 
-class CgxStrategy(TrainerStrategy, DDPStrategy):
+class CgxStrategy(ReplicatedTrainer, DDPStrategy):
     """Data-parallel training that compresses gradients and starts correctly under any launcher."""
 
     _package, _environment_class = "pytorch_lightning", CgxEnvironment
 
 
-class CgxShardedStrategy(TrainerSharded, ModelParallelStrategy):
+class CgxShardedStrategy(ShardedTrainer, ModelParallelStrategy):
     """Shards a model within each host, and compresses its gradients between the hosts."""
 
     _package, _environment_class = "pytorch_lightning", CgxEnvironment

@@ -16,7 +16,6 @@ class Team {
   enum class Scope : std::uint8_t {
     kWorld,
     kHost,      // the ranks that still average their gradients while hosts train apart
-    kReplicas,  // the ranks that hold the same values of a model: all of them, unless it is sharded
   };
 
   using Replies = std::vector<std::optional<Blob>>;  // by rank within the scope

@@ -15,7 +15,7 @@ Account::Account(std::shared_ptr<GroupTeam> team, at::Device device, Listener li
       device_(device),
       stream_(device.is_cpu() ? std::nullopt : std::optional(group::current_stream(device))),
       listener_(std::move(listener)),
-      breakdown_(team_->group(Team::Scope::kReplicas).membership()),
+      breakdown_(team_->group(Team::Scope::kWorld).membership()),
       logged_(breakdown_) {
   marks_.push_back({Instant(device_), activity_});
 }
@@ -112,7 +112,7 @@ void Account::send(std::int64_t count) {
   read_marks();
   const std::vector<StepTimes> times(unsent_.begin(), unsent_.begin() + count);
   lock.unlock();
-  sharing_ = team_->exchange(Team::Scope::kReplicas, "with the times of the last steps", to_blob(times));
+  sharing_ = team_->exchange(Team::Scope::kWorld, "with the times of the last steps", to_blob(times));
 }
 
 void Account::receive() {

@@ -100,6 +100,11 @@ class FabricStrategy(Strategy, private.FabricBase):
             raise RuntimeError("Call fabric.launch() first")
         return self._run
 
+    def _latest_module(self) -> nn.Module:
+        if not (models := self._running().living_models()):
+            raise RuntimeError("There is no model. Call fabric.setup(model) first")
+        return models[-1].module()
+
     def _on_forward(self, model: Model, arguments: object) -> None:
         """The first forward pass after a backward pass shows which batch is being trained on."""
         if self._has_gone_backward:

@@ -34,6 +34,8 @@ class Feed(private.Fetcher):
         super().__init__()
         self._trainer, self._run = trainer, run
         self.global_batch_size = run.options.global_batch_size
+        self.earlier: tuple[int, int | None] | None = None  # a rescue's ranks and global batch, if they differ
+        self.own_batch_size: int | None = None  # of the program's loader
         self.is_setting_up = self.is_in_use = False
         self.length: float = 0  # of the epoch, as far as the loaders tell it
         self.share: int | None = None  # of the latest batch; see Run.share
@@ -48,19 +50,37 @@ class Feed(private.Fetcher):
         trainer, self.is_setting_up = self._trainer, True
         with allowing_no_batches(trainer), Patches() as patches:
             patches.callback(setattr, self, "is_setting_up", False)
-            if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
-                self._run.options.check("dataloader_iter")  # such a step draws from Lightning's own fetcher
+            if self.takes_iterator():
+                self._run.options.check("dataloader_iter")
             else:
                 module = sys.modules[type(trainer.fit_loop).__module__]
                 patches.wrap(module, private.MAKE_FETCHER, lambda *_: self)
                 patches.wrap(module, private.MEASURE_LOADER, lambda *_: None if self.measure() == math.inf else self.length)
             set_up()
 
+    def takes_iterator(self) -> bool:
+        """Such a step draws from Lightning's own fetcher."""
+        return "dataloader_iter" in inspect.signature(self._trainer.lightning_module.training_step).parameters
+
     def prepare(self, loader: Any) -> Any:
-        if not self.global_batch_size:
+        self.own_batch_size = getattr(loader, "batch_size", None)
+        if not (self.global_batch_size or self.earlier):
             return loader
         dealer = loaders.Dealer(loader, self._run.team, self._trainer.distributed_sampler_kwargs)
+        if self.earlier:  # the same global batches keep the steps, and so every schedule
+            ranks, size = self.earlier
+            if dealer.obstacle or not self.own_batch_size:
+                raise ValueError(
+                    f"cgx: the rescue is of a fit on {ranks} ranks, and its samples cannot be dealt to "
+                    f"{self._trainer.world_size}: {dealer.obstacle or 'its loader has no batch_size'}. Start on {ranks} "
+                    "ranks. Or move the rescue and pass it as ckpt_path, which may skip or repeat samples"
+                )
+            self.global_batch_size = size or ranks * self.own_batch_size
         return dealer.by_global_batches(self.global_batch_size)
+
+    def samples_in_a_batch(self) -> int | None:
+        """Of all ranks together."""
+        return self.global_batch_size or (self.own_batch_size and self.own_batch_size * self._trainer.world_size)
 
     def setup(self, combined: Any) -> None:
         if self.global_batch_size and len(combined.flattened) > 1:
@@ -88,6 +108,8 @@ class Feed(private.Fetcher):
 
     def begin_epoch(self) -> None:
         trainer = self._trainer
+        if not self.is_in_use:
+            return
         if self.measure() != trainer.num_training_batches:
             trainer.fit_loop.max_batches = self.length
             if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:

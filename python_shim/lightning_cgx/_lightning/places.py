@@ -88,8 +88,10 @@ class Places:
         yield
         self._is_validating = False
 
-    def entry(self, *, are_all_here: bool, own: Place | None = None, debt: Debt | None = None) -> dict[str, object]:
-        """Returns what a checkpoint holds of ours. On rank 0 that has every rank's place."""
+    def entry(
+        self, *, are_all_here: bool, for_all: bool = False, own: Place | None = None, debt: Debt | None = None
+    ) -> dict[str, object]:
+        """Returns what a checkpoint holds of ours. On rank 0, or `for_all`, that has every rank's place."""
         trainer, run = self._trainer, self._run
         batches = trainer.fit_loop.epoch_loop.batch_progress.current
         is_whole = batches.processed == batches.ready and private.has_stepped(trainer)
@@ -100,7 +102,7 @@ class Places:
         if debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH):
             own["outputs"] = apply_to_collection(self.outputs, torch.Tensor, lambda each: each.detach().cpu())
         if are_all_here:
-            places = run.team.gather_on_first(own, "the ranks' places in their data")
+            places = (run.team.gather if for_all else run.team.gather_on_first)(own, "the ranks' places")
         else:
             places = [_unpack(each) for each in run.step.kept_places()] or [{}] * trainer.world_size
             places = [each if each.get("epoch") == own.get("epoch") else {} for each in places]

@@ -56,6 +56,10 @@ class Rescue:
         if warning and trainer.is_global_zero and trainer.world_size > 1:
             log.warning(warning)
 
+    @property
+    def goes_on(self) -> bool:
+        return bool(self._entry)
+
     def choose(self, path: object, load: Callable[[], Checkpoint]) -> tuple[str, Checkpoint] | None:
         """The later of the rescue and the fit's ckpt_path wins."""
         found, self._found, ranks = self._found, None, self._trainer.world_size
@@ -70,7 +74,7 @@ class Rescue:
         if self._entry["version"] == 1:
             found[ENTRY] = found.get(ENTRY, {"version": 1, "step": found["global_step"]}) | {"batches": self._entry["batches"]}
         first_ranks = self._entry.get("first ranks", self._entry["ranks"])
-        if first_ranks != ranks and not self._run.options.global_batch_size:
+        if not self._run.options.global_batch_size and (ranks, ranks) != (first_ranks, self._entry["ranks"]):
             self._feed.earlier = first_ranks, self._entry.get("global batch")
         return str(self._file.path), found
 
@@ -100,13 +104,12 @@ class Rescue:
             self._run.step.wish(Wish.RESCUE)
 
     def begin_validation(self) -> None:
-        """Callbacks may swap the weights while they validate, as for an average, so this saves first."""
-        self._mark(Debt.VALIDATION, learns=False)
-        self._save_now(in_background=False)
+        """Callbacks may swap the weights while they validate, as for an average."""
+        self._mark(Debt.VALIDATION, copies_all=True, learns=False)
 
-    def end_hooks_of_batch(self) -> None:
-        """Hosts that train apart change their weights after the batch's hooks."""
-        self._mark(Debt.END_OF_VALIDATION, learns=False)
+    def follow_outer_step(self) -> None:
+        if self._marks:
+            self._marks.has_moved = True
 
     def end_batches(self) -> None:
         self._mark(Debt.NOTHING, copies_all=True, learns=False)
@@ -138,8 +141,7 @@ class Rescue:
             if mark := self._marks.roll_back():
                 self._file.write_last(self._trainer.global_step, mark.number, lambda: self._dump(mark, False))
                 return
-            if self._marks.latest.debt != Debt.VALIDATION:
-                log.warning("cgx: rank %d saves no rescue, as its step is half applied", rank)
+            log.warning("cgx: rank %d saves no rescue, as its step is half applied", rank)
             self._file.await_others()
         except Exception:  # it must not hide the exception that ends the fit
             log.exception("cgx: rank %d could not save the rescue %s", rank, self._file.path)
@@ -212,7 +214,7 @@ class Rescue:
             self._mark(Debt.HOOKS_OF_BATCH)
 
     def _restore_training(self, restore: Callable[[], None]) -> None:
-        if "run" not in self._traits and (lookup(self._trainer, private.LOADED_CHECKPOINT) or not self._entry):
+        if "run" not in self._traits:  # the Tuner restores again
             self._compare("run", traits.of_run(self._trainer, self._run.options))
         restore()
 

@@ -68,8 +68,7 @@ class _Sharded(Strategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
-        ranks = self.device_mesh.mesh.view(-1, self._options.tensor_parallel_size).tolist()
-        return {"num_replicas": len(ranks), "rank": [self.global_rank in each for each in ranks].index(True)}
+        return sharding.sampler_arguments(self.device_mesh)
 
     def _make_mesh(self) -> DeviceMesh:
         options = self._options
@@ -77,7 +76,7 @@ class _Sharded(Strategy):
         return mesh
 
     def _compress(self, module: nn.Module, run: Run) -> ShardedModel:
-        sharding.copy_first_replica(module, self.device_mesh)
+        sharding.share_first_weights(module, self.device_mesh)
         model = ShardedModel(module, self._compression, self.device_mesh.get_group("replicate"))
         run.add(model)
         rank_zero_info(f"{model.hook.summary()}\n  {self._layout}")
@@ -88,7 +87,7 @@ class ShardedTrainer(_Sharded, TrainerStrategy, private.ShardedTrainerBase):
     def setup(self, trainer: Any) -> None:
         from torch.distributed.fsdp import register_fsdp_forward_method
 
-        module = sharding.shard_the_rest(self.lightning_module, self.device_mesh)
+        sharding.shard_the_rest(module := self.lightning_module, self.device_mesh)
         lightnings = vars(self._lightning_class("LightningModule"))
         for name in _STEPS:
             if name not in vars(module) and inspect.getattr_static(module, name) is not lightnings[name]:
@@ -99,6 +98,9 @@ class ShardedTrainer(_Sharded, TrainerStrategy, private.ShardedTrainerBase):
         if trainer.state.fn == "fit":
             self._compress(module, self._running().run)
             self._compression._native.check_patterns()
+
+    def model_to_device(self) -> None:
+        sharding.move_to(self.model, self.root_device)
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -148,4 +150,6 @@ class ShardedFabric(_Sharded, FabricStrategy, private.ShardedFabricBase):
 
     def _parallelize(self, module: nn.Module, mesh: DeviceMesh) -> object:
         module = self._users_way(module, mesh) if self._users_way else module
-        return sharding.shard_the_rest(module, mesh) if isinstance(module, nn.Module) else module
+        if isinstance(module, nn.Module):
+            sharding.shard_the_rest(module, mesh)
+        return module

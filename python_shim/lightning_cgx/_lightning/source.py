@@ -24,9 +24,10 @@ class Source:
         self.is_predictable = all(map(loaders.is_predictable, self.loaders))
         self.generators = Generators(device, [each for one in self.loaders for each in loaders.generators_in(one)])
         self._whole = list(filter(loaders.has_state, self.loaders))  # that keep their own place
-        self._holders = self._whole or [each for one in self.loaders for each in loaders.holders_of_state(one)]
+        self.holders = self._whole or [each for one in self.loaders for each in loaders.holders_of_state(one)]
         self.has_started = False
         self.last: object = END  # the batch before the place that it has gone back to
+        self._length: float = 0
         self._limit: float = 0  # the most batches of this epoch
         self._extra = 0  # that an earlier run has drawn, and this one's length leaves out
 
@@ -61,6 +62,18 @@ class Source:
 
     def go_to(self, place: Mapping[str, Any], count: int, *, needs_last: bool) -> str:
         """Makes `take` go on after `count` batches. Returns how it has got there, or "" if it cannot tell."""
+        how = self._skip(place, count, needs_last)
+        if count and self._limit == math.inf and not self._ahead:  # as `take` had done
+            self.generators.restore(place.get("generators before draw"))
+            self._draw_ahead()
+        return how
+
+    def peek(self) -> object:
+        if not self._ahead:
+            self._draw_ahead()
+        return self._ahead and self._ahead[1]
+
+    def _skip(self, place: Mapping[str, Any], count: int, needs_last: bool) -> str:
         if self._load(place) and self._whole:
             self._start_as(place)
             self._epoch["first batch"] = place.get("first batch")
@@ -96,12 +109,12 @@ class Source:
     def _load(self, place: Mapping[str, Any]) -> bool:
         if not (states := place.get("states")):
             return False
-        if len(states) != len(self._holders):
+        if len(states) != len(self.holders):
             raise ValueError(
                 f"The checkpoint has the states of {len(states)} loaders, samplers or streams, and this fit has "
-                f"{len(self._holders)} that take one. Resume with the same kind of loader"
+                f"{len(self.holders)} that take one. Resume with the same kind of loader"
             )
-        for holder, state in zip(self._holders, states, strict=True):
+        for holder, state in zip(self.holders, states, strict=True):
             holder.load_state_dict(copy.deepcopy(state))
         return True
 
@@ -124,12 +137,9 @@ class Source:
             return False
         has_workers, first = self._has_workers(), max(1, count - needs_last)
         skips = True  # without workers, nothing is asked about the second batch before the first is there
-        self.generators.restore(place.get("generators at start"))
-        self.close()
-        self._epoch["generators at start"] = self.generators.save()
-        self._batches = iter(loaders.with_only(loader, lambda number: not (skips and 0 < number < first)))
-        self.generators.restore(place.get("generators at first batch"))
-        self._drawn, self._has_ended = 0, False
+        self._combined.flattened = [loaders.with_only(loader, lambda number: not (skips and 0 < number < first))]
+        self._start_as(place)
+        self._combined.flattened = self.loaders
         self._draw_ahead()
         skips = self._has_begun_as(place) or (is_same and not (has_workers and place.get("first batch")))
         if skips:
@@ -146,7 +156,7 @@ class Source:
             self.last = self.last if batch is END else batch
 
     def _position(self) -> Place:
-        states = [copy.deepcopy(each.state_dict()) for each in self._holders]
+        states = [copy.deepcopy(each.state_dict()) for each in self.holders]
         position = {"drawn": self._drawn, "has ended": self._has_ended, "generators before draw": None}
         return {**position, "states": states if self._whole or is_plain(states) else []}
 

@@ -14,7 +14,7 @@ from lightning_cgx._lightning import ddp_arguments, private
 from lightning_cgx._lightning.launch import Launch, StartMethod
 from lightning_cgx._options import Options
 from lightning_cgx._run import Run, check_weight
-from lightning_cgx._torch import fsdp
+from lightning_cgx._torch import fsdp, sharding
 
 
 class Strategy(Launch):
@@ -110,6 +110,12 @@ class Strategy(Launch):
         """
         if self._run:
             self._run.synchronize()
+
+    def full_state_dict(self) -> dict[str, torch.Tensor]:
+        """Returns the whole model's weights on rank 0, on the CPU, and {} elsewhere. Call it on every rank."""
+        self.synchronize()
+        is_trainers = isinstance(self, private.TrainerBase)
+        return sharding.full_state_dict(self.lightning_module if is_trainers else self._latest_module())
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() if isinstance(self, private.TrainerBase) else vars(self)

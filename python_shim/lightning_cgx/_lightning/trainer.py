@@ -76,7 +76,6 @@ class TrainerStrategy(Strategy, private.TrainerBase):
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> object:
         step, running = super().optimizer_step, self._running()
-        closure = running.rescue.watching(closure) if running.rescue else closure
         return running.run.commit(lambda checked: step(optimizer, checked, *args, **kwargs), closure)
 
     def on_validation_start(self) -> None:

@@ -15,8 +15,9 @@ from lightning_cgx._lightning.ending import Ending
 from lightning_cgx._lightning.evaluation import Evaluation
 from lightning_cgx._lightning.feed import Feed
 from lightning_cgx._lightning.metrics import SyncedMetrics
+from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.rescue import Rescue
-from lightning_cgx._lightning.resume import Debt, Resume
+from lightning_cgx._lightning.resume import Resume
 from lightning_cgx._lightning.snapshot import weights_of_callbacks
 from lightning_cgx._lightning.training import Training
 from lightning_cgx._run import Run, Wish
@@ -29,8 +30,9 @@ class TrainerRun:
         self._trainer, self.run, self._patches = trainer, run, Patches()
         self._metrics = SyncedMetrics(trainer, run, self._patches)
         self._feed = Feed(trainer, run)
-        self._resume = Resume(trainer, run, self._feed, self._metrics)
-        self.training = Training(trainer, run, self._metrics, self._resume)
+        self._places = Places(trainer, run, self._feed, self._metrics)
+        self._resume = Resume(trainer, run, self._feed, self._metrics, self._places)
+        self.training = Training(trainer, run, self._metrics, self._places)
         self.evaluation = Evaluation(trainer, run)
         self.ending = Ending(trainer, run, self.training)
         self.rescue: Rescue | None = None
@@ -66,7 +68,7 @@ class TrainerRun:
     def begin(self) -> None:
         """Apart from the constructor, so that what has been wrapped is unwrapped if this fails."""
         if self.run.options.rescue_dir and self._trainer.state.fn == "fit" and not private.is_trial(self._trainer):
-            self.rescue = Rescue(self._trainer, self.run, self._resume, self._feed)
+            self.rescue = Rescue(self._trainer, self.run, self._feed, self._places)
             self.rescue.begin(self._patches)
 
     def close(self) -> None:
@@ -93,7 +95,7 @@ class TrainerRun:
         self.run.compare_replicas("at the end of the fit")
         if report := self.run.models[0].replica.report():
             rank_zero_info(report)
-        return self._resume.entry(None, are_all_here=True)
+        return self._places.entry(are_all_here=True)
 
     def entry_for(self, checkpoint: dict[str, Any]) -> dict[str, object] | None:
         if self._trainer.state.fn != "fit":
@@ -102,7 +104,7 @@ class TrainerRun:
             self.run.compare_replicas("in save_checkpoint")
         if "optimizer_states" not in checkpoint:
             return None
-        return self._resume.entry(checkpoint, are_all_here=are_all_here)
+        return self._places.entry(are_all_here=are_all_here)
 
     def _restore(self, restore: Callable[..., None], path: object, *weights_only: bool | None) -> None:
         """Lightning passes `weights_only` from 2.6 on."""
@@ -112,14 +114,13 @@ class TrainerRun:
         try:
             with self.rescue.armed() if self.rescue else contextlib.nullcontext():
                 result = run()
-                self._resume.end_finished_fit()
+                if self.rescue and self.rescue.goes_on:
+                    self._resume.end_rescued_fit()
         except BaseException as exception:
             self._stand_in.close()
             if self.ending.fail(exception) and self.rescue:
                 self.rescue.save_last()
             raise
-        if self.rescue:
-            self.rescue.end_training()
         return result
 
     def _set_up_loader(self, set_up: Callable[[], None]) -> None:
@@ -131,6 +132,8 @@ class TrainerRun:
             begin(fetcher)
             debt = self._resume.begin_epoch()
         self._boundary("before an epoch")
+        if self.rescue:
+            self.rescue.begin_epoch()
         for pay in self._payments(fetcher)[debt]:
             pay()
         self._between_steps(has_stepped=True)
@@ -138,9 +141,11 @@ class TrainerRun:
     def _payments(self, fetcher: object) -> dict[Debt, list[Callable[[], object]]]:
         """What the unbroken fit did between a checkpoint and its next batch."""
         end_batch = functools.partial(lookup(self._trainer, private.END_BATCH), fetcher)
+        hooks = self._resume.repeat_hooks_of_batch
         return {
             Debt.NOTHING: [],
-            Debt.HOOKS_OF_BATCH: [self._resume.repeat_hooks_of_batch, end_batch],
+            Debt.HOOKS_OF_BATCH: [functools.partial(hooks, with_callbacks=True), end_batch],
+            Debt.MODULES_HOOK_OF_BATCH: [functools.partial(hooks, with_callbacks=False), end_batch],
             Debt.END_OF_BATCH: [end_batch],
             Debt.VALIDATION: [self._validate_now, self._resume.end_validated_batch],
             Debt.END_OF_VALIDATION: [self._resume.end_validated_batch],
@@ -174,7 +179,7 @@ class TrainerRun:
             run.set_apart(False)
         if has_stepped:
             are_in_touch = run.end_step(run.models, run.step.take_work())
-            if self.rescue and run.options.sync_every > 1:
+            if self.rescue and are_in_touch and run.options.sync_every > 1:
                 self.rescue.follow_outer_step()
         interval, last_time = private.validation_clock(trainer)
         if interval is not None and time.monotonic() - last_time >= interval:
@@ -194,7 +199,7 @@ class TrainerRun:
 
     def _between_steps(self, *, has_stepped: bool) -> None:
         if has_stepped:
-            self._resume.begin_step()
+            self._places.begin_step()
             if self.rescue:
                 self.rescue.begin_step()
         self._act(has_stepped=has_stepped)
@@ -204,8 +209,8 @@ class TrainerRun:
         if self._trainer.sanity_checking:
             return self._evaluate(validate)
         has_stepped = private.has_stepped(self._trainer)
-        with self._resume.validating():
-            if self._resume.shares_places:
+        with self._places.validating():
+            if self._places.are_shared:
                 self._boundary("before validation")
             if self.rescue and has_stepped:
                 self.rescue.begin_validation()
@@ -234,7 +239,7 @@ class TrainerRun:
     def _end_hooks_of_epoch(self, publish: Callable[[], None]) -> None:
         self._trainer.callback_metrics  # noqa: B018 - another rank may have posted its own, and waits for these
         self._share_metrics(f"after an epoch of {'training' if self._trainer.training else 'evaluation'}")
-        self._resume.has_validated = not self._trainer.training
+        self._places.has_validated = not self._trainer.training
         publish()
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
@@ -245,10 +250,10 @@ class TrainerRun:
             self._validate_now()
         self._share_metrics("after the batches of an epoch")
         if self.rescue:
-            self.rescue.end_epoch()
+            self.rescue.end_batches()
         end()
         if self.rescue:
-            self.rescue.begin_epoch()
+            self.rescue.end_epoch()
         self._act(has_stepped=True)
 
     def _end_fit(self, end: Callable[[], None]) -> None:
@@ -266,7 +271,7 @@ class TrainerRun:
         step, trainer = self.run.step, self._trainer
         if trainer.should_stop:
             step.wish(Wish.STOP)
-        self._resume.share_place(may_wait=True)
+        self._places.share()
         trainer.should_stop = bool(step.boundary(place) & Wish.STOP)
         if not self.rescue:  # which keeps those of its marks
             step.keep_places()

@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.metrics import SyncedMetrics
-from lightning_cgx._lightning.resume import Resume
+from lightning_cgx._lightning.places import Places
 from lightning_cgx._run import Run, Wish
 from lightning_cgx._torch import ddp, stand_in
 from lightning_cgx._torch.hook import DdpModel
@@ -17,8 +17,8 @@ from lightning_cgx._torch.patches import Patches, lookup
 
 
 class Training:
-    def __init__(self, trainer: Any, run: Run, metrics: SyncedMetrics, resume: Resume) -> None:
-        self._trainer, self._run, self._metrics, self._resume = trainer, run, metrics, resume
+    def __init__(self, trainer: Any, run: Run, metrics: SyncedMetrics, places: Places) -> None:
+        self._trainer, self._run, self._metrics, self._places = trainer, run, metrics, places
         self._module = trainer.lightning_module
         self._makes_collectives: bool | None = None  # unknown until the rank has taken a step
         self._outputs: object = None  # of its last step, for the hooks of a stand-in
@@ -37,7 +37,7 @@ class Training:
             self._outputs = apply_to_collection(outputs, torch.Tensor, torch.Tensor.detach)
         else:
             outputs = step(*args, **kwargs)
-        self._resume.outputs = outputs if self._resume.needs_outputs else None
+        self._places.outputs = outputs if self._places.needs_outputs else None
         if not (self._module.automatic_optimization and isinstance(model, DdpModel)):
             return outputs
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
@@ -58,8 +58,8 @@ class Training:
         run, trainer = self._run, self._trainer
         if trainer.should_stop:  # the step's record carries it, so it needs no further step
             run.step.wish(Wish.STOP)
-        if run.options.rescue_dir:
-            self._resume.share_place(may_wait=False)
+        if self._places.are_shared:
+            self._places.share(is_stepping=True)
         divisor = trainer.accumulate_grad_batches if self._module.automatic_optimization else None
         if run.backward(backward, loss, run.models, divisor) and run.step.take_metrics_differ():
             self._metrics.align(of_epoch=False)

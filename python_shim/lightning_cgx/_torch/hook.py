@@ -70,7 +70,9 @@ class DdpModel(Model):
 
     def begin_backward(self) -> bool:
         self.has_reduced, wrapper = False, self.wrapper()
-        return wrapper.require_backward_grad_sync and not ddp.has_joined(wrapper)
+        # The forward pass decides, and a program may have left no_sync() since.
+        awaits = wrapper.require_backward_grad_sync or wrapper.require_forward_param_sync
+        return awaits and not ddp.has_joined(wrapper)
 
     def discarding_gradients(self, is_void: torch.Tensor | None = None) -> contextlib.AbstractContextManager[None]:
         unused = ddp.may_go_unused(self.wrapper()) if is_void is None else []

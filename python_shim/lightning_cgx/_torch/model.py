@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from lightning_cgx._torch.apart import Apart
 from lightning_cgx._torch.drift import Drift
@@ -39,6 +40,10 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def take_buffers_from(self, rank: int) -> None: ...
+
+    def is_updated_by(self, optimizer: Optimizer) -> bool:
+        firsts = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
+        return any(id(each) in firsts for each in self.module().parameters())
 
     def end_step(self, work: float) -> bool:
         """After each step of the optimizer. Returns whether all hosts have been in touch in it."""

@@ -20,8 +20,8 @@ class ShardedModel(Model):
         """`replicas` are the ranks that hold the same shards as this one."""
         self.reference, self.hook = weakref.ref(module), ShardedHook(module, compression)
         self.trained = list(module.parameters())
-        self._groups = [group for each in fsdp.sharded_modules(module) for group in fsdp.groups_of(each)]
-        self._named = [(name, each) for name, each in module.named_parameters()]
+        self._groups = list(fsdp.groups_in(module))
+        self._named = list(module.named_parameters())
         self._exempt = parameters.renormalised(module)
         self.drift = Drift(cgx_group(replicas), weakref.WeakMethod(self._compared), compression)
 

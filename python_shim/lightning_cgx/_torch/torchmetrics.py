@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torchmetrics import Metric, MetricCollection
-from torchmetrics.detection.mean_ap import MeanAveragePrecision
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
@@ -20,6 +19,7 @@ _T = TypeVar("_T")
 
 # Lightning keeps each logged value in a Metric of its own, and those are the caller's concern.
 _FRAMEWORKS = ("lightning", "pytorch_lightning")
+_MOST_VALUES = 4096
 
 
 @dataclasses.dataclass
@@ -32,6 +32,32 @@ class _Held:
 
 
 _held: dict[int, _Held] = {}  # by the metric's id
+
+
+def metrics_in(root: nn.Module) -> dict[str, Metric]:
+    return {name: each for name, each in root.named_modules() if isinstance(each, Metric)}
+
+
+def states_of(metrics: Mapping[str, Metric]) -> dict[str, dict[str, object]]:
+    """Returns copies, of those metrics that have been updated and whose states are a few sums."""
+    found = {name: {key: getattr(each, key) for key in each._defaults} for name, each in metrics.items()}
+    return {
+        name: {key: each.clone() for key, each in states.items()} | {"_update_count": metrics[name]._update_count}
+        for name, states in found.items()
+        if metrics[name]._update_count and all(map(_is_small, states.values()))
+    }
+
+
+def _is_small(state: object) -> bool:
+    return isinstance(state, torch.Tensor) and state.numel() <= _MOST_VALUES
+
+
+def restore(metrics: Mapping[str, Metric], states: Mapping[str, Mapping[str, object]]) -> None:
+    """Takes what `states_of` has returned, with numbers and lists for its tensors."""
+    for name in metrics.keys() & states.keys():
+        for key, value in states[name].items():
+            old = getattr(metrics[name], key)
+            setattr(metrics[name], key, old.new_tensor(value) if isinstance(old, torch.Tensor) else value)
 
 
 @contextlib.contextmanager
@@ -94,7 +120,9 @@ def syncing_any_lengths() -> Iterator[None]:
     """Lets metrics sync whatever each rank has seen, even nothing. torchmetrics needs alike states."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_wrapped(Metric, "_sync_dist", _sync))
-        if hasattr(MeanAveragePrecision, "_gather_tuple_list"):  # of masks, which are no tensors
+        with contextlib.suppress(ImportError, KeyError):  # before 1.0 it did not sync masks
+            from torchmetrics.detection.mean_ap import MeanAveragePrecision
+
             stack.enter_context(
                 _replaced(MeanAveragePrecision, "_gather_tuple_list", staticmethod(_gather_list))
             )
