@@ -76,7 +76,11 @@ class Run:
         if not (isinstance(model, DdpModel) and options.sync_every > 1 and self.team.world.size() > 1):
             return summary
         model.apart = Apart(model, self.team, options)
-        who = "hosts" if len(torch.ops.cgx._hosts(self.team.world.boxed())) > 1 else "the ranks of this one host"
+        who = (
+            "hosts"
+            if len(torch.ops.cgx._hosts(self.team.world.boxed())) > 1
+            else "the ranks of this one host"
+        )
         return f"{summary}\n  after step {options.sync_warmup}, {who} send that once in {options.sync_every} steps"
 
     def living_models(self) -> list[Model]:
@@ -106,14 +110,23 @@ class Run:
         else:
             self.step.weigh(float(weight))
 
-    def loss_for(self, loss: torch.Tensor | None, wrappers: Sequence[DistributedDataParallel]) -> torch.Tensor:
+    def is_weighed(self) -> bool:
+        return self.share is not None or self.step.expects_weights()
+
+    def loss_for(
+        self, loss: torch.Tensor | None, wrappers: Sequence[DistributedDataParallel]
+    ) -> torch.Tensor:
         """Returns a loss in place of one that reaches no parameter, whose batch is skipped."""
         self.step.skip_batch(loss is not None and not loss.requires_grad and self.share != 0)
         losses = [stand_in.empty_loss(each, loss) for each in wrappers]
         return sum(losses[1:], losses[0])
 
     def backward(
-        self, run: Callable[[torch.Tensor], object], loss: torch.Tensor, models: Sequence[Model], divisor: int | None
+        self,
+        run: Callable[[torch.Tensor], object],
+        loss: torch.Tensor,
+        models: Sequence[Model],
+        divisor: int | None,
     ) -> bool:
         """Has `run` make the pass, and returns whether it has averaged the gradients.
 
@@ -132,7 +145,9 @@ class Run:
         if needs_device or scale == 0:
             with contextlib.ExitStack() as stack:
                 for model in models:
-                    stack.enter_context(model.discarding_gradients(self._weight == 0 if needs_device else None))
+                    stack.enter_context(
+                        model.discarding_gradients(self._weight == 0 if needs_device else None)
+                    )
                 run(loss * (self._weight * scale if needs_device else scale))
             self._load = self._load + self._weight if needs_device else self._load
         else:
@@ -144,7 +159,9 @@ class Run:
             self._take_mean(divisor)
         return has_averaged
 
-    def commit(self, run: Callable[[Callable[[], Any] | None], _T], closure: Callable[[], Any] | None) -> _T | None:
+    def commit(
+        self, run: Callable[[Callable[[], Any] | None], _T], closure: Callable[[], Any] | None
+    ) -> _T | None:
         """Has `run` take the optimizer's step with a closure, unless no rank had a batch."""
 
         def checked() -> object:

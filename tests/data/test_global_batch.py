@@ -6,7 +6,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_cgx import CgxStrategy
 from support.regression import Model, assert_close, fit, global_steps, make_trainer, plain, shard, streamed
@@ -38,7 +38,8 @@ def _fit_global_batches(rank):
         assert trainer.logged_metrics["sample_step"].item() == pytest.approx(
             torch.tensor(last).float().mean()
         )
-        seen.append(model.seen)
+        is_first_a_stand_in = rank >= size  # whose step is run once, to learn if it makes collectives
+        seen.append(model.seen[is_first_a_stand_in:])
     model = Model()
     fit(model, DataLoader(range(23), drop_last=True), strategy={"global_batch_size": 7}, max_epochs=1)
     assert_close(model, plain(global_steps(23, 7, 1, seed=5)[:3]))
@@ -53,12 +54,16 @@ def test_any_number_of_ranks_gives_the_same_training_on_every_sample_once(ranks)
         )
 
 
+class Own(DistributedSampler):
+    pass
+
+
 def _refuse_loaders(rank):
     samples = range(8)
     for loader, options, reason in [
         (streamed(shard(rank, 2)), {}, "Stream is an IterableDataset"),
         ([torch.arange(2)], {}, "it is a Tensor|it is a list"),
-        (DataLoader(samples, sampler=WeightedRandomSampler([1] * 8, 8)), {}, "a sampler of its own"),
+        (DataLoader(samples, sampler=Own(samples, 2, rank)), {}, "a DistributedSampler of its own"),
         (
             DataLoader(
                 samples, batch_sampler=type("Own", (BatchSampler,), {})(SequentialSampler(samples), 2, False)
@@ -151,8 +156,8 @@ def _evaluate_exactly(_rank):
     trainer = make_trainer(exact)
     trainer.validate(Evaluated(), [DataLoader(range(1)), DataLoader(range(5))], verbose=False)
     assert [trainer.callback_metrics[f"mean/dataloader_idx_{each}"] for each in range(2)] == [0, 2]
-    with pytest.raises(ValueError, match=r"exact_evaluation=True cannot .* a sampler of its own"):
-        make_trainer(exact).test(Evaluated(), DataLoader(range(4), sampler=[3, 1]))
+    with pytest.raises(ValueError, match=r"exact_evaluation=True cannot .* a DistributedSampler of its own"):
+        make_trainer(exact).test(Evaluated(), DataLoader(range(4), sampler=Own(range(4))))
     return evaluated
 
 

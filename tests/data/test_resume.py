@@ -90,10 +90,10 @@ def resume_each_under_the_other(rank, folder):
 def test_checkpoints_move_between_strategies_and_world_sizes(tmp_path):
     launch(save_both, 2, tmp_path)
     ours, theirs = (torch.load(tmp_path / f"{name}.ckpt", weights_only=True) for name in ("cgx", "stock"))
-    assert ours.keys() == theirs.keys()
+    assert ours.keys() - {"lightning_cgx"} == theirs.keys()
     with zipfile.ZipFile(tmp_path / "cgx.ckpt") as archive:
         (pickled,) = [name for name in archive.namelist() if name.endswith("data.pkl")]
-        assert b"cgx" not in archive.read(pickled)
+        assert b"lightning_cgx." not in archive.read(pickled)  # no class of ours
     assert_identical(launch(resume_each_under_the_other, 3, tmp_path))
 
 
@@ -106,7 +106,7 @@ def resume_in_fabric(rank, folder):
     assert remainder == {}
 
     _, remainder = fabric_run(FabricDDPStrategy(), range(3, 4), load=folder / "ours", save=folder / "stock")
-    assert remainder == {"lightning_cgx": {"version": 1, "step": 3}}  # the stored format
+    assert remainder == {"lightning_cgx": {"version": 3, "step": 3}}  # the stored format
     fabric_run(strategy(), range(4, 6), load=folder / "stock")
 
     if rank == 0:

@@ -42,7 +42,8 @@ def _fit_unequal_shards(rank):
         options = {"strategy": strategy, "accumulate_grad_batches": accumulation, **BY_HAND}
         trainer = fit(model, make(shards[rank]), **options)
         assert trainer.global_step == len(steps)
-        assert model.seen == shards[rank] * 2 or "static_graph" in strategy
+        # A rank that has never had a batch runs one step on a stand-in, to learn if it makes collectives.
+        assert model.seen[not shards[rank] :] == shards[rank] * 2 or "static_graph" in strategy
         assert_close(model, plain(steps))
 
 
@@ -297,7 +298,14 @@ def test_uneven_steps_are_compressed_too():
     assert_identical(launch(_compress_unevenly, 2))
 
 
-@pytest.mark.parametrize("weight", [-1, math.nan, math.inf, "3", None, torch.ones(2)])
-def test_a_weight_must_be_one_finite_number_that_is_not_negative(weight):
-    with pytest.raises((TypeError, ValueError), match=r"set_batch_weight takes .*, got "):
-        CgxStrategy().set_batch_weight(weight)
+def _refuse_weights(_rank):
+    for weight in (-1, math.nan, math.inf, "3", None, torch.ones(2)):
+        model = Model()
+        model.on_train_batch_start = lambda *_, m=model, w=weight: m.trainer.strategy.set_batch_weight(w)
+        with pytest.raises((TypeError, ValueError), match=r"set_batch_weight takes .*, got "):
+            fit(model, listed(shard(0, 1)))
+        torch.distributed.destroy_process_group()
+
+
+def test_a_weight_must_be_one_finite_number_that_is_not_negative():
+    launch(_refuse_weights, 1)

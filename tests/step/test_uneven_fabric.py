@@ -89,7 +89,6 @@ def test_exact_evaluation_sees_each_sample_once():
     assert launch(_evaluate, 3) == [[[[0]], [[0, 3], [6]]], [[[1]], [[1, 4]]], [[], [[2, 5]]]]
 
 
-@pytest.mark.parametrize("arguments", [{"balance": True, "global_batch_size": 8}, {"rescue_dir": "rescue"}])
-def test_what_needs_the_trainer_is_refused_by_name(arguments):
-    with pytest.raises(ValueError, match=f"{next(iter(arguments))} needs the Trainer"):
-        CgxStrategy(**arguments)
+def test_what_needs_the_trainer_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"rescue_dir cannot be used with Fabric.*needs the Trainer"):
+        CgxStrategy(rescue_dir="rescue")

@@ -194,10 +194,6 @@ class Mismatched(Model):
         if self.mistake == "shape":
             self.all_gather(torch.zeros((2, 3) if self.global_rank else (3, 2)))  # the line of shape
 
-    def on_after_backward(self):
-        if self.mistake == "metric" and self.global_rank == 0:
-            self.log("tokens", 1.0, sync_dist=True)  # the line of metric
-
 
 def make_a_mistake(rank, mistake):
     if mistake == "fabric":
@@ -216,12 +212,11 @@ def test_a_mismatch_names_the_hooks_the_lines_and_the_cause(start):
     hook = "in Mismatched.on_train_epoch_end (epoch 0, step 6)"
     expected = {
         "checkpoint": [f"rank 0 (node0): {hook}", "only rank 0 (node0) called save_checkpoint at {}"],
-        "plain call": [f"rank 1 (node0): {hook}", "for the vote after an epoch", "called all_reduce at {}"],
+        "plain call": [f"rank 1 (node0): {hook}", "records after an epoch", "called all_reduce at {}"],
         "shape": [
             f"rank 0 (node0), rank 1 (node0): {hook}, calling all_gather at {{}}",
             "arguments that differ",
         ],
-        "metric": ["only rank 0 (node0) logged 'tokens' ({})"],
         "fabric": ["for barrier() at {}", "for all_gather() at {}"],
     }
     jobs = {mistake: start(make_a_mistake, [2], mistake, backend=None) for mistake in expected}

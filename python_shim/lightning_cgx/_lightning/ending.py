@@ -49,7 +49,9 @@ class Ending:
         if os.getpid() != self._process:
             return
         is_sharded = any(isinstance(each, ShardedModel) for each in self._run.models)
-        is_sharded |= any(map(has_sharded_state, trainer.optimizers)) or trainer.strategy._way_to_save != "plugin"
+        is_sharded |= (
+            any(map(has_sharded_state, trainer.optimizers)) or trainer.strategy._way_to_save != "plugin"
+        )
         if trainer.training or is_sharded or not trainer.is_global_zero:
             self._run.step.wish(Wish.REQUEUE)
             return
@@ -87,7 +89,9 @@ class Ending:
     def fail(self, exception: BaseException) -> bool:
         """Tells the other ranks of the run's end, once. Returns whether the replicas can still be trusted."""
         if isinstance(exception, self._sigterm_exception) and not exception.code:
-            exception.code = 128 + signal.SIGTERM  # Lightning's 0 would tell the launcher that the fit is done
+            exception.code = (
+                128 + signal.SIGTERM
+            )  # Lightning's 0 would tell the launcher that the fit is done
         if not self._has_failed:
             self._has_failed = True
             group = self._run.team.world.boxed()
@@ -98,7 +102,9 @@ class Ending:
                 exception.args = (f"{exception}{explanation}",)
             with contextlib.suppress(dist.DistBackendError):
                 torch.ops.cgx._announce_failure(group, describe(exception))
-        return torch.ops.cgx._fault() != "mismatch" and not any(each.drift.is_found for each in self._run.models)
+        return torch.ops.cgx._fault() != "mismatch" and not any(
+            each.drift.is_found for each in self._run.models
+        )
 
     def _site_of(self, exception: BaseException) -> list[str]:
         """Returns the fields of a C++ Site."""

@@ -20,7 +20,12 @@ class Evaluation:
 
     def set_up(self, loop: Any, set_up: Callable[[], None]) -> None:
         """Lightning calls this before each of the loop's runs, and it does nothing if it has loaders."""
-        earlier, self._loop, self._batches, self._is_setting_up = private.evaluation_limits(loop), loop, {}, True
+        earlier, self._loop, self._batches, self._is_setting_up = (
+            private.evaluation_limits(loop),
+            loop,
+            {},
+            True,
+        )
         try:
             with allowing_no_batches(self._trainer):
                 warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
@@ -41,7 +46,9 @@ class Evaluation:
             return loader
         if not self._run.options.exact_evaluation:
             return loaders.for_evaluation(loader)
-        return loaders.Dealer(loader, self._run.team, self._trainer.distributed_sampler_kwargs).without_padding()
+        return loaders.Dealer(
+            loader, self._run.team, self._trainer.distributed_sampler_kwargs
+        ).without_padding()
 
     def begin(self) -> None:
         """DDP broadcasts the buffers in the first forward pass, which a rank without batches does not make."""

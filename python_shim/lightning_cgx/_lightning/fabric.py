@@ -1,6 +1,7 @@
 """Fabric's strategies: turn what a program does in its own loop into the events of a step."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ class FabricStrategy(Strategy, private.FabricBase):
         self._has_gone_backward = True
         self._stepped: dict[Model, set[int]] = {}  # the ids of its optimizers that have stepped in this step
         self._work = 0.0
+        # Not an override, on seeing which Fabric would forbid loss.backward() even where nothing is weighed.
+        self.backward = functools.wraps(super().backward)(functools.partial(self._backward))
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         self._running().add_optimizer(optimizer := super().setup_optimizer(optimizer))
@@ -42,7 +45,7 @@ class FabricStrategy(Strategy, private.FabricBase):
         loader = super().process_dataloader(dataloader)
         return self._loaders.wrap(loader, self.distributed_sampler_kwargs, moves=self._moves_batches)
 
-    def backward(self, tensor: torch.Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, tensor: torch.Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         run, backward = self._running(), super().backward
         models = [each for each in self._reached if each.reference() is not None]
         wrappers = [each.wrapper() for each in models if isinstance(each, DdpModel)]
@@ -51,11 +54,20 @@ class FabricStrategy(Strategy, private.FabricBase):
         self._loaders.before_backward()
         self._has_gone_backward, self._work = True, 0.0
         run.backward(lambda loss: backward(loss, module, *args, **kwargs), tensor, models, None)
+        for model in models:
+            model.has_reduced = False
 
     def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> object:
         run, step = self._running(), super().optimizer_step
         closure = kwargs.pop("closure", None)
-        result = run.commit(lambda checked: step(optimizer, **kwargs, **({"closure": checked} if checked else {})), closure)
+        self._has_gone_backward = True
+        if any(each.has_reduced for each in self._reached) and (run.may_lack_batches or run.is_weighed()):
+            raise RuntimeError(
+                "The ranks' batches are uneven, and loss.backward() cannot weigh them. Call fabric.backward(loss)"
+            )
+        result = run.commit(
+            lambda checked: step(optimizer, **kwargs, **({"closure": checked} if checked else {})), closure
+        )
         if self.is_global_zero:
             run.report(self._loggers, run.native.step(), _STEPS_BETWEEN_LOGS, False)
         run.native.end_step()

@@ -79,7 +79,10 @@ class Loaders:
 
     def _find(self, arguments: object, only_if_seen: bool) -> _Drawn | None:
         given = {id(each) for one in tensors_in(arguments) for each in (one, ddp.base_of(one))}
-        held = [(drawn, [id(each) for one in drawn.tensors if (each := one()) is not None]) for drawn in self.untrained]
+        held = [
+            (drawn, [id(each) for one in drawn.tensors if (each := one()) is not None])
+            for drawn in self.untrained
+        ]
         if seen := next((drawn for drawn, tensors in held if not given.isdisjoint(tensors)), None):
             return seen
         held = [(drawn, tensors) for drawn, tensors in held if drawn.iteration.trains and not only_if_seen]
@@ -108,7 +111,9 @@ class _Loader:
         self._trains = trains = self._is_for_training()
         if (loader := self._dealt(trains)) is not self._source and self._dealer:
             loaders.sampler_of(loader).set_epoch(loaders.sampler_of(self._source).epoch)
-        return _Iteration(self, self._owner, trains).run(loader, self._owner.run.device if self._moves else None)
+        return _Iteration(self, self._owner, trains).run(
+            loader, self._owner.run.device if self._moves else None
+        )
 
     def _is_for_training(self) -> bool:
         models = self._owner.run.living_models()
@@ -128,7 +133,11 @@ class _Loader:
     @functools.cached_property
     def _for_evaluation(self) -> object:
         is_exact = self._owner.run.options.exact_evaluation
-        return self._dealer.without_padding() if self._dealer and is_exact else loaders.for_evaluation(self._source)
+        return (
+            self._dealer.without_padding()
+            if self._dealer and is_exact
+            else loaders.for_evaluation(self._source)
+        )
 
 
 class _Iteration:
@@ -162,11 +171,15 @@ class _Iteration:
     def join(self) -> None:
         """Has the ranks find out whether their loaders may differ, and catch up on the batches drawn so far."""
         run, source = self._run, self._source
-        is_under_join = any(isinstance(each, DdpModel) and ddp.has_joined(each.wrapper()) for each in run.living_models())
+        is_under_join = any(
+            isinstance(each, DdpModel) and ddp.has_joined(each.wrapper()) for each in run.living_models()
+        )
         if self._has_joined or is_under_join:
             return
         self._has_joined = True
-        found = run.step.poll("when a loader is started", [loaders.length_of(source), loaders.is_predictable(source)])
+        found = run.step.poll(
+            "when a loader is started", [loaders.length_of(source), loaders.is_predictable(source)]
+        )
         self._pads = any(each != found[0] for each in found) or not found[0][1]
         run.may_lack_batches |= self._pads
         for _ in range(self._count if self._pads else 0):
@@ -176,7 +189,11 @@ class _Iteration:
     def _deal(self, source: Any, device: torch.device | None) -> Iterator[object]:
         run, owner, batches = self._run, self._owner, None
         move = pkgutil.resolve_name("lightning.fabric.utilities.move_data_to_device")
-        shares = source.batch_sampler if isinstance(getattr(source, "batch_sampler", None), loaders.GlobalBatches) else None
+        shares = (
+            source.batch_sampler
+            if isinstance(getattr(source, "batch_sampler", None), loaders.GlobalBatches)
+            else None
+        )
         while True:
             owner.stand_in.close()
             with spending(run.native, Activity.DATA) if self.trains else contextlib.nullcontext():
@@ -194,7 +211,9 @@ class _Iteration:
             share = shares.shares.share(number) if shares else 0 if is_stand_in else None
             batch = self.loader.padding.stand_in() if batch is END else batch
             batch = move(batch, device) if device else batch  # so that Fabric leaves its tensors as they are
-            drawn = _Drawn(self, [weakref.ref(each) for each in tensors_in(batch)], share, shares and (shares, number))
+            drawn = _Drawn(
+                self, [weakref.ref(each) for each in tensors_in(batch)], share, shares and (shares, number)
+            )
             owner.untrained = [*owner.untrained[-_MOST_DRAWN_AHEAD:], drawn]
             if not self.trains:
                 run.share = share

@@ -34,7 +34,9 @@ class Feed(private.Fetcher):
         super().__init__()
         self._trainer, self._run = trainer, run
         self.global_batch_size = run.options.global_batch_size
-        self.earlier: tuple[int, int | None] | None = None  # a rescue's ranks and global batch, if they differ
+        self.earlier: tuple[int, int | None] | None = (
+            None  # a rescue's ranks and global batch, if they differ
+        )
         self.own_batch_size: int | None = None  # of the program's loader
         self.is_setting_up = self.is_in_use = False
         self.length: float = 0  # of the epoch, as far as the loaders tell it
@@ -55,7 +57,11 @@ class Feed(private.Fetcher):
             else:
                 module = sys.modules[type(trainer.fit_loop).__module__]
                 patches.wrap(module, private.MAKE_FETCHER, lambda *_: self)
-                patches.wrap(module, private.MEASURE_LOADER, lambda *_: None if self.measure() == math.inf else self.length)
+                patches.wrap(
+                    module,
+                    private.MEASURE_LOADER,
+                    lambda *_: None if self.measure() == math.inf else self.length,
+                )
             set_up()
 
     def takes_iterator(self) -> bool:
@@ -80,7 +86,9 @@ class Feed(private.Fetcher):
 
     def samples_in_a_batch(self) -> int | None:
         """Of all ranks together."""
-        return self.global_batch_size or (self.own_batch_size and self.own_batch_size * self._trainer.world_size)
+        return self.global_batch_size or (
+            self.own_batch_size and self.own_batch_size * self._trainer.world_size
+        )
 
     def setup(self, combined: Any) -> None:
         if self.global_batch_size and len(combined.flattened) > 1:

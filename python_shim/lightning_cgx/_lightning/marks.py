@@ -48,10 +48,14 @@ class Marks:
     def look_at_model(self) -> None:
         self._buffers, self._parameters = (slots_in(self._module, buffers=each) for each in (True, False))
         others = modules_of_callbacks(self._trainer)
-        self._of_callbacks = [slot for one in others for each in (True, False) for slot in slots_in(one, buffers=each)]
+        self._of_callbacks = [
+            slot for one in others for each in (True, False) for slot in slots_in(one, buffers=each)
+        ]
         self._plans: dict[Debt, tuple[list[Slot], list[Slot]]] = {}
 
-    def mark(self, debt: Debt, *, copies_all: bool = False, is_deep: bool = False, learns: bool = True) -> Mark:
+    def mark(
+        self, debt: Debt, *, copies_all: bool = False, is_deep: bool = False, learns: bool = True
+    ) -> Mark:
         if learns and not self.has_moved:
             self.learn()
         trainer, number = self._trainer, self.latest.number + 1 if self.latest else 1
@@ -118,7 +122,9 @@ def _changed_since(mark: Mark) -> set[int]:
     if versions == mark.versions and mark.sums is None:
         return set()
     have_changed = [now != then for now, then in zip(versions, mark.versions, strict=True)]
-    for number, (now, then) in enumerate(zip(_sums(mark.watched), mark.sums, strict=True) if mark.sums else ()):
+    for number, (now, then) in enumerate(
+        zip(_sums(mark.watched), mark.sums, strict=True) if mark.sums else ()
+    ):
         have_changed[number] |= not torch.equal(now, then)
     return {id(each) for each, has_changed in zip(tensors, have_changed, strict=True) if has_changed}
 

@@ -27,12 +27,19 @@ class SyncedMetrics:
     def __init__(self, trainer: Any, run: Run, patches: Patches) -> None:
         self._trainer, self._run = trainer, run
         # A program's own `reduce` is left to sync its metrics.
-        self._is_ours = type(trainer.strategy).reduce.__module__.startswith(("lightning.", "pytorch_lightning."))
+        self._is_ours = type(trainer.strategy).reduce.__module__.startswith(
+            ("lightning.", "pytorch_lightning.")
+        )
         self._stage = 0
         self._calls: dict[tuple[bool, str], Call] = {}  # by whether it is of training, and its key
         self._of_batch: dict[str, tuple[torch.Tensor, int]] = {}  # with their weights
-        self._unread: dict[tuple[str, bool], tuple[Any, torch.ScriptObject]] = {}  # by key, and if of an epoch
+        self._unread: dict[
+            tuple[str, bool], tuple[Any, torch.ScriptObject]
+        ] = {}  # by key, and if of an epoch
         self._awaited: dict[str, Awaited] = {}
+        # The values of each loader, if there are several: a rank without batches in one never sees its end.
+        self._of_loaders: dict[tuple[str, str], tuple[float, bool]] = {}  # with whether it goes to the logger
+        self._borrowed: dict[tuple[str, str], tuple[float, bool]] = {}  # those of them that only others have
         self._is_imitating = False
         for results in private.metric_collections(trainer):
             patches.wrap(results, "log", functools.partial(self._log, results))
@@ -43,19 +50,27 @@ class SyncedMetrics:
         for each in self._awaited.values():
             each.settle()
 
+    def begin_evaluation(self) -> None:
+        self._of_loaders, self._borrowed = {}, {}
+
     def begin_batch(self, loader: int, number: int) -> None:
         self._stage, self._of_batch = loader * 2 * _EPOCH + number, {}
 
     def note_those_of_epoch(self) -> None:
         for key, _ in self._shared(of_epoch=True):
             self._run.step.note_metric(key)
+        for name, _ in self._of_loaders | self._borrowed:
+            self._run.step.note_metric(name)
 
     def align(self, *, of_epoch: bool) -> None:
         """Gives each rank the metrics that only others have logged, and syncs all anew. This is a collective."""
         results, run = lookup(self._trainer, private.ACTIVE_METRICS), self._run
         own = {key: self._calls[results.training, key] for key, _ in self._shared(of_epoch=of_epoch)}
-        gathered = run.team.gather(own, "the metrics that only some ranks have logged", within_host=run.is_apart)
-        for key, call in {key: call for each in gathered for key, call in each.items()}.items():
+        what = "the metrics that only some ranks have logged"
+        gathered = run.team.gather((own, self._of_loaders), what, within_host=run.is_apart)
+        everyones = {names: value for _, each in gathered for names, value in each.items()}
+        self._borrowed = {names: value for names, value in everyones.items() if names not in self._of_loaders}
+        for key, call in {key: call for each, _ in gathered for key, call in each.items()}.items():
             if key not in own:
                 self._imitate(results, call)
             if not results[key].is_tensor:
@@ -63,7 +78,9 @@ class SyncedMetrics:
             if of_epoch:
                 private.set_synced(results[key], None, of_epoch=True)
             else:
-                self._post(results[key], key, *self._of_batch.get(key, (results[key].value, 0)), of_epoch=False)
+                self._post(
+                    results[key], key, *self._of_batch.get(key, (results[key].value, 0)), of_epoch=False
+                )
 
     def state(self) -> dict[str, Any]:
         """Returns what this rank has added to the metrics of the training epoch so far."""
@@ -87,7 +104,9 @@ class SyncedMetrics:
     def _shared(self, *, of_epoch: bool) -> Iterator[tuple[str, Any]]:
         results = lookup(self._trainer, private.ACTIVE_METRICS)
         for key, metric in results.valid_items():
-            is_shared = (results.training, key) in self._calls and (_is_synced(metric) or not metric.is_tensor)
+            is_shared = (results.training, key) in self._calls and (
+                _is_synced(metric) or not metric.is_tensor
+            )
             if is_shared and (metric.meta.on_epoch if of_epoch else key in self._of_batch):
                 yield key, metric
 
@@ -98,10 +117,14 @@ class SyncedMetrics:
         value = module.get_submodule(attribute) if attribute else torch.zeros((), device=self._run.device)
         with Patches() as patches:
             patches.set(self, "_is_imitating", True)
-            results.log(hook, name, value, **options, sync_dist_fn=self._trainer.strategy.reduce, batch_size=0)
+            results.log(
+                hook, name, value, **options, sync_dist_fn=self._trainer.strategy.reduce, batch_size=0
+            )
 
     @torch.compiler.disable
-    def _log(self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
+    def _log(
+        self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any
+    ) -> None:
         group = options.get("sync_dist_group")
         if options["sync_dist"] and not options["rank_zero_only"] and self._is_ours:
             options["sync_dist_fn"] = _keep_local if group in (None, dist.group.WORLD) else _in_group(name)
@@ -132,14 +155,14 @@ class SyncedMetrics:
             self._of_batch[key] = value, 1 if run.share is None else run.share
             self._post(metric, key, *self._of_batch[key], of_epoch=False)
 
-    def _metrics(self, results: Any, collect: Callable[[bool], object], on_step: bool) -> object:
+    def _metrics(self, results: Any, collect: Callable[[bool], Any], on_step: bool) -> object:
         for key, metric in () if on_step else sorted(results.valid_items(), key=_order_of_computing):
             if not metric.meta.on_epoch or private.is_computed(metric):
                 continue
             if _is_synced(metric):
                 weight = int(getattr(metric, "cumulated_batch_size", 1))
                 self._post(metric, key, metric.value.double() / weight, weight, of_epoch=True)
-            elif not metric.is_tensor:
+            elif not metric.is_tensor or metric.meta.sync.group:  # nobody may wait for a note meanwhile
                 with purpose(f"the metric {metric.meta.name!r}"):
                     metric.compute()
         while self._unread:
@@ -151,7 +174,14 @@ class SyncedMetrics:
             else:  # Lightning collects the metrics after every batch, and seldom looks at them
                 synced = self._awaited[key] = Awaited(like, read)
             private.set_synced(metric, synced, of_epoch=of_epoch)
-        return collect(on_step)
+            if of_epoch and metric.meta.dataloader_idx is not None:
+                self._of_loaders[private.epoch_names(results, metric)] = value, metric.meta.logger
+        outputs = collect(on_step)
+        is_after_loaders = not (on_step or results.training) and results.dataloader_idx is None
+        for names, (value, is_logged) in self._borrowed.items() if is_after_loaders else ():
+            outputs["callback"] |= dict.fromkeys(names, tensor := torch.tensor(value, device=self._run.device))
+            outputs["log"] |= {names[1]: tensor} if is_logged else {}
+        return outputs
 
     def _post(self, metric: Any, key: str, value: torch.Tensor, weight: int, *, of_epoch: bool) -> None:
         loader, run = metric.meta.dataloader_idx, self._run

@@ -45,6 +45,7 @@ class Places:
         self.are_shared = trainer.state.fn == "fit" and bool(run.options.rescue_dir or can_requeue)
         self.needs_outputs = self._has_last_hook or bool(run.options.rescue_dir)
         self.outputs: object = None  # of the latest training_step, for the hooks that a checkpoint owes
+        self.makes_collectives: bool | None = None  # in training_step; unknown until that has been watched
         self.torchmetrics: dict[str, Any] = {}
         self.before_hooks: object = None  # the generators as this epoch began
         self.has_validated = self._is_validating = False
@@ -61,13 +62,16 @@ class Places:
             "dealt": self._feed.fetched,
             "generators": source.generators.save(),
             "generators before hooks": self.before_hooks,
+            "makes collectives": self.makes_collectives,
             "data module": state_of_data_module(trainer),
             "metrics": {**self._metrics.state(), "torchmetrics": torchmetrics.states_of(self.torchmetrics)},
         }
 
     def begin_step(self) -> None:
         """A checkpoint that is made amid a step goes back to its start."""
-        is_needed = self._trainer.accumulate_grad_batches > 1 or (self._feed.is_in_use and self._feed.source.holders)
+        is_needed = self._trainer.accumulate_grad_batches > 1 or (
+            self._feed.is_in_use and self._feed.source.holders
+        )
         self._before_step = self.now() if is_needed else {}
 
     def share(self, *, is_stepping: bool = False) -> None:
@@ -78,9 +82,15 @@ class Places:
         place["metrics"] = _as_numbers(place["metrics"]) if may_read else None
         # Each generator is a part, as only the parts that have changed are sent.
         parts = {name: part for name, part in place.items() if not (name.startswith("generators") and part)}
-        parts |= {f"{name}/{each}": place[name][each] for name in place.keys() - parts.keys() for each in place[name]}
+        parts |= {
+            f"{name}/{each}": place[name][each]
+            for name in place.keys() - parts.keys()
+            for each in place[name]
+        }
         packed = {name: bytearray(pickle.dumps(part)) for name, part in parts.items()}
-        self._run.step.offer_place({name: torch.frombuffer(each, dtype=torch.uint8) for name, each in packed.items()})
+        self._run.step.offer_place(
+            {name: torch.frombuffer(each, dtype=torch.uint8) for name, each in packed.items()}
+        )
 
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:

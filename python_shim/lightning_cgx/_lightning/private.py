@@ -78,6 +78,7 @@ TRAINER_NAMES = (
     f"{_LOGGING}._callback_metrics",
     f"{_METRICS}.result._ResultCollection.update_metrics()",
     f"{_METRICS}.result._ResultCollection.valid_items()",
+    f"{_METRICS}.result._ResultCollection._forked_name()",
     f"{_METRICS}.result._ResultCollection._computed",
     f"{_METRICS}.result._ResultCollection._forward_cache",
     f"{_METRICS}.result._ResultMetric.has_reset",
@@ -163,7 +164,10 @@ CALLBACK_METRICS = "_logger_connector._callback_metrics"
 ACTIVE_METRICS = "_results"
 LOADED_CHECKPOINT = "_checkpoint_connector._loaded_checkpoint"
 LOADER_STATES = "fit_loop._combined_loader_states_to_load"
-EPOCHS_OF_LOADING = "fit_loop._last_train_dl_reload_epoch", "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch"
+EPOCHS_OF_LOADING = (
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
+)
 DUMP_CHECKPOINT = "_checkpoint_connector.dump_checkpoint"
 
 
@@ -457,7 +461,9 @@ def call_hooks(trainer: Any, name: str, *args: object, with_callbacks: bool = Tr
 
 def is_trial(trainer: Any) -> bool:
     """Whether the fit is a fast_dev_run, or only serves the Tuner."""
-    return bool(trainer.fast_dev_run) or any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+    return bool(trainer.fast_dev_run) or any(
+        getattr(each, "_early_exit", False) for each in trainer.callbacks
+    )
 
 
 def keep_version(logger: Any, version: object) -> bool:
@@ -491,6 +497,11 @@ def metric_collections(trainer: Any) -> list[Any]:
 
 def is_computed(metric: Any) -> bool:
     return metric._computed is not None
+
+
+def epoch_names(results: Any, metric: Any) -> tuple[str, str]:
+    """Returns the name of its value of an epoch for callbacks, and for loggers."""
+    return results._forked_name(metric, False)
 
 
 def set_synced(metric: Any, value: object, *, of_epoch: bool) -> None:

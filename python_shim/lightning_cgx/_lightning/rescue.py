@@ -2,12 +2,12 @@
 
 import contextlib
 import csv
-import warnings
 import math
 import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,9 @@ class Rescue:
         self._entry: dict[str, Any] = {}  # of the rescue that this fit goes on from
         self._traits: dict[str, dict[str, str]] = {}
         self._marks: Marks | None = None  # not in the trial runs of a LearningRateFinder
-        self._is_armed = self._is_saving = self._is_interrupted = self._is_finished = self._is_cut_short = False
+        self._is_armed = self._is_saving = self._is_interrupted = self._is_finished = self._is_cut_short = (
+            False
+        )
         self._next_time = time.monotonic() + (run.options.rescue_every or math.inf)
 
     def begin(self, patches: Patches) -> None:
@@ -72,7 +74,9 @@ class Rescue:
             f"{found['epoch']}, on {ranks} ranks where there were {self._entry['ranks']}"
         )
         if self._entry["version"] == 1:
-            found[ENTRY] = found.get(ENTRY, {"version": 1, "step": found["global_step"]}) | {"batches": self._entry["batches"]}
+            found[ENTRY] = found.get(ENTRY, {"version": 1, "step": found["global_step"]}) | {
+                "batches": self._entry["batches"]
+            }
         first_ranks = self._entry.get("first ranks", self._entry["ranks"])
         if not self._run.options.global_batch_size and (ranks, ranks) != (first_ranks, self._entry["ranks"]):
             self._feed.earlier = first_ranks, self._entry.get("global batch")
@@ -97,7 +101,9 @@ class Rescue:
     def begin_step(self) -> None:
         trainer = self._trainer
         # Here collectives come between the moves of one batch, so a fault may well come there too.
-        is_deep = not trainer.lightning_module.automatic_optimization or isinstance(trainer.optimizers[0], torch.optim.LBFGS)
+        is_deep = not trainer.lightning_module.automatic_optimization or isinstance(
+            trainer.optimizers[0], torch.optim.LBFGS
+        )
         self._mark(Debt.NOTHING, is_deep=is_deep)
         if trainer.is_global_zero and time.monotonic() >= self._next_time:
             self._next_time = math.inf
@@ -117,7 +123,9 @@ class Rescue:
         is_late = any((left := each.time_remaining()) is not None and left <= 0 for each in timers)
         if self._marks and self._marks.latest and timers and self._trainer.should_stop:
             # max_time has stopped the fit, and a start with more time goes on.
-            self._is_cut_short = any(each for (each,) in self._run.step.poll("at the end of the time", [is_late]))
+            self._is_cut_short = any(
+                each for (each,) in self._run.step.poll("at the end of the time", [is_late])
+            )
             self._marks.latest.stops = not self._is_cut_short
             self._save_now(in_background=False)
 
@@ -193,7 +201,9 @@ class Rescue:
         if all(each.isfinite().all() for each in trainer.lightning_module.parameters() if each.requires_grad):
             return checkpoint
         if trainer.is_global_zero:
-            log.warning("cgx: no rescue is saved at step %d, as the weights are not finite", trainer.global_step)
+            log.warning(
+                "cgx: no rescue is saved at step %d, as the weights are not finite", trainer.global_step
+            )
         return None
 
     def _commit(self, run_hooks: Callable[..., None], *args: object) -> None:
@@ -204,7 +214,9 @@ class Rescue:
             self._marks.learn()
             self._marks.has_moved = True
 
-    def _step_schedulers(self, step: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
+    def _step_schedulers(
+        self, step: Callable[..., None], interval: str, update_plateau_schedulers: bool
+    ) -> None:
         """A step is whole once its schedulers have moved too, and the batch's hooks come next."""
         step(interval, update_plateau_schedulers)
         trainer, batches = self._trainer, self._trainer.fit_loop.epoch_loop.batch_progress
@@ -227,7 +239,9 @@ class Rescue:
         if entry["version"] == 1:  # which has the parts cut otherwise
             saved = {part: {name: each[name] for each in saved.values() for name in each.keys() & own.keys()}}
         ranks = entry.get("ranks", 1), self._trainer.world_size
-        torch.ops.cgx._check_rescue(str(self._file.path), entry["version"], saved.get(part, {}), ranks[0], own, ranks[1])
+        torch.ops.cgx._check_rescue(
+            str(self._file.path), entry["version"], saved.get(part, {}), ranks[0], own, ranks[1]
+        )
 
     def _shield_optimizer(self) -> None:
         """Two signals raise wherever the program is: Ctrl-C, and the loss of a loader's worker to a SIGTERM."""

@@ -52,7 +52,9 @@ class RescueFile:
             refusal = f"{error}. Choose a directory in which every rank can write"
         try:
             self._refuse_on_all(refusal)
-            ranks = (int(each.name.rpartition("-")[2]) for each in self._directory.glob(f".rank-{self._job}-*"))
+            ranks = (
+                int(each.name.rpartition("-")[2]) for each in self._directory.glob(f".rank-{self._job}-*")
+            )
             self._lower_ranks = [each for each in ranks if each < self._rank]
             is_taken = not self._lower_ranks and self._is_owner_alive()
             self._refuse_on_all("another job is using it. Give each job a directory of its own" * is_taken)
@@ -109,7 +111,11 @@ class RescueFile:
         save: Callable[[BinaryIO], object] = functools.partial(_save, checkpoint)
         if in_background:  # training goes on and changes the tensors, so the disk gets a copy
             save(copy := io.BytesIO())
-            self._start(lambda: self._try_to_write(lambda file: file.write(copy.getbuffer()), [self._rank, step, mark, 0]))
+            self._start(
+                lambda: self._try_to_write(
+                    lambda file: file.write(copy.getbuffer()), [self._rank, step, mark, 0]
+                )
+            )
         else:
             self._try_to_write(save, [self._rank, step, mark, 0])
 
@@ -126,7 +132,10 @@ class RescueFile:
     def await_others(self) -> None:
         """For a rank that has nothing to write."""
         if self._team.world.size() > 1:
-            self._wait(self._team.native.seconds_to_leave([*self._lower_ranks, self._rank]) + 1, lambda: self._held()[3:] == [1])
+            self._wait(
+                self._team.native.seconds_to_leave([*self._lower_ranks, self._rank]) + 1,
+                lambda: self._held()[3:] == [1],
+            )
 
     def _try_to_write(self, save: Callable[[BinaryIO], object], label: list[int]) -> bool:
         try:
@@ -139,7 +148,9 @@ class RescueFile:
         except FileExistsError:
             return False
         except (OSError, RuntimeError) as error:
-            log.warning("cgx: the rescue %s could not be written, and any earlier one stays: %s", self.path, error)
+            log.warning(
+                "cgx: the rescue %s could not be written, and any earlier one stays: %s", self.path, error
+            )
             return False
         return True
 

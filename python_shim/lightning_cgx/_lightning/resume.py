@@ -38,13 +38,23 @@ class _Resumption(NamedTuple):
 
 class Resume:
     def __init__(self, trainer: Any, run: Run, feed: Feed, metrics: SyncedMetrics, places: Places) -> None:
-        self._trainer, self._run, self._feed, self._metrics, self._places = trainer, run, feed, metrics, places
+        self._trainer, self._run, self._feed, self._metrics, self._places = (
+            trainer,
+            run,
+            feed,
+            metrics,
+            places,
+        )
         self._due: _Resumption | None = None  # until the fit has gone back to its place
         self._entry: Mapping[str, Any] = {}
         self._place: Place = {}
 
     def restore_model(
-        self, restore: Callable[..., None], path: object, weights_only: tuple[bool | None, ...], choose: Chooser | None
+        self,
+        restore: Callable[..., None],
+        path: object,
+        weights_only: tuple[bool | None, ...],
+        choose: Chooser | None,
     ) -> None:
         trainer, strategy = self._trainer, self._trainer.strategy
         path, sent = self._send_to_all(path, lambda: strategy.load_checkpoint(path, *weights_only))
@@ -75,7 +85,9 @@ class Resume:
         batches = trainer.fit_loop.epoch_loop.batch_progress
         counts = [[getattr(each.current, stage) for stage in _STAGES] for each in (epochs, batches)]
         accumulation = entry.get("accumulation", trainer.accumulate_grad_batches)
-        self._due = due = _Resumption(*torch.ops.cgx._find_resumption(*counts, batches.is_last_batch, accumulation))
+        self._due = due = _Resumption(
+            *torch.ops.cgx._find_resumption(*counts, batches.is_last_batch, accumulation)
+        )
         _count(epochs.total, due.epoch)
         _count(epochs.current, due.epoch)
         _count(batches.total, batches.total.processed + due.batches - batches.current.processed)
@@ -102,6 +114,7 @@ class Resume:
         if not self._due:
             return
         private.end_restart(trainer)
+        self._places.makes_collectives = self._place.get("makes collectives")
         if self._entry.get("loaded in", [-1, -1])[1] >= 0 and trainer.reload_dataloaders_every_n_epochs == 1:
             assign(trainer, private.EPOCHS_OF_LOADING[1], self._entry["loaded in"][1])
         if self._due.is_within:
@@ -130,14 +143,23 @@ class Resume:
             feed.begin_epoch()
             return Debt.NOTHING
         done, saved, length = due.batches, self._entry.get("batches"), feed.measure()
-        if "drawn" not in place and isinstance(saved, int) and isinstance(length, int) and saved not in (0, length):
+        if (
+            "drawn" not in place
+            and isinstance(saved, int)
+            and isinstance(length, int)
+            and saved not in (0, length)
+        ):
             done = torch.ops.cgx._batch_to_resume_at(done, saved, length, trainer.accumulate_grad_batches)
         debt = Debt(self._entry.get("debt") or due.debt)
-        how = feed.source.go_to(place, done, needs_last=debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH))
+        how = feed.source.go_to(
+            place, done, needs_last=debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH)
+        )
         if done and how:
             rank_zero_info(f"cgx: the fit {how} the first {done} batches of epoch {due.epoch}")
         elif done:
-            rank_zero_warn(f"cgx: no batch is skipped, as nothing shows that the loader has begun epoch {due.epoch} afresh")
+            rank_zero_warn(
+                f"cgx: no batch is skipped, as nothing shows that the loader has begun epoch {due.epoch} afresh"
+            )
         batches = trainer.fit_loop.epoch_loop.batch_progress
         _count(batches.current, done)
         feed.fetched, feed.done, batches.is_last_batch = done, due.is_last_batch, due.is_last_batch
@@ -151,7 +173,9 @@ class Resume:
         batch = source.last if source.last is not END else source.peek()
         batch = trainer.strategy._lightning_class("utilities.move_data_to_device")(batch, self._run.device)
         outputs = next(each["outputs"] for each in (self._place, *self._entry["places"]) if "outputs" in each)
-        outputs = trainer.strategy._lightning_class("utilities.move_data_to_device")(outputs, self._run.device)
+        outputs = trainer.strategy._lightning_class("utilities.move_data_to_device")(
+            outputs, self._run.device
+        )
         outputs = {"loss": outputs} if isinstance(outputs, torch.Tensor) else outputs or {}
         lookup(trainer, private.BEGIN_BATCH)(batch)
         arguments = outputs, batch, trainer.fit_loop.batch_idx
@@ -176,7 +200,9 @@ class Resume:
         if self._trainer.strategy.restore_checkpoint_after_setup:  # each rank reads its own shards
             return path, None
         can_read = bool(path) and ("://" in str(path) or os.path.exists(os.path.expanduser(str(path))))
-        have_paths, readers = zip(*self._run.step.poll("before a checkpoint is loaded", [bool(path), can_read]), strict=True)
+        have_paths, readers = zip(
+            *self._run.step.poll("before a checkpoint is loaded", [bool(path), can_read]), strict=True
+        )
         if all(readers) or not any(readers) or not (all(have_paths) or self._trainer.state.fn == "fit"):
             return path, None
         own = (path, load() if readers.index(1) == self._trainer.global_rank else None)

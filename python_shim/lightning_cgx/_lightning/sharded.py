@@ -58,7 +58,9 @@ class _Sharded(Strategy):
         """
         fsdp.check_release()
         if refused:
-            raise ValueError(f"CgxShardedStrategy cannot take {next(iter(refused))}. Remove it, or use CgxStrategy")
+            raise ValueError(
+                f"CgxShardedStrategy cannot take {next(iter(refused))}. Remove it, or use CgxStrategy"
+            )
         self._take(Options.among(locals()), "a sharded model", *["parallelize_fn"] * bool(parallelize_fn))
         self._users_way = parallelize_fn
         whole: Literal["plugin", "file"] = "plugin" if isinstance(self, TrainerStrategy) else "file"
@@ -72,7 +74,9 @@ class _Sharded(Strategy):
 
     def _make_mesh(self) -> DeviceMesh:
         options = self._options
-        mesh, self._layout = sharding.make_mesh(self.root_device, options.shard_size, options.tensor_parallel_size)
+        mesh, self._layout = sharding.make_mesh(
+            self.root_device, options.shard_size, options.tensor_parallel_size
+        )
         return mesh
 
     def _compress(self, module: nn.Module, run: Run) -> ShardedModel:
@@ -129,7 +133,9 @@ class ShardedFabric(_Sharded, FabricStrategy, private.ShardedFabricBase):
         module.register_forward_pre_hook(before_forward, with_kwargs=True, prepend=True)
         return module
 
-    def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Optimizer], *args: object) -> object:
+    def setup_module_and_optimizers(
+        self, module: nn.Module, optimizers: list[Optimizer], *args: object
+    ) -> object:
         """Sharding replaces the parameters, and an optimizer would go on with the old ones."""
         places = {
             id(each): (owner, name)

@@ -20,7 +20,10 @@ def slots_in(root: nn.Module, *, buffers: bool) -> list[Slot]:
     """Returns the buffers that a checkpoint holds, or else the parameters."""
     slots = []
     for module in root.modules():
-        table, left_out = vars(module)["_buffers" if buffers else "_parameters"], vars(module)["_non_persistent_buffers_set"]
+        table, left_out = (
+            vars(module)["_buffers" if buffers else "_parameters"],
+            vars(module)["_non_persistent_buffers_set"],
+        )
         slots += [(table, name) for name, each in table.items() if each is not None and name not in left_out]
     return [(table, name) for table, name in slots if not nn.parameter.is_lazy(table[name])]
 
@@ -32,7 +35,9 @@ def modules_of_callbacks(trainer: Any) -> list[nn.Module]:
 
 
 def weights_of_callbacks(trainer: Any) -> list[torch.Tensor]:
-    return [each for module in modules_of_callbacks(trainer) for each in (*module.parameters(), *module.buffers())]
+    return [
+        each for module in modules_of_callbacks(trainer) for each in (*module.parameters(), *module.buffers())
+    ]
 
 
 def state_of_data_module(trainer: Any) -> object:
@@ -42,7 +47,9 @@ def state_of_data_module(trainer: Any) -> object:
 
 
 class Snapshot:
-    def __init__(self, trainer: Any, slots: Iterable[Slot], *, on_cpu: bool = False, is_deep: bool = False) -> None:
+    def __init__(
+        self, trainer: Any, slots: Iterable[Slot], *, on_cpu: bool = False, is_deep: bool = False
+    ) -> None:
         """Only if it `is_deep` does it outlast a step of the optimizers."""
         self._trainer = trainer
         copy_of = copy.deepcopy if is_deep else copy.copy
@@ -51,15 +58,23 @@ class Snapshot:
             for table, name in slots
             if (each := table[name]) is not None
         ]
-        self._groups = [[(group, _numbers_in(group)) for group in each.param_groups] for each in trainer.optimizers]
+        self._groups = [
+            [(group, _numbers_in(group)) for group in each.param_groups] for each in trainer.optimizers
+        ]
         self._moments = [
             {key: copy_of(state) for key, state in each.state.items()} if on_cpu or is_deep else None
             for each in trainer.optimizers
         ]
-        self._schedulers = [(each.scheduler, copy_of(each.scheduler.state_dict())) for each in trainer.lr_scheduler_configs]
+        self._schedulers = [
+            (each.scheduler, copy_of(each.scheduler.state_dict())) for each in trainer.lr_scheduler_configs
+        ]
         self._precision = trainer.precision_plugin.state_dict() if is_deep else None
-        self.callbacks = {each.state_key: copy.deepcopy(state) for each in trainer.callbacks if (state := each.state_dict())}
-        self.data_module = copy.deepcopy(trainer.datamodule.state_dict()) if trainer.datamodule is not None else None
+        self.callbacks = {
+            each.state_key: copy.deepcopy(state) for each in trainer.callbacks if (state := each.state_dict())
+        }
+        self.data_module = (
+            copy.deepcopy(trainer.datamodule.state_dict()) if trainer.datamodule is not None else None
+        )
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -70,7 +85,9 @@ class Snapshot:
                 local(tensor).copy_(values)
             else:
                 tensor.data = values.to(tensor.device)
-        for optimizer, groups, moments in zip(self._trainer.optimizers, self._groups, self._moments, strict=False):
+        for optimizer, groups, moments in zip(
+            self._trainer.optimizers, self._groups, self._moments, strict=False
+        ):
             optimizer.param_groups[:] = [group for group, _ in groups]
             for group, numbers in groups:
                 group.update(numbers)
@@ -91,12 +108,18 @@ def _numbers_in(group: dict[str, Any]) -> dict[str, object]:
 def undoing_what_checkpoints_hold(trainer: Any) -> Iterator[None]:
     """For on_train_epoch_start, which has had its effect on those things already."""
     module, lightning_class = trainer.lightning_module, trainer.strategy._lightning_class
-    callbacks = [each for each in trainer.callbacks if not isinstance(each, lightning_class("callbacks.ProgressBar"))]
-    callbacks = [each for each in callbacks if is_overridden("on_train_epoch_start", each, lightning_class("Callback"))]
+    callbacks = [
+        each for each in trainer.callbacks if not isinstance(each, lightning_class("callbacks.ProgressBar"))
+    ]
+    callbacks = [
+        each for each in callbacks if is_overridden("on_train_epoch_start", each, lightning_class("Callback"))
+    ]
     if not (callbacks or is_overridden("on_train_epoch_start", module, lightning_class("LightningModule"))):
         yield
         return
-    snapshot = Snapshot(trainer, slots_in(module, buffers=True) + slots_in(module, buffers=False), on_cpu=True)
+    snapshot = Snapshot(
+        trainer, slots_in(module, buffers=True) + slots_in(module, buffers=False), on_cpu=True
+    )
     yield
     snapshot.restore()
     for callback in callbacks:

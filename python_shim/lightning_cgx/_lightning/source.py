@@ -18,11 +18,15 @@ Place = dict[str, Any]
 
 
 class Source:
-    def __init__(self, combined: Any, device: torch.device, fetch: Callable[[Iterator[Any], object], Any]) -> None:
+    def __init__(
+        self, combined: Any, device: torch.device, fetch: Callable[[Iterator[Any], object], Any]
+    ) -> None:
         """`combined` is Lightning's CombinedLoader, and `fetch` is `next` under the profiler."""
         self._combined, self._fetch, self.loaders = combined, fetch, combined.flattened
         self.is_predictable = all(map(loaders.is_predictable, self.loaders))
-        self.generators = Generators(device, [each for one in self.loaders for each in loaders.generators_in(one)])
+        self.generators = Generators(
+            device, [each for one in self.loaders for each in loaders.generators_in(one)]
+        )
         self._whole = list(filter(loaders.has_state, self.loaders))  # that keep their own place
         self.holders = self._whole or [each for one in self.loaders for each in loaders.holders_of_state(one)]
         self.has_started = False
@@ -35,7 +39,9 @@ class Source:
         self._epoch: Place = {"generators at start": self.generators.save(), "first batch": None}
         self._batches: Iterator[Any] = (batch for batch, _, _ in _each_of(iter(self._combined)))
         self._drawn, self._extra, self._has_ended, self.has_started = 0, 0, False, True
-        self._ahead: tuple[Place, object] | None = None  # a batch that has been drawn early, with the place before
+        self._ahead: tuple[Place, object] | None = (
+            None  # a batch that has been drawn early, with the place before
+        )
 
     def close(self) -> None:
         self._combined.reset()
@@ -43,9 +49,17 @@ class Source:
 
     def measure(self, limit: float) -> float:
         """Returns how many batches it says that it has. Any more are not drawn, as it may be endless."""
-        self._length = (min if private.mode_of(self._combined) == "min_size" else max)(map(loaders.length_of, self.loaders))
+        self._length = (min if private.mode_of(self._combined) == "min_size" else max)(
+            map(loaders.length_of, self.loaders)
+        )
         length = self._length + self._extra
-        self._limit = min(length, limit) if isinstance(limit, int) else length * limit // 1 if length < math.inf else length
+        self._limit = (
+            min(length, limit)
+            if isinstance(limit, int)
+            else length * limit // 1
+            if length < math.inf
+            else length
+        )
         return self._limit
 
     def take(self) -> tuple[object, Supply]:
@@ -58,7 +72,11 @@ class Source:
 
     def place(self) -> Place:
         """Is before the next batch that `take` gives. It holds nothing that will change."""
-        return {**self._epoch, "length": self._length, **(self._ahead[0] if self._ahead else self._position())}
+        return {
+            **self._epoch,
+            "length": self._length,
+            **(self._ahead[0] if self._ahead else self._position()),
+        }
 
     def go_to(self, place: Mapping[str, Any], count: int, *, needs_last: bool) -> str:
         """Makes `take` go on after `count` batches. Returns how it has got there, or "" if it cannot tell."""
@@ -85,7 +103,11 @@ class Source:
             self._has_ended = True
             return "skips"
         is_same = self.is_predictable and self._length == place.get("length", self._length)
-        if count and (is_same or not self._has_workers()) and self._try_indices(place, count, needs_last, is_same):
+        if (
+            count
+            and (is_same or not self._has_workers())
+            and self._try_indices(place, count, needs_last, is_same)
+        ):
             return "skips"
         if not (count and self._ahead):
             self._start_as(place)
@@ -137,7 +159,9 @@ class Source:
             return False
         has_workers, first = self._has_workers(), max(1, count - needs_last)
         skips = True  # without workers, nothing is asked about the second batch before the first is there
-        self._combined.flattened = [loaders.with_only(loader, lambda number: not (skips and 0 < number < first))]
+        self._combined.flattened = [
+            loaders.with_only(loader, lambda number: not (skips and 0 < number < first))
+        ]
         self._start_as(place)
         self._combined.flattened = self.loaders
         self._draw_ahead()

@@ -119,7 +119,7 @@ class Strategy(Launch):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() if isinstance(self, private.TrainerBase) else vars(self)
-        return {name: value for name, value in state.items() if name not in ("_run", "_trainer_run")}
+        return {name: value for name, value in state.items() if name not in ("_run", "_trainer_run", "backward")}
 
     def _take(self, options: Options, *facts: str) -> None:
         options.check("the Trainer" if isinstance(self, private.TrainerBase) else "Fabric", *facts)
@@ -127,6 +127,8 @@ class Strategy(Launch):
 
     def _check_model(self, module: nn.Module) -> None:
         if fsdp.sharded_modules(module):
-            raise TypeError("CgxStrategy cannot take a model that fully_shard has sharded. Use CgxShardedStrategy")
+            raise TypeError(
+                "CgxStrategy cannot take a model that fully_shard has sharded. Use CgxShardedStrategy"
+            )
         if any(isinstance(each, nn.SyncBatchNorm) for each in module.modules()):
             self._options.check("SyncBatchNorm")

@@ -63,7 +63,9 @@ class TrainerStrategy(Strategy, private.TrainerBase):
     def training_step(self, *args: object, **kwargs: object) -> object:
         return self._running().training.step(super().training_step, args, kwargs)
 
-    def backward(self, closure_loss: torch.Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def backward(
+        self, closure_loss: torch.Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
         """As Lightning's, with the weights around the pass itself, where no hook sees them."""
         training, precision, module = self._running().training, self.precision_plugin, self.lightning_module
         loss = training.prepare_backward(closure_loss)
@@ -74,7 +76,9 @@ class TrainerStrategy(Strategy, private.TrainerBase):
         self.post_backward(loss)
         return loss
 
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> object:
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> object:
         step, running = super().optimizer_step, self._running()
         return running.run.commit(lambda checked: step(optimizer, checked, *args, **kwargs), closure)
 

@@ -62,12 +62,16 @@ class TrainerRun:
         for path, wrapper in seams.items():
             self._patches.wrap(trainer, path, wrapper)
         for loop in private.evaluation_loops(trainer):
-            self._patches.wrap(loop, "setup_data", functools.partial(self.evaluation.set_up, loop))
+            self._patches.wrap(loop, "setup_data", functools.partial(self._set_up_evaluation, loop))
             self._patches.wrap(loop, private.END_LOADER, functools.partial(self._end_loader, loop))
 
     def begin(self) -> None:
         """Apart from the constructor, so that what has been wrapped is unwrapped if this fails."""
-        if self.run.options.rescue_dir and self._trainer.state.fn == "fit" and not private.is_trial(self._trainer):
+        if (
+            self.run.options.rescue_dir
+            and self._trainer.state.fn == "fit"
+            and not private.is_trial(self._trainer)
+        ):
             self.rescue = Rescue(self._trainer, self.run, self._feed, self._places)
             self.rescue.begin(self._patches)
 
@@ -188,7 +192,9 @@ class TrainerRun:
             run.step.wish(Wish.STOP)
         granted = run.step.end_batch(has_stepped, are_in_touch)
         trainer.should_stop = bool(granted & Wish.STOP.value)
-        if interval is not None:  # each rank has its own clock, so Lightning is shown one that gives the answer
+        if (
+            interval is not None
+        ):  # each rank has its own clock, so Lightning is shown one that gives the answer
             private.set_last_validation(trainer, -math.inf if granted & Wish.VALIDATE else math.inf)
         validate_if_due(fetcher)
         if interval is not None and math.isinf(private.validation_clock(trainer)[1]):
@@ -230,6 +236,10 @@ class TrainerRun:
             outputs = validate()
             self._boundary("after validation")
         return outputs
+
+    def _set_up_evaluation(self, loop: Any, set_up: Callable[[], None]) -> None:
+        self._metrics.begin_evaluation()
+        self.evaluation.set_up(loop, set_up)
 
     def _end_loader(self, loop: Any, end: Callable[[], None]) -> None:
         if loop.num_dataloaders == 1:  # of several, a rank without batches skips some

@@ -20,13 +20,16 @@ class Training:
     def __init__(self, trainer: Any, run: Run, metrics: SyncedMetrics, places: Places) -> None:
         self._trainer, self._run, self._metrics, self._places = trainer, run, metrics, places
         self._module = trainer.lightning_module
-        self._makes_collectives: bool | None = None  # unknown until the rank has taken a step
         self._outputs: object = None  # of its last step, for the hooks of a stand-in
         self.has_left_out_step = False
 
-    def step(self, step: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def step(
+        self, step: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         run, model = self._run, self._run.models[0]
-        self.has_left_out_step = run.share == 0 and isinstance(model, DdpModel) and not self._must_replay(model)
+        self.has_left_out_step = (
+            run.share == 0 and isinstance(model, DdpModel) and not self._must_replay(model)
+        )
         if self.has_left_out_step and isinstance(model, DdpModel):
             stand_in.skip_forward(model.wrapper())
             outputs = self._outputs
@@ -41,7 +44,9 @@ class Training:
         if not (self._module.automatic_optimization and isinstance(model, DdpModel)):
             return outputs
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if not (outputs is None or (isinstance(loss, torch.Tensor) and not stand_in.reaches_parameters(loss))):
+        if not (
+            outputs is None or (isinstance(loss, torch.Tensor) and not stand_in.reaches_parameters(loss))
+        ):
             return outputs
         loss = run.loss_for(loss, [model.wrapper()])
         return {**outputs, "loss": loss} if isinstance(outputs, Mapping) else loss
@@ -72,7 +77,7 @@ class Training:
 
         A step may also update frozen parameters, as those of a teacher.
         """
-        if self._makes_collectives is not False or model.frozen or not self._module.automatic_optimization:
+        if self._places.makes_collectives is not False or model.frozen or not self._module.automatic_optimization:
             return True
         is_synced = any(isinstance(each, nn.SyncBatchNorm) for each in self._module.modules())
         return is_synced or ddp.follows_the_graph(model.wrapper())
@@ -80,5 +85,5 @@ class Training:
     def _observe(self, step: Callable[..., object], *args: object, **kwargs: object) -> object:
         before = ddp.calls_so_far()
         outputs = step(*args, **kwargs)
-        self._makes_collectives = self._makes_collectives or ddp.calls_so_far() != before
+        self._places.makes_collectives = self._places.makes_collectives or ddp.calls_so_far() != before
         return outputs

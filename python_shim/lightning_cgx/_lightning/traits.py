@@ -27,7 +27,11 @@ _OF_TRAINER = (
 def of_model(trainer: Any) -> Traits:
     module = trainer.lightning_module
     script = os.path.basename(getattr(sys.modules["__main__"], "__file__", ""))
-    shapes = {name: str(list(each.shape)) for name, each in module.named_parameters() if not nn.parameter.is_lazy(each)}
+    shapes = {
+        name: str(list(each.shape))
+        for name, each in module.named_parameters()
+        if not nn.parameter.is_lazy(each)
+    }
     settings = dict(_flat(module.hparams_initial, ""))
     settings |= _flat(getattr(trainer.datamodule, "hparams_initial", {}), "the data's ")
     return {**settings, "the script": script, "the model": type(module).__qualname__, **shapes}
@@ -49,7 +53,9 @@ def of_run(trainer: Any, options: Options) -> Traits:
 
 
 def of_data(trainer: Any, options: Options, feed: Feed) -> Traits:
-    if trainer.reload_dataloaders_every_n_epochs or not feed.is_in_use:  # its data may change from epoch to epoch
+    if (
+        trainer.reload_dataloaders_every_n_epochs or not feed.is_in_use
+    ):  # its data may change from epoch to epoch
         return {}
     datasets = [getattr(each, "dataset", each) for each in feed.source.loaders]
     subsets = [digest_of(each.indices[:1000]) for each in datasets if hasattr(each, "indices")]

@@ -55,7 +55,13 @@ class Apart:
     def _begin(self, steps: int) -> None:
         vars(self).pop("_native", None)  # frees its copies of the weights first
         self._replica, options = self._model.replica, self._options
-        outer = options.sync_every, options.sync_warmup, options.outer_lr, options.outer_momentum, options.outer_on_cpu
+        outer = (
+            options.sync_every,
+            options.sync_warmup,
+            options.outer_lr,
+            options.outer_momentum,
+            options.outer_on_cpu,
+        )
         self._native = torch.classes.cgx._OuterOptimizer(self._replica, self._team.host.boxed(), outer, steps)
         self._move()
 

@@ -31,7 +31,9 @@ class Awaited(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        if function is torch.Tensor.detach or (function is torch.Tensor.to and args[1:] == (args[0]._like.device,)):
+        if function is torch.Tensor.detach or (
+            function is torch.Tensor.to and args[1:] == (args[0]._like.device,)
+        ):
             return args[0]
         args, kwargs = tree_map_only(cls, cls.resolve, (args, kwargs or {}))
         return function(*args, **kwargs)

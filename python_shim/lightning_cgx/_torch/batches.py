@@ -33,7 +33,9 @@ def digest_of(batch: object) -> int | None:
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
             leaf = leaf.detach().cpu().resolve_conj().reshape(-1).clone().view(torch.uint8).numpy()
         if hasattr(leaf, "tobytes") or isinstance(leaf, int | float | str | bytes):
-            digest = zlib.crc32(leaf.tobytes() if hasattr(leaf, "tobytes") else pickle.dumps(leaf, 4), digest or 0)
+            digest = zlib.crc32(
+                leaf.tobytes() if hasattr(leaf, "tobytes") else pickle.dumps(leaf, 4), digest or 0
+            )
     return digest
 
 

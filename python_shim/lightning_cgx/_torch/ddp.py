@@ -50,7 +50,11 @@ def rebuild_reducer(model: DistributedDataParallel, state: Any, hook: Callable[.
 
 def follows_the_graph(model: DistributedDataParallel) -> bool:
     """Whether DDP's calls depend on how a backward pass reaches the parameters."""
-    return model.static_graph or model._use_python_reducer or getattr(model, "skip_all_reduce_unused_params", False)
+    return (
+        model.static_graph
+        or model._use_python_reducer
+        or getattr(model, "skip_all_reduce_unused_params", False)
+    )
 
 
 def reduced_parameters(model: DistributedDataParallel) -> tuple[list[torch.Tensor], list[bool]]:

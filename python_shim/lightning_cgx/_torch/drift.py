@@ -18,7 +18,10 @@ class Drift:
     """Compares one model's replicas. All ranks must call `end_step` and `compare` alike."""
 
     def __init__(
-        self, group: dist.ProcessGroup, compared: weakref.WeakMethod[Callable[[], Compared]], compression: Compression
+        self,
+        group: dist.ProcessGroup,
+        compared: weakref.WeakMethod[Callable[[], Compared]],
+        compression: Compression,
     ) -> None:
         self._compared, self._compression = compared, compression
         rows = self._rows()

@@ -20,7 +20,9 @@ class Gradients:
 
     def note_leftovers(self, *, keeps: bool) -> None:
         """A program's step may find gradients that are not its own. Only if it `keeps` them can it scale."""
-        found = ((each, each.grad) for model in self.models for each in model.trained if each.grad is not None)
+        found = (
+            (each, each.grad) for model in self.models for each in model.trained if each.grad is not None
+        )
         self._leftovers = {each: gradient.clone() if keeps else None for each, gradient in found}
 
     @torch.no_grad()

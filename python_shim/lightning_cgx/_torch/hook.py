@@ -74,7 +74,9 @@ class DdpModel(Model):
         awaits = wrapper.require_backward_grad_sync or wrapper.require_forward_param_sync
         return awaits and not ddp.has_joined(wrapper)
 
-    def discarding_gradients(self, is_void: torch.Tensor | None = None) -> contextlib.AbstractContextManager[None]:
+    def discarding_gradients(
+        self, is_void: torch.Tensor | None = None
+    ) -> contextlib.AbstractContextManager[None]:
         unused = ddp.may_go_unused(self.wrapper()) if is_void is None else []
         return stand_in.discarding_gradients(self.trained, is_void, unused)
 
@@ -95,7 +97,9 @@ class DdpModel(Model):
     def _bind(self, earlier: torch.ScriptObject | None) -> None:
         wrapper = self.wrapper()
         wrapping = ddp.buffer_bytes(wrapper), 1, False
-        self.replica = self.compression._native.bind(self.group.boxed(), parameters.uses(wrapper), wrapping, earlier)
+        self.replica = self.compression._native.bind(
+            self.group.boxed(), parameters.uses(wrapper), wrapping, earlier
+        )
         self._last_index = sys.maxsize
         own = [each for _, each in ddp.own_parameters(wrapper)]
         self.frozen = [each for each in own if not each.requires_grad]

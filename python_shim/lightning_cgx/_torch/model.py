@@ -35,7 +35,9 @@ class Model(abc.ABC):
         """Returns whether the pass will mix this rank's gradients with those of others."""
 
     @abc.abstractmethod
-    def discarding_gradients(self, is_void: torch.Tensor | None = None) -> contextlib.AbstractContextManager[None]:
+    def discarding_gradients(
+        self, is_void: torch.Tensor | None = None
+    ) -> contextlib.AbstractContextManager[None]:
         """Within this a backward pass adds nothing, or only does so if `is_void` is false."""
 
     @abc.abstractmethod

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_cgx._compression import Activity, Compression, spending
 from lightning_cgx._backend.groups import NAME
+from lightning_cgx._compression import Activity, Compression, spending
 from lightning_cgx._team import cgx_group
 from lightning_cgx._torch import ddp, fsdp, parameters, routing
 from lightning_cgx._torch.sharding import unsharded_parameters

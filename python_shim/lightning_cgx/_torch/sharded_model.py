@@ -43,7 +43,9 @@ class ShardedModel(Model):
         self.drift.native.count_reduction()
         return True
 
-    def discarding_gradients(self, is_void: torch.Tensor | None = None) -> contextlib.AbstractContextManager[None]:
+    def discarding_gradients(
+        self, is_void: torch.Tensor | None = None
+    ) -> contextlib.AbstractContextManager[None]:
         members = (member for group in self._groups for member in group.fsdp_params)
         gathered = [each._unsharded_param for each in members if hasattr(each, "_unsharded_param")]
         return stand_in.discarding_gradients(gathered, is_void, [])
@@ -52,4 +54,8 @@ class ShardedModel(Model):
         """FSDP leaves each rank its own buffers."""
 
     def _compared(self) -> list[tuple[str, torch.Tensor, bool]]:
-        return [(name, each, True) for name, each in self._named if each.requires_grad and each not in self._exempt]
+        return [
+            (name, each, True)
+            for name, each in self._named
+            if each.requires_grad and each not in self._exempt
+        ]

@@ -17,7 +17,9 @@ class _NoGradients(torch.autograd.Function):
     """A loss that reaches every parameter, as DDP demands, and gives none a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, value: torch.Tensor, are_sparse: list[bool], *parameters: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, value: torch.Tensor, are_sparse: list[bool], *parameters: torch.Tensor
+    ) -> torch.Tensor:
         pairs = zip(parameters, are_sparse, strict=True)
         ctx.gradients = [_no_rows(each) if is_sparse else None for each, is_sparse in pairs]
         return value.clone()
@@ -35,7 +37,11 @@ def _no_rows(table: torch.Tensor) -> torch.Tensor:
 def empty_loss(model: DistributedDataParallel, value: torch.Tensor | None) -> torch.Tensor:
     """Returns a loss to use after a forward pass whose own reaches no parameter."""
     parameters, are_sparse = ddp.reduced_parameters(model)
-    value = torch.zeros((), device=model.device) if value is None else value.detach().to(model.device, torch.float)
+    value = (
+        torch.zeros((), device=model.device)
+        if value is None
+        else value.detach().to(model.device, torch.float)
+    )
     return ddp.replace_output(model, _NoGradients.apply(value, are_sparse, *parameters))
 
 
@@ -100,11 +106,15 @@ def without_statistics(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def _count_nothing(norm: nn.Module, forward: Callable[..., torch.Tensor], values: torch.Tensor) -> torch.Tensor:
+def _count_nothing(
+    norm: nn.Module, forward: Callable[..., torch.Tensor], values: torch.Tensor
+) -> torch.Tensor:
     return values + forward(values[:0]).sum() if norm.training else forward(values)
 
 
-def _on_copies(norm: nn.Module, forward: Callable[..., torch.Tensor], *args: object, **kwargs: object) -> torch.Tensor:
+def _on_copies(
+    norm: nn.Module, forward: Callable[..., torch.Tensor], *args: object, **kwargs: object
+) -> torch.Tensor:
     buffers = dict(norm.named_buffers(recurse=False))
     norm._buffers.update({name: each.clone() for name, each in buffers.items()})
     try:

@@ -42,7 +42,8 @@ def states_of(metrics: Mapping[str, Metric]) -> dict[str, dict[str, object]]:
     """Returns copies, of those metrics that have been updated and whose states are a few sums."""
     found = {name: {key: getattr(each, key) for key in each._defaults} for name, each in metrics.items()}
     return {
-        name: {key: each.clone() for key, each in states.items()} | {"_update_count": metrics[name]._update_count}
+        name: {key: each.clone() for key, each in states.items()}
+        | {"_update_count": metrics[name]._update_count}
         for name, states in found.items()
         if metrics[name]._update_count and all(map(_is_small, states.values()))
     }
