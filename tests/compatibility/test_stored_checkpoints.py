@@ -9,11 +9,11 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from compatibility.stored_fits import BATCHES, FITS, run, weights
-from sharded.blocks import needs_custom_collectives
 from support.small_fit import launch
 
 STORED = Path(__file__).with_name("stored")
 SHARDED = [name for name in FITS if "sharded" in name]
+NEEDS_THEIR_TORCH = pytest.mark.skipif(torch.__version__ < "2.16", reason="torch 2.16 wrote the shards")
 
 
 def load(name):
@@ -34,7 +34,7 @@ def resume(rank, names, folder):
 
 @pytest.mark.parametrize(
     "names",
-    [[name for name in FITS if name not in SHARDED], pytest.param(SHARDED, marks=needs_custom_collectives)],
+    [[name for name in FITS if name not in SHARDED], pytest.param(SHARDED, marks=NEEDS_THEIR_TORCH)],
     ids=["replicated", "sharded"],
 )
 def test_they_resume(names, tmp_path):

@@ -12,7 +12,7 @@ from support.small_fit import QUIET
 WORDS, WIDTH, STEPS = 101, 64, 6
 TEXT = torch.randint(WORDS, (8 * STEPS, 5), generator=torch.Generator().manual_seed(1))
 
-needs_custom_collectives = pytest.mark.skipif(torch.__version__ < "2.16.dev0", reason="needs torch 2.16")
+needs_custom_collectives = pytest.mark.skipif(torch.__version__ < "2.11.dev0", reason="needs torch 2.11")
 
 
 class Block(nn.Module):

@@ -110,6 +110,8 @@ def shard_in_other_ways(rank):
     from lightning_cgx.pytorch_lightning import CgxShardedStrategy as OtherFlavour
 
     half = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16, torch.float32)
+    if torch.__version__ < "2.13":  # whose FSDP does not cast the inputs of a block that a checkpoint repeats
+        half = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16)
     fit(CgxShardedStrategy(), model := ByHand(compiles=True, mp_policy=half))
     assert distance(whole(model), plain()) < COMPRESSED
     results = [shards(model)]

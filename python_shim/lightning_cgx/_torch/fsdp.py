@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,10 +30,10 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def check_release() -> None:
-    if torch.__version__ < "2.16.dev0":
+    if torch.__version__ < "2.11.dev0":
         raise RuntimeError(
-            f"To compress a sharded model's gradients needs torch 2.16 or newer, and this is "
-            f"{torch.__version__}. Run: pip install 'torch>=2.16'"
+            f"To compress a sharded model's gradients needs torch 2.11 or newer, and this is "
+            f"{torch.__version__}. Run: pip install 'torch>=2.11'"
         )
 
 
@@ -111,10 +111,8 @@ def take_reduce_scatter(group: Group, function: Callable[..., None]) -> None:
 def take_all_reduce(group: Group, function: Callable[..., None]) -> None:
     if hasattr(group, "_all_reduce_comm"):
         group._all_reduce_comm = _Call(function)  # type: ignore[assignment]
-        return
-    # Before torch 2.16, FSDP can only be given another process group.
-    info = group.mesh_info = copy.copy(group.mesh_info)
-    info.replicate_process_group = _Replicas(function, info.mesh.get_group(info.replicate_mesh_dim))  # type: ignore[attr-defined]
+    else:
+        group.post_backward = _Diversion(function, group)(group.post_backward)  # type: ignore[method-assign]
 
 
 class _Call:
@@ -130,14 +128,22 @@ class _Call:
         self._function(**arguments)
 
 
-class _Replicas:
-    """As much of a process group as FSDP's all-reduce uses."""
+class _Diversion(torch.overrides.TorchFunctionMode, contextlib.ContextDecorator):
+    """Before torch 2.16, FSDP calls dist.all_reduce itself. This catches that call, on one thread only."""
 
-    def __init__(self, function: Callable[..., None], group: dist.ProcessGroup) -> None:
-        self._function, self._group, self.size = function, group, group.size
+    def __init__(self, function: Callable[..., None], group: Group) -> None:
+        self._function, self._replicas = function, group._all_reduce_process_group
 
-    def allreduce(self, tensors: list[torch.Tensor], options: dist.AllreduceOptions) -> None:
-        self._function(tensor=tensors[0], group=self._group, op=options.reduceOp)
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if func is dist.all_reduce and kwargs and kwargs["group"] is self._replicas:
+            return self._function(tensor=args[0], group=self._replicas, op=kwargs["op"])
+        return func(*args, **kwargs or {})
 
 
 def gathers_in_a_step(group: Group) -> int:
