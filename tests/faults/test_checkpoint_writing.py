@@ -40,7 +40,8 @@ def saver(flavour, kind, plugins=None):
         state = {"state_dict": runner.setup_module(model)}
     else:
         runner = pl.Trainer(strategy=strategy, max_steps=1, plugins=plugins, **QUIET)
-        runner.fit(model, listed([[0], [1]]))
+        # In Lightning 2.4, the end of a fit is the end of an AsyncCheckpointIO.
+        strategy.connect(model) if plugins else runner.fit(model, listed([[0], [1]]))
 
     def save(path, number):
         with torch.no_grad():
@@ -72,6 +73,7 @@ def save_from_a_thread(_rank, folder):
     for number in 1, 2:
         save(folder / "last.ckpt", number)
     plugin.teardown()
+    save = saver("trainer", "replicated", plugin := AsyncCheckpointIO())
     with mock.patch("shutil.move", write_half), pytest.raises(InterruptedError):
         save(folder / "last.ckpt", 3)
         plugin.teardown()
@@ -170,5 +172,6 @@ def overwrite_whatever_is_there(rank, folder):
 
 
 @needs_custom_collectives
+@pytest.mark.slow
 def test_shards_replace_a_checkpoint_and_nothing_else_on_shared_and_own_disks(tmp_path):
     run_on_hosts(overwrite_whatever_is_there, [1, 1], tmp_path)

@@ -49,7 +49,7 @@ def beside_stock_ddp(_rank, seeds):
         assert torch.equal(*results), (seed, type(model), options, arguments)
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 60), marks=pytest.mark.slow)], ids=str)
 def test_exact_gradients_give_the_bits_of_stock_ddp(seeds):
     launch(beside_stock_ddp, 2, seeds)  # more ranks would add in another order than Gloo's
 
@@ -132,8 +132,8 @@ def beside_one_process(rank, seeds):
 @pytest.mark.parametrize(
     ("ranks", "seeds"),
     [
-        pytest.param(2, range(8), marks=pytest.mark.smoke),
-        pytest.param(2, range(8, 50), marks=pytest.mark.slow),
+        pytest.param(2, range(4), marks=pytest.mark.smoke),
+        pytest.param(2, range(4, 50), marks=pytest.mark.slow),
         pytest.param(3, range(50, 100), marks=pytest.mark.slow),
     ],
     ids=str,

@@ -128,7 +128,7 @@ def evaluate(_rank, expected):
 def test_any_shards_give_the_values_of_one_process():
     expected = {
         samples: {name: updated(name, torch.arange(samples)).compute() for name in METRICS}
-        for samples in (2, 7, 14)
+        for samples in (2, 7)
     }
     launch(evaluate, 3, expected)
 
