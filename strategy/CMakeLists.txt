@@ -20,6 +20,7 @@ cgx_add_torch_sources(cgx_strategy
   replicas/drift.cpp
   replicas/mesh.cpp
   replicas/outer_optimizer.cpp
+  sketch.cpp
   step/board.cpp
   step/vote.cpp
   step/weights.cpp

@@ -1,4 +1,4 @@
-add_library(cgx_codec STATIC combine.cpp message.cpp scalar.cpp scales.cpp settings.cpp)
+add_library(cgx_codec STATIC combine.cpp message.cpp scalar.cpp scales.cpp settings.cpp sketch.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   target_sources(cgx_codec PRIVATE vector/avx2.cpp vector/avx512.cpp)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")

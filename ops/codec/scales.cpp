@@ -3,6 +3,7 @@
 #include "ops/codec/scales.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "ops/codec/kernels.h"
@@ -12,14 +13,17 @@ namespace cgx::codec {
 void measure_scales(const Kernels& kernels, const Matrix& matrix, Dtype dtype) {
   const IeeeMode ieee_mode;
   const auto& [codes, rows, columns] = matrix.scales;
-  std::vector<scales::ColumnSums> totals(columns);
-  scales::ColumnSums total_of_rows;
+  // In both, the column after the last holds the rows' scales.
+  std::vector<scales::ColumnSums> totals(columns + 1);
+  std::vector<scales::ColumnSums> stack(columns + 1);
   std::vector<float> relative(columns);
   std::vector<float> squares(columns);
 
-  for (std::int64_t band = 0; band < rows; band += scales::kBandRows) {
+  const std::int64_t bands = scales::band_count(matrix.scales);
+  for (std::int64_t band = 0; band < bands; ++band) {
     scales::ColumnSums of_rows;
-    for (std::int64_t row = band; row < std::min(band + scales::kBandRows, rows); ++row) {
+    for (std::int64_t row = band * scales::kBandRows; row < std::min((band + 1) * scales::kBandRows, rows);
+         ++row) {
       const std::byte* values = matrix.values + row * columns * size_of(dtype);
       codes[row] = scales::code_of(kernels.sum_row(values, dtype, columns), static_cast<float>(columns));
       if (codes[row] == 0) continue;
@@ -28,14 +32,17 @@ void measure_scales(const Kernels& kernels, const Matrix& matrix, Dtype dtype) {
       kernels.add_row(values, dtype, columns, reciprocal, relative.data(), squares.data());
       of_rows.add(scales::factor(codes[row], Direction::kMultiply), reciprocal);
     }
-    total_of_rows.add(of_rows);
+    stack[columns].add(of_rows);
     for (std::int64_t column = 0; column < columns; ++column) {
-      totals[column].add({relative[column], squares[column]});
+      stack[column].add({relative[column], squares[column]});
       relative[column] = squares[column] = 0;
     }
+    if ((band + 1) % scales::kStackBands != 0 && band + 1 < bands) continue;
+    for (std::int64_t column = 0; column <= columns; ++column)
+      totals[column].add(std::exchange(stack[column], {}));
   }
   for (std::int64_t column = 0; column < columns; ++column) {
-    codes[rows + column] = scales::code_of(totals[column], total_of_rows);
+    codes[rows + column] = scales::code_of(totals[column], totals[columns]);
   }
 }
 

@@ -38,8 +38,10 @@ inline constexpr unsigned kRootOfTwo = 0x3504f3;  // its mantissa
 // the lower half until one is left.
 inline constexpr int kRowSums = 32;
 
-// A column is summed from top to bottom within each band of this many rows, and then over the bands.
+// A column is summed from top to bottom at three levels, so that a GPU can share out the lower two: the rows
+// of each band, the bands of each stack, and the stacks.
 inline constexpr int kBandRows = 128;
+inline constexpr int kStackBands = 16;
 
 // A column's sum is divided by this, and not by the number of rows. Scaled values then lie below 363 in a
 // matrix of any height, which is well within float16's range.
@@ -92,9 +94,13 @@ CGX_PORTABLE std::uint8_t code_of(const ColumnSums& column, const ColumnSums& ro
   return code_of(larger(column.relative, magnitude(least)), kHeadroom);
 }
 
-// How many a GPU keeps while it measures: one for each band of each column, and of the rows' scales.
+constexpr std::int64_t band_count(const Scales& scales) {
+  return divide_up(scales.rows, kBandRows);
+}
+
+// How many sums a GPU keeps while it measures: one for each band of each column, and of the rows' scales.
 constexpr std::int64_t band_sum_count(const Scales& scales) {
-  return divide_up(scales.rows, kBandRows) * (scales.columns + 1);
+  return band_count(scales) * (scales.columns + 1);
 }
 
 }  // namespace scales

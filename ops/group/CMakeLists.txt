@@ -6,7 +6,7 @@ target_link_libraries(cgx_group_core PUBLIC cgx_collective cgx_control cgx_share
 
 # The GPU's engine needs no CUDA headers, so it shares the other files' one pass over torch's.
 cgx_add_torch_sources(cgx_group
-  carried.cpp description.cpp group.cpp host_engine.cpp registry.cpp rehearsal.cpp staging.cpp work.cpp
+  carried.cpp description.cpp group.cpp host_engine.cpp registry.cpp rehearsal.cpp scales.cpp staging.cpp work.cpp
   ../transport/gloo.cpp
   gpu/gpu_engine.cpp gpu/gpu_device.cpp gpu/gpu_work.cpp gpu/kernel.cpp gpu/nccl.cpp gpu/nccl_engine.cpp
   gpu/nccl_transport.cpp gpu/nvlink.cpp gpu/stream_event.cpp)

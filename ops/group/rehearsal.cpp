@@ -11,16 +11,23 @@
 #include "base/text.h"
 #include "ops/codec/combine.h"
 #include "ops/group/gpu/stream_event.h"
+#include "ops/group/scales.h"
 
 namespace cgx::group {
 namespace {
 
 constexpr std::int64_t kBucketBytes = 25 << 20;  // DDP's default
 
+// The test bucket is a matrix, and some values that stay exact.
+constexpr std::int64_t kRows = 250;
+constexpr std::int64_t kColumns = 264;
+constexpr std::int64_t kExactValues = 1000;
+
 // Multiples of 1/1024 below 2, whose sums in float32 are exact in any order. torch's generators are the
 // user's.
 at::Tensor test_values(int rank) {
-  at::Tensor values = at::empty({67'000}, at::TensorOptions(at::kCPU).dtype(at::kFloat));
+  at::Tensor values =
+      at::empty({kRows * kColumns + kExactValues}, at::TensorOptions(at::kCPU).dtype(at::kFloat));
   auto* const data = values.data_ptr<float>();
   for (std::int64_t i = 0; i < values.numel(); ++i) {
     data[i] = static_cast<float>(static_cast<int>(codec::mix(rank, i) % 4096) - 2048) / 1024;
@@ -30,10 +37,21 @@ at::Tensor test_values(int rank) {
 
 // As in a real bucket, a parameter that ends in a short block lies beside one that stays exact.
 Compression compression_of(const at::Tensor& values, const codec::Settings& settings, bool asks_for_mpi) {
-  constexpr std::int64_t kExactValues = 1000;
   return {.parameters = {{values.numel() - kExactValues, settings, 1}, {kExactValues, {}, 2}},
           .average = !settings.exact(),
           .asks_for_mpi = asks_for_mpi};
+}
+
+// Every rank measures rank 0's matrix, so that all have the same scales. Returns their memory.
+at::Tensor add_scales(Compression& compression, at::ScalarType dtype, const at::Device& device) {
+  collective::Parameter& matrix = compression.parameters[0];
+  if (matrix.settings.exact()) return {};
+  const at::Tensor values = test_values(0).to(dtype).to(device);
+  at::Tensor codes = at::empty({kRows + kColumns}, values.options().dtype(at::kByte));
+  matrix.scales = {codes.mutable_data_ptr<std::uint8_t>(), kRows, kColumns};
+  measure_scales(std::array{codec::Matrix{static_cast<std::byte*>(values.mutable_data_ptr()), matrix.scales}},
+                 values);
+  return codes;
 }
 
 // The largest of each number over the ranks.
@@ -50,13 +68,15 @@ void compare_with_cpu(Group& group, const at::Device& device, const TestBucket& 
   const bool is_exact = bucket.settings.exact();
   const at::Tensor expected = test_values(membership.rank).to(bucket.dtype);
   const at::Tensor actual = expected.to(device);
-  const Compression compression = compression_of(actual, bucket.settings, asks_for_mpi);
+  Compression compression = compression_of(actual, bucket.settings, asks_for_mpi);
+  const at::Tensor scales_on_gpu = add_scales(compression, bucket.dtype, device);
   group.all_reduce(actual, compression)->wait();
 
   // The same plan, with the CPU's kernels and over Gloo.
   Route route =
       group.route_for(is_exact ? Traffic::Class::kExact : Traffic::Class::kCompressed, device, asks_for_mpi);
   route = {.pipelined = true, .compressed = route.compressed, .packs_offers = route.packs_offers};
+  const at::Tensor scales_on_cpu = add_scales(compression, bucket.dtype, at::kCPU);
   group.all_reduce_by(route, expected, compression)->wait();
 
   std::vector<double> is_wrong(membership.size());

@@ -6,11 +6,13 @@
 #include <cstdint>
 #include <optional>
 
+#include "ops/codec/sketch.h"
+
 namespace cgx::strategy {
 
 struct ProbeReading {
-  static constexpr int kSketchSize = 509;  // a prime, so that the folds do not line up with a matrix's rows
-  static constexpr int kSamples = 256;
+  static constexpr int kSketchSize = codec::sketch::kWidth;
+  static constexpr int kSamples = codec::sketch::kSamples;
 
   struct Digest {
     std::array<float, kSketchSize> sketch;

@@ -3,7 +3,7 @@
 // Measures the error of the whole compressed all-reduce without making an exact one. Each rank digests a
 // gradient into a few hundred numbers. A digest is linear, so the exact average of the ranks' digests is the
 // digest of the exact result, and can be compared with ours. It has two parts:
-//   - A sketch: the gradient folded with random signs, which keeps squared norms to about 6 %.
+//   - A sketch: sums with random signs, which keep squared norms to about 6 %.
 //   - Samples: single values, which can be weighed by the optimizer's second moments.
 
 #include <memory>
@@ -14,19 +14,8 @@
 
 namespace cgx::strategy {
 
-class ErrorProbe {
- public:
-  ErrorProbe() = default;
-  // For gradients of up to `numel` values.
-  ErrorProbe(std::int64_t numel, const at::Device& device);
-
-  // Each round samples other values. Takes the second moments out of the gradients' layers.
-  Finish start(std::span<const Gradient> gradients, std::int64_t round, const SideReduce& side_reduce,
-               std::shared_ptr<Statistics> statistics) const;
-
- private:
-  at::Tensor signs_;   // of a sketch's folds
-  at::Tensor places_;  // of the samples, modulo a gradient's size
-};
+// Each round samples other values. Takes the second moments out of the gradients' layers.
+Finish probe_errors(std::span<const Gradient> gradients, std::int64_t round, const SideReduce& side_reduce,
+                    std::shared_ptr<Statistics> statistics);
 
 }  // namespace cgx::strategy

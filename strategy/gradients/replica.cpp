@@ -13,6 +13,7 @@
 #include "ops/group/rehearsal.h"
 #include "ops/group/work.h"
 #include "strategy/arithmetic.h"
+#include "strategy/gradients/error_probe.h"
 #include "strategy/gradients/scales.h"
 #include "strategy/timing/report.h"
 
@@ -93,16 +94,13 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
   }
   follow_rules();
   if (layers_.empty()) return;
-  std::int64_t largest = 0;
   std::vector<group::TestBucket> buckets;
   for (Layer& layer : layers_) {
     by_parameter_[layer.parameter.unsafeGetTensorImpl()] = &layer;
-    largest = std::max(largest, layer.packing.numel);
     const group::TestBucket bucket{layer.parameter.scalar_type(), layer.packing.settings};
     if (!bucket.settings.exact() && std::ranges::count(buckets, bucket) == 0) buckets.push_back(bucket);
   }
   const at::Device device = layers_[0].parameter.device();
-  probe_ = ErrorProbe(largest, device);
   if (!device.is_cpu()) finishing_stream_ = group::side_stream(device);
   const group::Purpose purpose("the rehearsal before training");
   rehearsal_ = group::rehearse(*group_, device, buckets, run_->asks_for_mpi);
@@ -255,7 +253,7 @@ group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vecto
               bucket.numel(), ". Was a parameter resized after the model was wrapped?");
   count_bytes(plan.raw_bytes(), compressed.empty() ? plan.raw_bytes() : plan.packed_bytes());
 
-  if (probes) finishes.push_back(probe_.start(compressed, round_, side_reduce(), run_->statistics));
+  if (probes) finishes.push_back(probe_errors(compressed, round_, side_reduce(), run_->statistics));
   finishes.push_back(share_scales(compressed, side_reduce()));
   return group_->all_reduce(bucket, {.parameters = std::move(plan.parameters),
                                      .average = true,

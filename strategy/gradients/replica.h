@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "ops/group/group.h"
-#include "strategy/gradients/error_probe.h"
+#include "strategy/gradients/layer.h"
 #include "strategy/gradients/run.h"
 
 namespace cgx::strategy {
@@ -95,7 +95,6 @@ class Replica final : public torch::CustomClassHolder {
   bool hosts_differ_ = false;
   bool is_step_open_ = false;  // in the account
   std::unordered_map<const c10::TensorImpl*, Layer*> by_parameter_;
-  ErrorProbe probe_;
   std::string rehearsal_;  // its lines for the summary
   // torch would give each future's callback the next stream of its pool, and cache memory for every one.
   std::optional<c10::Stream> finishing_stream_;

@@ -5,9 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/codec/kernels.h"
-#include "ops/group/gpu/kernel.h"
-#include "ops/group/group.h"
+#include "ops/group/scales.h"
 
 namespace cgx::strategy {
 namespace {
@@ -26,22 +24,6 @@ std::vector<std::int64_t> sizes_in_memory(const at::Tensor& parameter) {
                       [&](std::int64_t dimension) { return parameter.stride(dimension); });
   }
   return c10::fmap(order, [&](std::int64_t dimension) { return parameter.size(dimension); });
-}
-
-void measure(const std::vector<codec::Matrix>& matrices, const at::Tensor& bucket) {
-  const codec::Dtype dtype = group::Group::dtype_of(bucket);
-  if (bucket.is_cpu()) {
-    for (const codec::Matrix& matrix : matrices)
-      measure_scales(*codec::supported_kernels().front(), matrix, dtype);
-    return;
-  }
-  std::int64_t count = 0;
-  for (const codec::Matrix& matrix : matrices) count += codec::scales::band_sum_count(matrix.scales);
-  const c10::DeviceGuard guard(bucket.device());
-  const at::Tensor band_sums =
-      at::empty({count, sizeof(codec::scales::ColumnSums)}, bucket.options().dtype(at::kByte));
-  group::driver_for(bucket.device().type())
-      .measure_scales(matrices, dtype, static_cast<codec::scales::ColumnSums*>(band_sums.mutable_data_ptr()));
 }
 
 }  // namespace
@@ -78,7 +60,7 @@ Finish share_scales(std::span<const Gradient> gradients, const SideReduce& side_
         {static_cast<std::byte*>(bucket.mutable_data_ptr()) + gradient.offset * bucket.element_size(),
          scales});
   }
-  measure(matrices, bucket);
+  group::measure_scales(matrices, bucket);
   // This keeps the codes for as long as the all-reduce reads them, and fails the bucket if the exchange did.
   return [codes, agreed = side_reduce(codes, c10d::ReduceOp::MAX)] { agreed->wait(); };
 }

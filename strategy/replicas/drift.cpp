@@ -9,10 +9,10 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "ops/c10d/bindings.h"
-#include "ops/codec/combine.h"
 #include "ops/group/description.h"
 #include "strategy/arithmetic.h"
 #include "strategy/gradients/rules.h"
+#include "strategy/sketch.h"
 
 namespace cgx::strategy {
 namespace {
@@ -22,7 +22,6 @@ constexpr std::int64_t kLongestInterval = 512;
 // A sketch is this many sums, each over a share of the values with random signs. The distance between two
 // sketches is then about that between the tensors.
 constexpr std::int64_t kSums = 16;
-constexpr std::int64_t kChunk = 1 << 16;
 
 // What a rank says of a parameter. The last row has the batch's sketch, and the processor in place of a rate.
 enum Column : std::uint8_t { kMovement = 0, kNorm = kSums, kDistanceMoved, kRate, kColumns };
@@ -36,30 +35,16 @@ constexpr double kTypicalWeight = 0.1;
 // update.
 constexpr double kShareOfUpdate = 0.03;
 
-bool can_sketch(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_meta() &&
-         !tensor.is_quantized() && !tensor.key_set().has(c10::DispatchKey::Python);
-}
-
-// Not from torch's generator, which the program's own random numbers come from.
-at::Tensor random_signs(const at::Device& device) {
-  std::vector<float> signs(kChunk);
-  for (std::size_t i = 0; i < signs.size(); ++i) signs[i] = codec::mix(0, i) >> 63 != 0 ? 1 : -1;
-  return at::tensor(signs, at::kFloat).to(device);
-}
-
-at::Tensor drift_sketch(const at::Tensor& tensor, const at::Tensor& signs) {
-  const at::Tensor values =
-      (tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor).reshape(-1);
-  at::Tensor sums = at::zeros({kSums}, signs.options());
-  for (std::int64_t begin = 0; begin < values.numel(); begin += kChunk) {
-    const std::int64_t size = std::min(kChunk, values.numel() - begin);
-    at::Tensor terms = values.narrow(0, begin, size).to(signs.options()) * signs.narrow(0, 0, size);
-    if (size % kSums != 0) terms = at::constant_pad_nd(terms, {0, kSums - size % kSums});
-    sums.add_(terms.view({kSums, -1}).sum(1), codec::mix(1, begin) >> 63 != 0 ? 1 : -1);
-  }
+// A row of kSums for each tensor.
+at::Tensor short_sketches_of(const std::vector<at::Tensor>& tensors, const at::Device& device) {
+  const at::Tensor sums =
+      sketches_of(tensors, device).view({std::ssize(tensors), codec::sketch::kWidth / kSums, kSums}).sum(1);
   // Replicas that have all diverged are still alike.
   return sums.nan_to_num_(1e18, 1e18, -1e18);
+}
+
+std::vector<at::Tensor> values_of(const std::vector<DriftCheck::Parameter>& parameters) {
+  return c10::fmap(parameters, [](const DriftCheck::Parameter& each) { return std::get<at::Tensor>(each); });
 }
 
 double distance_between(const float* one, const float* other) {
@@ -79,23 +64,20 @@ DriftCheck::DriftCheck(std::shared_ptr<group::Group> group, const std::string& p
     : group_(std::move(group)), processor_(static_cast<float>(hash_of(processor) >> 40)) {
   if (!group_->checks_agreement() || group_->membership().size() == 1 || parameters.empty()) return;
   const LastingArithmetic plain;
-  signs_ = random_signs(std::get<at::Tensor>(parameters[0]).device());
-  for (const auto& [name, values, rate, is_reduced] : parameters) {
-    if (can_sketch(values)) histories_[name].seen = drift_sketch(values, signs_);
-  }
+  device_ = std::get<at::Tensor>(parameters[0]).device();
+  const at::Tensor sketches = short_sketches_of(values_of(parameters), *device_);
+  for (std::int64_t row = 0; row < std::ssize(parameters); ++row)
+    histories_[std::get<std::string>(parameters[row])].seen = sketches[row];
 }
 
 bool DriftCheck::is_due() const {
   const auto step = static_cast<std::uint64_t>(steps_ + 1);
-  return signs_.defined() && (step % kLongestInterval == 0 || std::has_single_bit(step));
+  return device_ && (step % kLongestInterval == 0 || std::has_single_bit(step));
 }
 
 void DriftCheck::see_batch(const std::vector<at::Tensor>& tensors) {
   const LastingArithmetic plain;
-  batch_ = at::zeros({kSums}, signs_.options());
-  for (const at::Tensor& tensor : tensors) {
-    if (can_sketch(tensor)) batch_ += drift_sketch(tensor, signs_);
-  }
+  if (device_) batch_ = short_sketches_of(tensors, *device_).sum(0);
 }
 
 bool DriftCheck::count_step() {
@@ -105,21 +87,31 @@ bool DriftCheck::count_step() {
 }
 
 void DriftCheck::start(const std::vector<Parameter>& parameters, const std::string& occasion) {
-  if (!signs_.defined()) return;
+  if (!device_) return;
   const LastingArithmetic plain;
-  const at::Tensor zeros = at::zeros({kSums}, signs_.options());
-  const auto number = [&](double value) { return at::full({1}, value, signs_.options()); };
-  std::vector<at::Tensor> cells;
-  for (const auto& [name, values, rate, is_reduced] : parameters) {
-    const at::Tensor now = can_sketch(values) ? drift_sketch(values, signs_) : zeros;
-    const auto [compared, seen] = std::exchange(histories_[name], {now, now});
-    cells.insert(cells.end(), {compared.defined() ? now - compared : now, now.norm().view(1),
-                               seen.defined() ? (now - seen).norm().view(1) : number(0), number(rate)});
-  }
+  const at::Tensor zeros = at::zeros({kSums}, at::TensorOptions(*device_).dtype(at::kFloat));
   const at::Tensor batch = batch_.defined() ? std::exchange(batch_, {}) : zeros;
-  cells.insert(cells.end(), {batch, batch.norm().view(1), number(0), number(processor_)});
+  const at::Tensor now = at::cat({short_sketches_of(values_of(parameters), *device_), batch.unsqueeze(0)});
+  // The rows are gathered, and then worked on together: a launch for each parameter would stall a GPU.
+  std::vector<at::Tensor> compared;
+  std::vector<at::Tensor> seen;
+  std::vector<float> rates;
+  for (const auto& [name, values, rate, is_reduced] : parameters) {
+    const at::Tensor row = now[std::ssize(rates)];
+    const History before = std::exchange(histories_[name], {row, row});
+    compared.push_back(before.compared.defined() ? before.compared : zeros);
+    seen.push_back(before.seen.defined() ? before.seen : row);
+    rates.push_back(static_cast<float>(rate));
+  }
+  compared.push_back(zeros);
+  seen.push_back(batch);
+  rates.push_back(processor_);
 
-  const at::Tensor own = at::cat(cells).view({-1, kColumns});
+  const auto norms_of = [](const at::Tensor& rows) { return rows.norm(2, 1, /*keepdim=*/true); };
+  const at::Tensor own =
+      at::cat({now - at::stack(compared), norms_of(now), norms_of(now - at::stack(seen)),
+               at::tensor(rates, at::kFloat).to(zeros.options(), /*non_blocking=*/true).unsqueeze(1)},
+              1);
   const at::Tensor extremes = at::stack({own, -own});
   const group::Purpose purpose("the comparison of the replicas " + occasion, "replicas");
   comparison_ = {parameters,

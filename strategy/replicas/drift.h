@@ -58,7 +58,7 @@ class DriftCheck final : public torch::CustomClassHolder {
 
   const std::shared_ptr<group::Group> group_;
   const float processor_;
-  at::Tensor signs_;  // undefined if the check is off
+  std::optional<at::Device> device_;  // none if the check is off
   std::map<std::string, History> histories_;
   at::Tensor batch_;
   std::optional<int> same_batches_ = 0;  // until they have differed

@@ -8,7 +8,7 @@ if(CGX_TESTS)
   target_compile_options(cgx_emulated_cuda PRIVATE ${CGX_EXACT_MATH} -fno-strict-aliasing -O1)
 endif()
 
-cgx_add_test(codec_test SOURCES vector_test.cpp LIBRARIES cgx_codec_cases)
+cgx_add_test(codec_test SOURCES sketch_test.cpp vector_test.cpp LIBRARIES cgx_codec_cases)
 cgx_add_test(cuda_emulation_test
   SOURCES cuda_emulation_test.cpp
   LIBRARIES cgx_codec_cases cgx_emulated_cuda ${CMAKE_DL_LIBS})

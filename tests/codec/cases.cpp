@@ -129,12 +129,20 @@ Measure measure_with(const Kernels& kernels) {
   };
 }
 
-Rescale rescale_with(const Kernels& kernels) {
-  return [&kernels](std::span<const Matrix> matrices, Dtype dtype, Direction direction) {
-    for (const auto& [values, shape] : matrices) {
-      rescale(kernels, shape, 0, shape.rows * shape.columns, direction, dtype, values, values);
-    }
-  };
+// Returns the memory of the scales, which are any bytes at all, or else about one.
+std::vector<Bytes> add_scales(std::span<Piece> pieces, int columns, Random& random) {
+  std::vector<Bytes> memory;
+  for (Piece& piece : pieces) {
+    if (columns == 0 || piece.settings.exact()) continue;
+    piece.first_block = random.below(piece.settings.block_size < 4096 ? 50 : 1);
+    const std::int64_t rows = divide_up(piece.first_block * piece.settings.block_size + piece.numel, columns);
+    Bytes& codes = memory.emplace_back(rows + columns);
+    for (std::byte& code : codes)
+      code = static_cast<std::byte>(random.below(200) == 0 ? random.below(2) * random.below(256)
+                                                           : scales::kOne - 8 + random.below(16));
+    piece.scales = {reinterpret_cast<std::uint8_t*>(codes.data()), rows, columns};
+  }
+  return memory;
 }
 
 std::string describe_case(const Case& test) {
@@ -142,6 +150,7 @@ std::string describe_case(const Case& test) {
                      std::to_string(static_cast<int>(test.dtype)) + ", forms ";
   for (const Form form : test.sources) text += std::to_string(static_cast<int>(form));
   text += " to " + std::to_string(static_cast<int>(test.destination));
+  text += ", " + std::to_string(test.columns) + " columns";
   for (const Piece& piece : test.pieces)
     text += "; " + std::to_string(piece.numel) + " at " + describe(piece.settings);
   return text;
@@ -200,6 +209,22 @@ std::vector<Case> every_block_size() {
   return cases;
 }
 
+std::vector<Case> every_use_of_scales() {
+  std::vector<Case> cases;
+  for (const Dtype dtype : kDtypes) {
+    for (const int columns : {1, 3, 4, 36, 257, 768}) {
+      const std::vector<Piece> pieces = {{{Codec::kHadamard, 4, 256}, 1300},
+                                         {{Codec::kMinMax, 5, columns % 8 == 4 ? 1100 : 30}, 1200}};
+      const std::size_t first = cases.size();
+      add_uses(cases, dtype, pieces);
+      // Within a host, values may travel unpacked.
+      cases.push_back({dtype, pieces, {Form::kTensor}, Form::kRaw});
+      for (Case& test : std::span(cases).subspan(first)) test.columns = columns;
+    }
+  }
+  return cases;
+}
+
 std::vector<Case> random_cases(int count) {
   std::vector<Case> cases(count);
   Random random(1);
@@ -217,13 +242,15 @@ std::vector<Case> random_cases(int count) {
     test.divisor = std::array{1.0F, 1.0F, 3.0F, 4.0F, 0.75F}[random.below(5)];
     test.garbage = random.below(6) == 0;
     test.seed = random.next();
+    test.columns = test.seed % 3 == 0 ? 1 + static_cast<int>(test.seed % 100) : 0;
   }
   return cases;
 }
 
 std::string compare_with_reference(const Case& test, const Combine& candidate) {
   Random random(test.seed);
-  const std::vector<Piece> pieces = lay_out(test, random);
+  std::vector<Piece> pieces = lay_out(test, random);
+  const std::vector<Bytes> scale_codes = add_scales(pieces, test.columns, random);
   std::vector<Bytes> buffers;
   std::vector<Source> sources;
   for (const Form form : test.sources) {
@@ -251,44 +278,44 @@ std::string compare_with_reference(const Case& test, const Combine& candidate) {
          " differs: " + describe_case(test);
 }
 
-std::string compare_scales_with_reference(const Measure& measure, const Rescale& rescale) {
-  const auto steps_of = [](const Measure& measure_all, const Rescale& rescale_all, Dtype dtype) {
+std::string compare_scales_with_reference(const Measure& measure) {
+  const auto scales_by = [](const Measure& measure_all, Dtype dtype) {
     Random random(static_cast<int>(dtype));
-    std::vector<Scales> shapes = {
-        {nullptr, 1, 1}, {nullptr, 1, 1100}, {nullptr, 260, 1}, {nullptr, 129, 131}};
+    // The tall ones have several stacks of bands, and more of them than a warp has threads.
+    std::vector<Scales> shapes = {{nullptr, 1, 1},     {nullptr, 1, 1100},  {nullptr, 260, 1},
+                                  {nullptr, 129, 131}, {nullptr, 150, 296}, {nullptr, 4300, 8},
+                                  {nullptr, 66'000, 2}};
+    if (dtype != Dtype::kFloat32) shapes.pop_back();
     for (int columns = 2; columns < 67; ++columns) shapes.push_back({nullptr, 1 + random.below(9), columns});
     std::vector<Bytes> buffers;
     std::vector<Matrix> matrices;
     for (Scales shape : shapes) {
       std::vector<float> values(shape.rows * shape.columns);
       for (std::int64_t row = 0; row < shape.rows; ++row) {
-        fill_block(std::span(values).subspan(row * shape.columns, shape.columns), dtype, random);
-        if (shape.columns > 1) values[row * shape.columns + shape.columns / 2] = 0;
+        const std::span block = std::span(values).subspan(row * shape.columns, shape.columns);
+        // Among thousands of rows, a huge one would always hide the others.
+        if (shape.rows < 1000) fill_block(block, dtype, random);
+        if (shape.rows >= 1000) std::ranges::generate(block, [&] { return random.uniform(); });
+        // One column is empty, or in a tall matrix has only the last row to show for itself.
+        if (shape.columns > 1 && (shape.rows < 1000 || row + 1 < shape.rows)) block[shape.columns / 2] = 0;
       }
       shape.codes = reinterpret_cast<std::uint8_t*>(buffers.emplace_back(shape.size()).data());
-      matrices.push_back({buffers.emplace_back(values.size() * size_of(dtype)).data(), shape});
+      const std::size_t gap = shape.columns % 16 == 0 ? size_of(dtype) : 0;  // so that no row is aligned
+      matrices.push_back({buffers.emplace_back(gap + values.size() * size_of(dtype)).data() + gap, shape});
       kScalarKernels.write(values.data(), static_cast<int>(values.size()), dtype, matrices.back().values);
     }
     measure_all(matrices, dtype);
-    std::vector<std::vector<Bytes>> steps;
-    for (const Direction direction : {Direction::kDivide, Direction::kMultiply, Direction::kMultiply}) {
-      rescale_all(matrices, dtype, direction);
-      for (const auto& [values, shape] : matrices) unify_nans(values, shape.rows * shape.columns, dtype);
-      steps.push_back(buffers);
-    }
-    return steps;
+    return buffers;
   };
   for (const Dtype dtype : kDtypes) {
-    if (steps_of(measure, rescale, dtype) ==
-        steps_of(measure_with(kScalarKernels), rescale_with(kScalarKernels), dtype))
-      continue;
-    return "scales differ at dtype " + std::to_string(static_cast<int>(dtype));
+    if (scales_by(measure, dtype) != scales_by(measure_with(kScalarKernels), dtype))
+      return "scales differ at dtype " + std::to_string(static_cast<int>(dtype));
   }
   return "";
 }
 
 std::string compare_scales_with_reference(const Kernels& kernels) {
-  return compare_scales_with_reference(measure_with(kernels), rescale_with(kernels));
+  return compare_scales_with_reference(measure_with(kernels));
 }
 
 }  // namespace cgx::codec::testing

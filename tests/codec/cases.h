@@ -27,12 +27,15 @@ struct Case {
   bool in_place = false;  // the destination is the first source
   bool garbage = false;   // packed sources are random bytes
   std::uint64_t seed = 0;
+  int columns = 0;  // if any, each compressed piece is part of a matrix so wide, with scales
 };
 
 // Every codec, width and dtype as encoder, decoder and fused sum, with ragged lengths.
 std::vector<Case> every_width_and_dtype();
 // Every size of hadamard block and of its short last block, and odd sizes of minmax block.
 std::vector<Case> every_block_size();
+// Every use of a tensor with scales, on rows that are shorter and longer than a block, and of any alignment.
+std::vector<Case> every_use_of_scales();
 // Seeded mixtures of pieces, forms, weights and divisors.
 std::vector<Case> random_cases(int count);
 
@@ -41,11 +44,10 @@ std::vector<Case> random_cases(int count);
 std::string compare_with_reference(const Case& test, const Combine& candidate);
 
 using Measure = std::function<void(std::span<const Matrix> matrices, Dtype dtype)>;
-using Rescale = std::function<void(std::span<const Matrix> matrices, Dtype dtype, Direction direction)>;
 
-// Has the candidates and the scalar reference measure, divide and multiply matrices of many shapes, with rows
-// of the kinds above. Returns "" if they agree at each step.
-std::string compare_scales_with_reference(const Measure& measure, const Rescale& rescale);
+// Has the candidate and the scalar reference measure matrices of many shapes, with rows of the kinds above.
+// Returns "" if they agree.
+std::string compare_scales_with_reference(const Measure& measure);
 std::string compare_scales_with_reference(const Kernels& kernels);
 
 }  // namespace cgx::codec::testing

@@ -4,12 +4,15 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <array>
+#include <map>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
 
 #include "ops/codec/cuda/driver.h"
 #include "ops/codec/cuda/job.h"
+#include "ops/codec/half.h"
 #include "ops/codec/kernels.h"
 #include "tests/codec/cases.h"
 
@@ -105,22 +108,86 @@ TEST(CudaEmulation, CopiesKeepEveryBit) {
   }
 }
 
-TEST(CudaEmulation, AgreesOnScales) {
+TEST(CudaEmulation, AppliesScalesInTheSameLaunch) {
+  EXPECT_EQ(expect_agreement(every_use_of_scales()), every_use_of_scales().size());
+}
+
+// Leaves its counts in emulation::stream.
+void measure_on_emulation(std::span<const Matrix> matrices, Dtype dtype) {
   CUstream_st& stream = emulation::stream = {};
-  const auto measure = [&](std::span<const Matrix> matrices, Dtype dtype) {
-    std::int64_t count = 0;
-    for (const Matrix& matrix : matrices) count += scales::band_sum_count(matrix.scales);
-    std::vector<scales::ColumnSums> band_sums(count, {NAN, NAN});
-    driver.measure_scales(std::vector(matrices.begin(), matrices.end()), dtype, band_sums.data());
-    cudaStreamSynchronize(&stream);
-    EXPECT_EQ(std::exchange(stream.launches, 0), 3 * divide_up(std::ssize(matrices), 64));
-  };
-  const auto rescale = [&](std::span<const Matrix> matrices, Dtype dtype, Direction direction) {
-    driver.rescale(std::vector(matrices.begin(), matrices.end()), dtype, direction);
-    cudaStreamSynchronize(&stream);
-    EXPECT_EQ(std::exchange(stream.launches, 0), divide_up(std::ssize(matrices), 64));
-  };
-  EXPECT_EQ(compare_scales_with_reference(measure, rescale), "");
+  std::int64_t count = 0;
+  for (const Matrix& matrix : matrices) count += scales::band_sum_count(matrix.scales);
+  std::vector<scales::ColumnSums> band_sums(count, {NAN, NAN});
+  driver.measure_scales(std::vector(matrices.begin(), matrices.end()), dtype, band_sums.data());
+  cudaStreamSynchronize(&stream);
+  EXPECT_EQ(stream.launches, 3 * divide_up(std::ssize(matrices), 64));
+}
+
+TEST(CudaEmulation, AgreesOnScales) {
+  EXPECT_EQ(compare_scales_with_reference(measure_on_emulation), "");
+}
+
+using Widths = std::map<std::size_t, std::size_t>;
+
+TEST(CudaEmulation, MeasuresScalesInTwoPassesOf16ByteAccesses) {
+  for (const Dtype dtype : {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16}) {
+    std::vector<std::byte> values(size_of(dtype) * 130 * 296);
+    std::vector<std::uint8_t> codes(130 + 296);
+    measure_on_emulation(std::array{Matrix{values.data(), {codes.data(), 130, 296}}}, dtype);
+    EXPECT_EQ(emulation::stream.bytes_by_width, (Widths{{16, 2 * values.size()}}));
+  }
+}
+
+// Returns the sketches and the samples, and leaves the counts in emulation::stream.
+std::vector<float> sketch_on_emulation(const std::vector<Series>& all) {
+  CUstream_st& stream = emulation::stream = {};
+  std::vector<float> results(all.size() * (sketch::kWidth + sketch::kSamples), NAN);
+  std::vector<float> scratch(sketch::stretch_sum_count(all), NAN);
+  driver.write_sketches(std::vector(all), 7, results.data(), scratch.data());
+  driver.write_samples(std::vector(all), 9, results.data() + all.size() * sketch::kWidth);
+  cudaStreamSynchronize(&stream);
+  return results;
+}
+
+TEST(CudaEmulation, AgreesOnSketchesAndSamples) {
+  std::vector<std::vector<std::byte>> memory;
+  std::vector<Series> all;
+  for (const Dtype dtype : {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16}) {
+    for (const int numel : {0, 1, 511, 513, 4096, 20'001, 140'003}) {
+      for (const std::size_t gap : {std::size_t{0}, size_of(dtype)}) {
+        std::byte* const values = memory.emplace_back(gap + numel * size_of(dtype)).data() + gap;
+        for (int i = 0; i < numel; ++i)
+          store_value(static_cast<float>(mix(numel, i) % 2001) / 7 - 99, dtype, i, values);
+        all.push_back({values, numel, dtype});
+      }
+    }
+  }
+  std::vector<float> expected(all.size() * (sketch::kWidth + sketch::kSamples), NAN);
+  write_sketches(all, 7, expected.data());
+  write_samples(all, 9, expected.data() + all.size() * sketch::kWidth);
+  EXPECT_TRUE(sketch_on_emulation(all) == expected);
+}
+
+TEST(CudaEmulation, SketchesHundredsOfTensorsInOnePassAndThreeLaunches) {
+  const std::vector<float> values(4096);
+  std::vector<Series> all(320, {std::as_bytes(std::span(values)).data(), std::ssize(values)});
+  sketch_on_emulation(all);
+  EXPECT_EQ(emulation::stream.launches, 3);
+  EXPECT_EQ(emulation::stream.bytes_by_width, (Widths{{16, all.size() * values.size() * sizeof(float)}}));
+  all.push_back(all[0]);
+  const std::vector<float> results = sketch_on_emulation(all);
+  EXPECT_EQ(emulation::stream.launches, 6);
+  EXPECT_EQ(std::ranges::count(results, 0.0F), results.size());
+}
+
+TEST(CudaEmulation, LaunchesAndScratchMemoryDoNotGrowWithTheSizeOfAModel) {
+  const std::vector<Series> seven_billion(291, {nullptr, 24'000'000});
+  EXPECT_LE(sketch::stretch_sum_count(seven_billion) * sizeof(float), 2 << 20);
+  CUstream_st& stream = emulation::stream = {};  // which never runs them
+  std::vector<float> sums(seven_billion.size() * sketch::kWidth);
+  std::vector<float> scratch(sketch::stretch_sum_count(seven_billion));
+  driver.write_sketches(seven_billion, 0, sums.data(), scratch.data());
+  EXPECT_EQ(stream.launches, 2);
 }
 
 TEST(CudaEmulation, NamesTheFixForAGpuThatTheBuildLeftOut) {

@@ -33,6 +33,7 @@ TEST_P(VectorPath, AgreesOnRandomMixtures) {
 
 TEST_P(VectorPath, AgreesOnScales) {
   EXPECT_EQ(compare_scales_with_reference(*GetParam()), "");
+  expect_agreement(every_use_of_scales());
 }
 
 TEST_P(VectorPath, ConvertsEveryHalfAndEveryTieLikeTheReference) {

@@ -54,6 +54,57 @@ def test_a_bucket_takes_a_few_launches_and_calls(layout, nvlink, counts, communi
     assert results[0][1] == [(ranks, 4) for ranks in communicators]
 
 
+class Matrices(nn.Module):
+    def __init__(self, count, rows):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.ones(rows, 64) for _ in range(count))
+
+    def forward(self):
+        return torch.cat([*self.weights]).sum()
+
+
+def costs_of_steps(device, steps, count, rows):
+    """Yields, for each step, what the driver and NCCL were asked for, torch's operators, and the passes."""
+    model = nn.parallel.DistributedDataParallel(Matrices(count, rows).to(device))
+    lightning_cgx.register_hook(model)
+    for each in model.parameters():
+        each.grad = torch.zeros_like(each)  # or the first step would copy each
+    for _ in range(steps):
+        emulated.take_notes(), emulated.take_operators(), emulated.take_traffic()
+        model().backward()
+        dist.barrier()
+        passes = [each / (4 * count * rows * 64) for each in emulated.take_traffic()]
+        yield collections.Counter(emulated.take_notes()), emulated.take_operators(), passes
+
+
+def reduce_gradients(rank, device):
+    *_, (notes, _, passes) = costs_of_steps(device, steps=4, count=3, rows=200)
+    return notes["launch"], notes["scales"], passes
+
+
+@pytest.mark.parametrize(("layout", "launches"), [([1, 1], 3), ([2, 2], 4)], ids=str)
+def test_gradients_are_measured_once_read_once_more_and_written_once(layout, launches):
+    """Measuring reads them twice, in three launches: see tests/codec/cuda_emulation_test.cpp."""
+    assert run_on_emulated_hosts(layout, reduce_gradients) == [(launches, 1, [1, 1, 1])] * sum(layout)
+
+
+def count_the_checks(rank, device):
+    """What each of the first steps costs beyond the seventh. They probe the error and check for drift."""
+    extras = []
+    for count, rows in (2, 20), (24, 20), (2, 3000):
+        steps = [
+            len(operators) + 2 * notes["sketches"] + notes["samples"]
+            for notes, operators, _ in costs_of_steps(device, 7, count, rows)
+        ]
+        extras.append([each - steps[-1] for each in steps])
+    return extras
+
+
+def test_the_checks_take_as_few_launches_for_many_or_large_parameters():
+    few, many, large = run_on_emulated_hosts([1, 1], count_the_checks)[0]
+    assert few == many == large and 0 < max(few) <= 30
+
+
 # For each of three GPUs on the buses 1, 2 and 3, what its links lead to.
 WIRINGS = {
     "a switch": ([[SWITCH] * 18] * 3, {}, True),

@@ -23,7 +23,7 @@ class Table(pl.LightningModule):
     def __init__(self, dtype):
         super().__init__()
         self.table = nn.Parameter(torch.zeros(SHAPE, dtype=dtype))
-        self.peaks, self.operators = [], []
+        self.peaks, self.operators, self.notes = [], [], []
 
     def training_step(self, _batch):
         return (self.table.detach().sum() * 0).requires_grad_()
@@ -39,10 +39,10 @@ class Table(pl.LightningModule):
             self.table.backward(gradient)
         else:
             before, _, _ = emulated.take_memory_usage()
-            emulated.take_operators()
+            emulated.take_operators(), emulated.take_notes()
             self.table.backward(gradient)
             self.peaks.append(emulated.take_memory_usage()[1] - before)
-            self.operators = emulated.take_operators()
+            self.operators, self.notes = emulated.take_operators(), emulated.take_notes()
         self.result = self.table.grad.cpu().clone()
 
     def configure_optimizers(self):
@@ -67,7 +67,7 @@ def fit(accelerator, dtype):
 def compare_with_the_cpu(rank, device, dtype):
     on_gpu, error = fit(accelerator_for(device), dtype)
     assert max(on_gpu.peaks[2:]) < on_gpu.table.nbytes / 20, on_gpu.peaks
-    assert "aten::sum" in on_gpu.operators  # the last step was probed
+    assert "samples" in on_gpu.notes  # the last step was probed
     assert not [name for name in on_gpu.operators if any(word in name for word in MATRIX_PRODUCTS)]
 
     on_cpu, cpus_error = fit("cpu", dtype)

@@ -43,6 +43,27 @@ def test_the_reported_error_is_the_true_one():
     assert_identical(run_ranks(compare_errors, 3))
 
 
+def compare_errors_of_patterns(rank):
+    noise = torch.randn(509, generator=torch.Generator().manual_seed(0))
+    # Each gradient is the product of a column and a row.
+    for column, row in [
+        (torch.ones(64), torch.ones(64)),
+        (torch.ones(200), torch.ones(512)),
+        (torch.ones(30), noise),
+        (noise, torch.ones(128)),
+        (torch.ones(64), torch.tensor([1.0, -1.0]).repeat(32)),
+    ]:
+        model = DistributedDataParallel(nn.Linear(len(row), len(column), bias=False))
+        compression = register_hook(model)
+        model((1 + 2 * rank) * row).backward(column)
+        true = squared_error(model.module.weight.grad, 2 * column.outer(row))
+        assert compression.stats()["parameters"]["weight"]["error"] == pytest.approx(true, rel=0.35)
+
+
+def test_the_reported_error_is_the_true_one_whatever_the_gradients_pattern():
+    run_ranks(compare_errors_of_patterns, 2)
+
+
 class Table(nn.Module):
     def __init__(self, table):
         super().__init__()

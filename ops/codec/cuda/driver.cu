@@ -9,8 +9,10 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "ops/codec/cuda/scales.cuh"
+#include "ops/codec/cuda/sketch.cuh"
 #include "ops/codec/cuda/tile.cuh"
 
 namespace cgx::codec::cuda {
@@ -23,11 +25,6 @@ namespace {
 __global__ void __launch_bounds__(kLaunchBlockSize, 3) combine_kernel(const __grid_constant__ Job job) {
   const auto tile = static_cast<int>(blockIdx.x * kWarpsPerLaunchBlock + threadIdx.x / kWarpSize);
   if (tile < job.tiles) combine_tile(job, tile);
-}
-
-template <void (*Step)(const MatrixJob&)>
-__global__ void matrix_kernel(const __grid_constant__ MatrixJob job) {
-  Step(job);
 }
 
 void check(cudaError_t error, const char* action) {
@@ -51,7 +48,8 @@ void launch(void (*kernel)(Argument), const Argument& argument, std::int64_t thr
 
 TiledPiece cut_into_tiles(const Piece& piece, bool has_codes, int first_tile) {
   const CodecTraits& codec = traits_of(piece.settings.codec);
-  const int size = has_codes ? piece.settings.block_size : kTileValues;
+  // A value's place in its matrix follows from its block's number.
+  const int size = has_codes || piece.scales.codes != nullptr ? piece.settings.block_size : kTileValues;
   const auto threads = static_cast<unsigned>(divide_up(std::min(size, kTileValues), kThreadValues));
   const auto group_size = static_cast<int>(std::bit_ceil(threads));
   const std::int64_t rest = piece.numel % size;
@@ -60,7 +58,8 @@ TiledPiece cut_into_tiles(const Piece& piece, bool has_codes, int first_tile) {
   const std::int64_t tiles = divide_up(blocks, kWarpSize / group_size) + (isolates ? 1 : 0);
   const std::int64_t numbers =
       piece.numel | piece.first_block | piece.tensor_offset | piece.raw_offset | piece.packed_offset;
-  if (numbers >> TiledPiece::kBits != 0 || first_tile + tiles > 1 << 30)
+  if (numbers >> TiledPiece::kBits != 0 || (piece.scales.rows | piece.scales.columns) >> 31 != 0 ||
+      first_tile + tiles > 1 << 30)
     check(cudaErrorInvalidConfiguration, "take so large a tensor");
 
   TiledPiece tiled{};
@@ -78,6 +77,9 @@ TiledPiece cut_into_tiles(const Piece& piece, bool has_codes, int first_tile) {
   tiled.short_group_size = isolates ? code_count(piece.settings.codec, rest) / kThreadValues : 0;
   tiled.block_size = size;
   tiled.end_tile = static_cast<int>(first_tile + tiles);
+  tiled.scale_codes = piece.scales.codes;
+  tiled.rows = static_cast<int>(piece.scales.rows);
+  tiled.columns = static_cast<int>(piece.scales.columns);
   return tiled;
 }
 
@@ -108,37 +110,49 @@ void combine(std::span<const Piece> pieces, Dtype dtype, std::span<const Source>
   }
 }
 
-// `threads_for` says how many threads a matrix of some shape needs.
-template <typename Count>
-void launch_on_matrices(void (*kernel)(MatrixJob), MatrixJob job, std::span<const Matrix> matrices,
-                        scales::ColumnSums* band_sums, Count threads_for) {
+template <typename Step, typename Items, typename Item>
+void launch_on(const std::vector<Item>& items) {
+  Items batch{};
   std::int64_t blocks = 0;
-  for (const Matrix& matrix : matrices) {
-    job.entries[job.count++] = {matrix, band_sums, static_cast<unsigned>(blocks)};
-    blocks += divide_up(threads_for(matrix.scales), kLaunchBlockSize);
-    if (band_sums != nullptr) band_sums += scales::band_sum_count(matrix.scales);
-    if (job.count < MatrixJob::kRoom && &matrix != &matrices.back()) continue;
-    launch(kernel, job, std::exchange(blocks, 0) * kLaunchBlockSize);
-    job.count = 0;
+  for (const Item& item : items) {
+    batch.first_blocks[batch.count] = static_cast<unsigned>(blocks);
+    batch.items[batch.count++] = item;
+    blocks += divide_up(Step::threads_for(item), kLaunchBlockSize);
+    if (batch.count < Items::kRoom && &item != &items.back()) continue;
+    launch(batch_kernel<Step, Items>, batch, std::exchange(blocks, 0) * kLaunchBlockSize);
+    batch.count = 0;
   }
 }
 
 void measure_matrices(std::span<const Matrix> matrices, Dtype dtype, scales::ColumnSums* band_sums) {
-  MatrixJob job{};
-  job.dtype = dtype;
-  launch_on_matrices(matrix_kernel<measure_row>, job, matrices, nullptr,
-                     [](const Scales& shape) { return shape.rows * kWarpSize; });
-  launch_on_matrices(matrix_kernel<sum_band>, job, matrices, band_sums, scales::band_sum_count);
-  launch_on_matrices(matrix_kernel<measure_column>, job, matrices, band_sums,
-                     [](const Scales& shape) { return shape.columns; });
+  std::vector<MeasuredMatrix> items;
+  for (const Matrix& matrix : matrices) {
+    items.push_back({matrix, band_sums});
+    band_sums += scales::band_sum_count(matrix.scales);
+  }
+  with_dtype(dtype, [&](auto type) {
+    launch_on<MeasureRows<decltype(type)::value>, MatrixBatch>(items);
+    launch_on<SumBands<decltype(type)::value>, MatrixBatch>(items);
+  });
+  launch_on<MeasureColumns, MatrixBatch>(items);
 }
 
-void rescale_matrices(std::span<const Matrix> matrices, Dtype dtype, Direction direction) {
-  MatrixJob job{};
-  job.dtype = dtype;
-  job.direction = direction;
-  launch_on_matrices(matrix_kernel<rescale_strip>, job, matrices, nullptr,
-                     [](const Scales& shape) { return divide_up(shape.rows, kStripRows) * shape.columns; });
+void sketch_series(std::span<const Series> all, std::uint64_t seed, float* sums, float* stretch_sums) {
+  const std::int64_t length = sketch::stretch_folds(all);
+  std::vector<SketchedSeries> items;
+  for (const Series& series : all) {
+    items.push_back({series, seed, sums + items.size() * sketch::kWidth, stretch_sums, length});
+    stretch_sums += items.back().stretches() * sketch::kWidth;
+  }
+  launch_on<SumStretches, SeriesBatch>(items);
+  launch_on<FinishSketches, SeriesBatch>(items);
+}
+
+void sample_series(std::span<const Series> all, std::uint64_t shift, float* samples) {
+  std::vector<SampledSeries> items;
+  for (const Series& series : all)
+    items.push_back({series, shift, samples + items.size() * sketch::kSamples});
+  launch_on<TakeSamples, SampleBatch>(items);
 }
 
 bool is_capturing() {
@@ -163,7 +177,7 @@ std::string pci_bus_id(int device) {
 
 }  // namespace
 
-extern "C" const Driver cgx_cuda_driver = {combine,      measure_matrices, rescale_matrices,
+extern "C" const Driver cgx_cuda_driver = {combine,      measure_matrices, sketch_series, sample_series,
                                            is_capturing, beside_captures,  pci_bus_id};
 
 }  // namespace cgx::codec::cuda

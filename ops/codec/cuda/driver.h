@@ -9,6 +9,7 @@
 
 #include "base/companion.h"
 #include "ops/codec/scales.h"
+#include "ops/codec/sketch.h"
 
 namespace cgx::codec::cuda {
 
@@ -16,8 +17,7 @@ namespace cgx::codec::cuda {
 // these throw std::runtime_error.
 struct Driver {
   // codec::combine, with the same result bit for bit. Packed pieces must start on multiples of 4 bytes. It
-  // allocates nothing, and makes one launch for every `pieces_per_launch` (job.h). It has no registers left
-  // for scales, so pieces must have none.
+  // allocates nothing, and makes one launch for every `pieces_per_launch` (job.h).
   void (*combine)(std::span<const Piece> pieces, Dtype dtype, std::span<const Source> sources, float divisor,
                   const Destination& destination);
 
@@ -25,8 +25,12 @@ struct Driver {
   // for each matrix's `band_sum_count`.
   void (*measure_scales)(std::span<const Matrix> matrices, Dtype dtype, scales::ColumnSums* band_sums);
 
-  // codec::rescale for whole matrices, in place, in one launch for every 64.
-  void (*rescale)(std::span<const Matrix> matrices, Dtype dtype, Direction direction);
+  // codec::write_sketches, in two launches for every 320 series. `stretch_sums` is scratch memory, with room
+  // for their `stretch_sum_count`.
+  void (*write_sketches)(std::span<const Series> all, std::uint64_t seed, float* sums, float* stretch_sums);
+
+  // codec::write_samples, in one launch for every 320 series.
+  void (*write_samples)(std::span<const Series> all, std::uint64_t shift, float* samples);
 
   // Whether torch's current stream is being captured into a CUDA graph.
   bool (*is_capturing)();

@@ -29,8 +29,11 @@ struct TiledPiece {
   // The groups' sizes are in threads. A short block that is padded needs a group of another size, so it has
   // the last tile to itself. Without such a block, short_group_size is 0.
   std::uint64_t packed_offset : kBits, group_size : 8, short_group_size : 8;
-  int block_size;  // kTileValues where no operand holds codes
+  int block_size;  // kTileValues where it has no bearing on the result
   int end_tile;    // among those of the launch
+  std::uint8_t* scale_codes;
+  int rows;
+  int columns;
 
   CGX_PORTABLE Piece piece() const {
     return {{static_cast<Codec>(codec), static_cast<int>(bits), block_size},
@@ -39,12 +42,13 @@ struct TiledPiece {
             static_cast<std::int64_t>(first_block_high) << 24 | static_cast<std::int64_t>(first_block_low),
             static_cast<std::int64_t>(tensor_offset),
             static_cast<std::int64_t>(raw_offset),
-            static_cast<std::int64_t>(packed_offset)};
+            static_cast<std::int64_t>(packed_offset),
+            {scale_codes, rows, columns}};
   }
 };
 
 // A Source in half as many bytes as a TiledPiece.
-struct Addend {
+struct alignas(16) Addend {
   std::uintptr_t base;  // data - origin
   std::uint64_t seed;
   float weight;
@@ -74,7 +78,7 @@ struct Job {
   };
 };
 static_assert(sizeof(TiledPiece) == 2 * sizeof(Addend));
-static_assert(sizeof(Job) <= 18000, "every launch copies all of it, however few its pieces");
+static_assert(sizeof(Job) <= 24000, "every launch copies all of it, however few its pieces");
 
 // A call with more pieces takes several launches. Sources cannot be shared out like that, as the sum would
 // have to be kept somewhere in float32.

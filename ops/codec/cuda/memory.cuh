@@ -148,6 +148,13 @@ CGX_DEVICE void narrow(const Values& values, Dtype dtype, Elements& elements) {
   }
 }
 
+CGX_DEVICE void round_to(Dtype dtype, Values& values) {
+  if (dtype == Dtype::kFloat32) return;
+  Elements elements;
+  narrow(values, dtype, elements);
+  widen(elements, dtype, values);
+}
+
 // Leaves anything above each quad's codes.
 CGX_DEVICE void load_codes(const std::byte* from, int bits, int count, const ThreadGroup& group,
                            QuadCodes& codes) {

@@ -4,6 +4,7 @@
 // kernel.
 
 #include "ops/codec/cuda/codecs.cuh"
+#include "ops/codec/cuda/rescale.cuh"
 
 namespace cgx::codec::cuda {
 
@@ -67,7 +68,17 @@ class TileCombiner {
   // Plain values that are merely moved keep their bits, and `values` carries them unconverted.
   CGX_DEVICE bool copies() const {
     return job_.unchanged && !holds_codes(job_.addends[0].source(), piece()) &&
-           !holds_codes(job_.destination, piece());
+           !holds_codes(job_.destination, piece()) && tiling_.scale_codes == nullptr;
+  }
+
+  CGX_DEVICE bool is_scaled(Form form) const {
+    return form == Form::kTensor && tiling_.scale_codes != nullptr;
+  }
+
+  template <Direction Way>
+  CGX_DEVICE void apply_scales(Values& values) const {
+    const std::int64_t first = piece().first_block * tiling_.block_size + first_value_ + part_.start;
+    rescale<Way>(values, piece().scales, first, part_.count, part_.group.opaque(), job_.dtype);
   }
 
   CGX_DEVICE void evaluate(Values& sums) {
@@ -89,6 +100,10 @@ class TileCombiner {
         load_halves(values_in(source), part_.count, part_.group, elements);
         widen(elements, copies() ? Dtype::kFloat32 : job_.dtype, values);
       }
+      if (is_scaled(source.form)) {
+        apply_scales<Direction::kDivide>(values);
+        round_to(job_.dtype, values);
+      }
       if (job_.unchanged) {
         CGX_UNROLL
         for (int i = 0; i < kThreadValues; ++i) sums[i] = values[i];
@@ -108,7 +123,11 @@ class TileCombiner {
     }
   }
 
-  CGX_DEVICE void write_plain(const Values& values) const {
+  CGX_DEVICE void write_plain(Values& values) const {
+    if (is_scaled(job_.destination.form)) {
+      round_to(job_.dtype, values);
+      apply_scales<Direction::kMultiply>(values);
+    }
     Elements elements;
     narrow(values, copies() ? Dtype::kFloat32 : job_.dtype, elements);
     std::byte* to = values_in(job_.destination);

@@ -37,17 +37,7 @@ void reduce_on_gpu(collective::Pipeline& pipeline, const Operation& operation) {
   Staging staging = Staging::for_nccl({}, 1, {});
   collective::Reduction reduction = operation.reduction;
   reduction.data = static_cast<std::byte*>(staging.in_place(operation.outputs[0]).data_ptr());
-  // A CPU applies the scales as it packs and unpacks. Here that takes a pass before and a pass after.
-  std::vector<codec::Matrix> matrices;
-  std::byte* values = reduction.data;
-  for (collective::Parameter& parameter : reduction.parameters) {
-    if (parameter.scales.codes != nullptr) matrices.push_back({values, std::exchange(parameter.scales, {})});
-    values += parameter.numel * codec::size_of(reduction.dtype);
-  }
-  const codec::cuda::Driver& driver = driver_for(operation.outputs[0].device().type());
-  driver.rescale(matrices, reduction.dtype, codec::Direction::kDivide);
   pipeline.run(reduction);
-  driver.rescale(matrices, reduction.dtype, codec::Direction::kMultiply);
   staging.finish();
 }
 

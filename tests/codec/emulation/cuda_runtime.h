@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <vector>
 
 #define __global__
@@ -40,6 +41,7 @@ extern dim3 blockIdx;
 struct CUstream_st {
   std::vector<std::function<void()>> pending;
   int launches = 0;
+  std::map<std::size_t, std::size_t> bytes_by_width;  // that were read with __ldg
 };
 using cudaStream_t = CUstream_st*;
 
@@ -94,6 +96,12 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   return emulation::launch(*config, [kernel, argument] { kernel(argument); });
 }
 
+template <typename Word>
+Word __ldg(const Word* from) {
+  emulation::stream.bytes_by_width[sizeof(Word)] += sizeof(Word);
+  return *from;
+}
+
 inline unsigned __float_as_uint(float value) {
   return std::bit_cast<unsigned>(value);
 }
@@ -121,10 +129,11 @@ inline int __any_sync(unsigned mask, bool condition, int line = __builtin_LINE()
   return static_cast<int>(any);
 }
 
-inline unsigned __shfl_sync(unsigned mask, unsigned word, int source, int width,
-                            int line = __builtin_LINE()) {
+template <typename Word>
+Word __shfl_sync(unsigned mask, Word word, int source, int width, int line = __builtin_LINE()) {
   const unsigned first = threadIdx.x % 32 / width * width;
-  return emulation::meet(mask, word, line)[first + source % width];
+  return std::bit_cast<Word>(
+      emulation::meet(mask, std::bit_cast<unsigned>(word), line)[first + source % width]);
 }
 
 template <typename Word>

@@ -15,7 +15,8 @@ namespace {
 
 bool agrees_with_reference() {
   const auto candidate = [](const auto&... arguments) { combine_with(CGX_KERNELS, arguments...); };
-  for (const auto& cases : {every_width_and_dtype(), every_block_size(), random_cases(300)}) {
+  for (const auto& cases :
+       {every_width_and_dtype(), every_block_size(), every_use_of_scales(), random_cases(300)}) {
     for (const Case& test : cases) {
       const std::string difference = compare_with_reference(test, candidate);
       if (difference.empty()) continue;

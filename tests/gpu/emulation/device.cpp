@@ -6,6 +6,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -13,7 +14,6 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "ops/c10d/versions.h"
 #include "ops/codec/cuda/job.h"
@@ -179,13 +179,26 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 };
 
+void check_reach(const void* data) {
+  TORCH_CHECK(Memory::holds(data), "the kernel was given memory that a GPU cannot reach");
+}
+
+// Of the users' tensors: what `combine` has read and written, and what has had its scales measured.
+std::atomic<std::int64_t> bytes_read = 0;
+std::atomic<std::int64_t> bytes_written = 0;
+std::atomic<std::int64_t> bytes_measured = 0;
+
+std::tuple<std::int64_t, std::int64_t, std::int64_t> take_traffic() {
+  return {bytes_read.exchange(0), bytes_written.exchange(0), bytes_measured.exchange(0)};
+}
+
 // With the CUDA kernel's demands.
 void combine(std::span<const cgx::codec::Piece> pieces, cgx::codec::Dtype dtype,
              std::span<const cgx::codec::Source> sources, float divisor,
              const cgx::codec::Destination& destination) {
   use_current_device("a kernel was launched");
   const auto check = [&](const auto& operand) {
-    TORCH_CHECK(Memory::holds(operand.data), "the kernel was given memory that a GPU cannot reach");
+    check_reach(operand.data);
     for (const cgx::codec::Piece& piece : pieces) {
       const auto address =
           reinterpret_cast<std::intptr_t>(operand.data) + piece.packed_offset - operand.origin;
@@ -195,8 +208,12 @@ void combine(std::span<const cgx::codec::Piece> pieces, cgx::codec::Dtype dtype,
   };
   for (const cgx::codec::Source& source : sources) check(source);
   check(destination);
-  for (const cgx::codec::Piece& piece : pieces)
-    TORCH_CHECK(!piece.scales.codes, "the kernel was given scales");
+  for (const cgx::codec::Piece& piece : pieces) {
+    if (piece.scales.codes != nullptr) check_reach(piece.scales.codes);
+    const std::int64_t bytes = piece.numel * static_cast<std::int64_t>(size_of(dtype));
+    bytes_read += bytes * std::ranges::count(sources, cgx::codec::Form::kTensor, &cgx::codec::Source::form);
+    if (destination.form == cgx::codec::Form::kTensor) bytes_written += bytes;
+  }
   const int most = cgx::codec::cuda::pieces_per_launch(sources.size());
   for (auto left = std::ranges::count_if(pieces, &cgx::codec::Piece::numel); left > 0; left -= most)
     note("launch");
@@ -207,35 +224,44 @@ void combine(std::span<const cgx::codec::Piece> pieces, cgx::codec::Dtype dtype,
         });
 }
 
-template <typename Step>
-void launch_on(std::span<const cgx::codec::Matrix> matrices, Step step) {
-  if (matrices.empty()) return;
+// Noted once, though the driver's function may take a few launches. tests/codec counts those.
+void launch(const char* name, std::function<void()> work) {
   use_current_device("a kernel was launched");
-  for (const cgx::codec::Matrix& matrix : matrices) {
-    TORCH_CHECK(Memory::holds(matrix.values) && Memory::holds(matrix.scales.codes),
-                "the kernel was given memory that a GPU cannot reach");
-  }
-  note("launch");
-  queue(thread_stream, "kernel", [step, matrices = std::vector(matrices.begin(), matrices.end())] {
-    const cgx::codec::IeeeMode ieee_mode;
-    for (const cgx::codec::Matrix& matrix : matrices) step(*cgx::codec::supported_kernels().front(), matrix);
-  });
+  note(name);
+  queue(thread_stream, "kernel", std::move(work));
 }
 
 void measure_scales(std::span<const cgx::codec::Matrix> matrices, cgx::codec::Dtype dtype,
                     cgx::codec::scales::ColumnSums* band_sums) {
-  TORCH_CHECK(Memory::holds(band_sums), "the kernel was given memory that a GPU cannot reach");
-  launch_on(matrices, [=](const auto& kernels, const auto& matrix) {
-    cgx::codec::measure_scales(kernels, matrix, dtype);
+  check_reach(band_sums);
+  for (const auto& [values, scales] : matrices) {
+    check_reach(values);
+    check_reach(scales.codes);
+    bytes_measured += scales.rows * scales.columns * static_cast<std::int64_t>(size_of(dtype));
+  }
+  launch("scales", [dtype, matrices = std::vector(matrices.begin(), matrices.end())] {
+    for (const cgx::codec::Matrix& matrix : matrices)
+      cgx::codec::measure_scales(*cgx::codec::supported_kernels().front(), matrix, dtype);
   });
 }
 
-void rescale(std::span<const cgx::codec::Matrix> matrices, cgx::codec::Dtype dtype,
-             cgx::codec::Direction direction) {
-  launch_on(matrices, [=](const auto& kernels, const auto& matrix) {
-    const auto& [values, scales] = matrix;
-    cgx::codec::rescale(kernels, scales, 0, scales.rows * scales.columns, direction, dtype, values, values);
-  });
+std::vector<cgx::codec::Series> reachable(std::span<const cgx::codec::Series> all, const float* result) {
+  check_reach(result);
+  for (const cgx::codec::Series& series : all) {
+    if (series.numel > 0) check_reach(series.values);
+  }
+  return {all.begin(), all.end()};
+}
+
+void write_sketches(std::span<const cgx::codec::Series> all, std::uint64_t seed, float* sums,
+                    float* stretch_sums) {
+  if (all.empty()) return;
+  if (cgx::codec::sketch::stretch_sum_count(all) > 0) check_reach(stretch_sums);
+  launch("sketches", [=, all = reachable(all, sums)] { cgx::codec::write_sketches(all, seed, sums); });
+}
+
+void write_samples(std::span<const cgx::codec::Series> all, std::uint64_t shift, float* samples) {
+  launch("samples", [=, all = reachable(all, samples)] { cgx::codec::write_samples(all, shift, samples); });
 }
 
 std::atomic<bool> capturing = false;
@@ -274,7 +300,23 @@ at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype,
                                    c10::dtype_or_default(dtype), format);
 }
 
+std::mutex operators_mutex;
+std::vector<std::string> operators;
+thread_local bool thread_is_in_operator = false;  // whose copies to the CPU and back a GPU would not make
+
+void count_operator(const std::string& name) {
+  const std::scoped_lock lock(operators_mutex);
+  if (!thread_is_in_operator) operators.push_back(name);
+}
+
+// Each call of one of torch's operators since the last time. On a GPU it would be a launch or a copy.
+std::vector<std::string> take_operators() {
+  const std::scoped_lock lock(operators_mutex);
+  return std::exchange(operators, {});
+}
+
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
+  count_operator("aten::copy_");
   if (to.is_cpu()) {
     note("the host read a tensor");
     run_to(end_of(thread_stream));
@@ -290,21 +332,10 @@ at::Tensor copy_from_and_resize(const at::Tensor& from, const at::Tensor& to) {
   return copy_from(from, to.resize_(from.sizes()), false);
 }
 
-std::mutex operators_mutex;
-std::set<std::string> operators;
-
-// The names of the operators that have fallen back on the CPU since the last call.
-std::vector<std::string> take_operators() {
-  const std::scoped_lock lock(operators_mutex);
-  const std::set<std::string> names = std::exchange(operators, {});
-  return {names.begin(), names.end()};
-}
-
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  {
-    const std::scoped_lock lock(operators_mutex);
-    operators.insert(op.operator_name().name);
-  }
+  count_operator(op.operator_name().name);
+  const bool was_in_operator = std::exchange(thread_is_in_operator, true);
+  const auto restore = c10::make_scope_exit([&] { thread_is_in_operator = was_in_operator; });
   at::native::cpu_fallback(op, stack, true);
 }
 
@@ -312,7 +343,8 @@ void start() {
   static const c10::impl::DeviceGuardImplRegistrar registrar(kType, new Streams);
   c10::SetAllocator(kType, &device_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  cgx::group::emulate_gpu({combine, measure_scales, rescale, is_capturing, beside_captures, pci_bus_id});
+  cgx::group::emulate_gpu(
+      {combine, measure_scales, write_sketches, write_samples, is_capturing, beside_captures, pci_bus_id});
   thread_device = kOwnDevice;
 }
 
@@ -362,6 +394,7 @@ TORCH_LIBRARY_FRAGMENT(emulated, library) {
   library.def("start", start);
   library.def("set_capturing", [](bool on) { capturing = on; });
   library.def("take_memory_usage", Memory::take_usage);
+  library.def("take_traffic", take_traffic);
   library.def("take_operators", take_operators);
   library.def("hold", hold);
   library.def("omit", omit);
