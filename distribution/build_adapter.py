@@ -6,6 +6,7 @@ kernels and the MPI transport need no torch, and stay as they are. CXX, CXXFLAGS
 
 import importlib.util
 import os
+import re
 import runpy
 import shlex
 import subprocess
@@ -18,6 +19,11 @@ class Torch(NamedTuple):
     directory: Path
     version: str
     cuda: str | None
+
+    @property
+    def release(self) -> str:
+        """Names its adapter, as the package's loader expects. A pre-release keeps its commit."""
+        return re.sub(r"^([\d.]+)\+.*", r"\1", self.version)
 
     @classmethod
     def at(cls, directory: Path) -> "Torch":
@@ -34,7 +40,7 @@ class Torch(NamedTuple):
 def build(torch: Torch, package: Path) -> Path:
     """Returns the adapter, which it has put into `package`."""
     sources = package / "_adapter"
-    adapter = package / f"libcgx_torch{torch.version.partition('+')[0]}.so"
+    adapter = package / f"libcgx_torch{torch.release}.so"
     # A wheel has lib/ and include/ inside the package. Conda has them in its prefix, and links to them.
     libraries = (torch.directory / "lib/libtorch_cpu.so").resolve().parent
     headers = libraries.parent / "include"

@@ -193,9 +193,11 @@ const Kernels& kernels_named(std::optional<std::string_view> name) {
 
 // One call of `combine` that allocates no tensor, for tests and benchmarks. Piece i has numels[i] values of
 // bits[i] bits, and the pieces lie end to end. A uint8 operand holds them packed, with no header and seed 0.
+// With `scales`, as cgx::_measure_scales gives them, the only piece is a matrix of so many `columns`.
 void combine_tensors(at::TensorList sources, const at::Tensor& destination, at::IntArrayRef numels,
                      at::IntArrayRef bits, std::int64_t block_size, std::string_view codec,
-                     at::ScalarType type, double divisor, std::optional<std::string_view> path) {
+                     at::ScalarType type, double divisor, std::optional<std::string_view> path,
+                     const std::optional<at::Tensor>& scales, std::int64_t columns) {
   const Dtype dtype = checked_dtype(type, "dtype");
   TORCH_CHECK_VALUE(!sources.empty() && numels.size() == bits.size(),
                     "Needs a source, and a width for each piece");
@@ -209,6 +211,15 @@ void combine_tensors(at::TensorList sources, const at::Tensor& destination, at::
     pieces.push_back(next);
     next.tensor_offset += next.numel * static_cast<std::int64_t>(size_of(dtype));
     next.packed_offset += static_cast<std::int64_t>(packed_size(next.settings, dtype, next.numel));
+  }
+
+  if (scales) {
+    TORCH_CHECK_VALUE(
+        pieces.size() == 1 && !pieces[0].settings.exact() && columns > 0 && numels[0] % columns == 0 &&
+            scales->scalar_type() == at::kByte && scales->is_contiguous() &&
+            scales->numel() == numels[0] / columns + columns && scales->device() == destination.device(),
+        "Scales must be a byte for each row and each column of one compressed piece, on its device");
+    pieces[0].scales = {scales->mutable_data_ptr<std::uint8_t>(), numels[0] / columns, columns};
   }
 
   const auto form_of = [&](const at::Tensor& operand) {
@@ -246,7 +257,8 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
               {at::Tag::pt2_compliant_tag});
   library.def(
       "_combine(Tensor[] sources, Tensor(a!) destination, int[] numels, int[] bits, int block_size, "
-      "str codec, ScalarType dtype, float divisor=1., str? path=None) -> ()");
+      "str codec, ScalarType dtype, float divisor=1., str? path=None, Tensor? scales=None, int columns=0) -> "
+      "()");
   library.def("_vector_path", [] { return vector_paths().front(); });
   library.def("_vector_paths", &vector_paths);
 

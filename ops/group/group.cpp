@@ -91,16 +91,15 @@ std::shared_ptr<GpuEngine> Group::gpu_engine_if_any() const {
 Route Group::route_for(Traffic::Class what, const at::Device& device, bool asks_for_mpi) {
   const Traffic traffic{what, !device.is_cpu(), asks_for_mpi};
   const Route route = choose_route(traffic, context_.config, {.one_host = one_host_});
-  const Route over_nvlink = choose_route(traffic, context_.config, {.one_host = one_host_, .nvlink = true});
-  if (route == over_nvlink) return route;
+  if (route == choose_route(traffic, context_.config, {one_host_, NvLink::kAll})) return route;
   const std::scoped_lock lock(nvlink_mutex_);
   if (!nvlink_) nvlink_ = find_nvlink(*this, device);
-  return *nvlink_ ? over_nvlink : route;
+  return choose_route(traffic, context_.config, {one_host_, *nvlink_});
 }
 
 bool Group::has_found_nvlink() {
   const std::scoped_lock lock(nvlink_mutex_);
-  return nvlink_.value_or(false);
+  return nvlink_.value_or(NvLink::kNone) != NvLink::kNone;
 }
 
 WorkPtr Group::dispatch(Operation operation) {

@@ -102,7 +102,7 @@ class Group {
   std::atomic<std::uint64_t> seeds_ = 0;
 
   std::mutex nvlink_mutex_;
-  std::optional<bool> nvlink_;
+  std::optional<NvLink> nvlink_;
 
   std::once_flag shutting_down_;
   mutable std::mutex mutex_;

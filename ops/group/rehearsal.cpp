@@ -9,7 +9,9 @@
 #include <utility>
 
 #include "base/text.h"
+#include "environments/libraries.h"
 #include "ops/codec/combine.h"
+#include "ops/group/gpu/nccl.h"
 #include "ops/group/gpu/stream_event.h"
 #include "ops/group/scales.h"
 
@@ -151,10 +153,12 @@ std::string rehearse(Group& group, const at::Device& device, const std::vector<T
   const Measurement measured = time_all_reduce(group, device, buckets[0], asks_for_mpi, kSeconds);
   const bool by_nccl = group.route_for(Traffic::Class::kOther, device).uses(Link::kNccl);
   const bool is_slower = measured.compressed_seconds > measured.exact_seconds;
-  return concat(passed, "\n", is_slower ? "compression is slower here: " : "", std::setprecision(2),
-                measured.mebibytes(), " MiB take ", std::fixed, 1e3 * measured.compressed_seconds,
-                " ms compressed and ", 1e3 * measured.exact_seconds, " ms by ", by_nccl ? "NCCL" : "Gloo",
-                "'s all-reduce", is_slower ? ". Pass bits=32" : "");
+  const std::string remark = by_nccl ? environments::remark_on_channels({}, kMostPipelineChannels) : "";
+  return concat(remark, remark.empty() ? "" : "\n", passed, "\n",
+                is_slower ? "compression is slower here: " : "", std::setprecision(2), measured.mebibytes(),
+                " MiB take ", std::fixed, 1e3 * measured.compressed_seconds, " ms compressed and ",
+                1e3 * measured.exact_seconds, " ms by ", by_nccl ? "NCCL" : "Gloo", "'s all-reduce",
+                is_slower ? ". Pass bits=32" : "");
 }
 
 std::string measure_bandwidth(Group& group, const at::Device& device) {

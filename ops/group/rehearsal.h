@@ -1,6 +1,6 @@
 #pragma once
 
-// Tries a group's all-reduce on made-up values. All ranks must make these calls, and get the same text.
+// Tries a group's all-reduce on made-up values. All ranks must make these calls, and get the same figures.
 
 #include <string>
 #include <vector>

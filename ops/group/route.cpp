@@ -20,8 +20,9 @@ Route choose_route(const Traffic& traffic, const Config& config, const Hardware&
     const bool by_gloo = config.share_gpu || traffic.what == Class::kBeyondNccl;
     route.within_host = route.between_hosts = outer_is_mpi ? Link::kMpi : by_gloo ? Link::kGloo : Link::kNccl;
     // Compressing pays on PCIe, but NVLink is faster than the kernels.
-    const bool packs = config.compress_within_host.value_or(!(hardware.nvlink && route.uses(Link::kNccl)));
-    route.compressed = traffic.what == Class::kCompressed && (packs || !one_host);
+    const NvLink nvlink = route.uses(Link::kNccl) ? hardware.nvlink : NvLink::kNone;
+    const bool packs = config.compress_within_host.value_or(nvlink == NvLink::kNone);
+    route.compressed = traffic.what == Class::kCompressed && (packs || !(one_host || nvlink == NvLink::kAll));
     // With nothing to compress, nothing beats NCCL's own all-reduce.
     route.pipelined = route.compressed || (is_ours && !route.uses(Link::kNccl));
     route.packs_offers = route.pipelined && !one_host && packs;

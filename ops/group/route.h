@@ -23,10 +23,13 @@ struct Traffic {
   bool asks_for_mpi = false;  // by an argument
 };
 
+// Which of a group's GPUs NVLink joins.
+enum class NvLink : std::uint8_t { kNone, kWithinHosts, kAll };
+
 // What a group runs on.
 struct Hardware {
   bool one_host = false;
-  bool nvlink = false;  // joins the GPUs of a host
+  NvLink nvlink = NvLink::kNone;
 };
 
 enum class Link : std::uint8_t { kSharedMemory, kGloo, kMpi, kNccl };

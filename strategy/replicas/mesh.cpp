@@ -6,7 +6,9 @@
 #include <numeric>
 
 #include "base/text.h"
+#include "environments/libraries.h"
 #include "ops/c10d/bindings.h"
+#include "ops/group/gpu/kernel.h"
 
 namespace cgx::strategy {
 namespace {
@@ -37,6 +39,10 @@ std::tuple<std::vector<Ranks>, std::string> plan_mesh(const adapter::ProcessGrou
                     " and tensor_parallel_size=", tensor_parallel_size, " make replicas of ",
                     count_of(size, "rank"), ", which do not divide the job's ", order.size(),
                     ". Change one of them");
+
+  // A mesh with several dimensions has groups that run at once.
+  if (std::max(shards, tensor_parallel_size) < std::ssize(order) && size > 1 && group::host_has_gpus())
+    environments::order_nccl_launches();
 
   std::vector<Ranks> replicas;
   for (auto first = order.begin(); first != order.end(); first += size)

@@ -17,8 +17,9 @@ constexpr bool kGpu = true;
 constexpr bool kAsksForMpi = true;
 constexpr Hardware kOneHost{.one_host = true};
 constexpr Hardware kHosts{.one_host = false};
-constexpr Hardware kNvLinkHost{.one_host = true, .nvlink = true};
-constexpr Hardware kNvLinkHosts{.one_host = false, .nvlink = true};
+constexpr Hardware kNvLinkHost{.one_host = true, .nvlink = NvLink::kWithinHosts};
+constexpr Hardware kNvLinkHosts{.one_host = false, .nvlink = NvLink::kWithinHosts};
+constexpr Hardware kNvLinkRack{.one_host = false, .nvlink = NvLink::kAll};
 
 Config with(Communicator within, Communicator between, std::optional<bool> intra = {},
             bool share_gpu = false) {
@@ -95,6 +96,8 @@ const Row kTable[] = {
     {{kCompressed, kGpu}, kIntra1, kNvLinkHost, "nccl nccl compressed"},
     {{kCompressed, kGpu}, kDefaults, kNvLinkHosts, "nccl nccl compressed"},
     {{kCompressed, kGpu}, kIntra1, kNvLinkHosts, "nccl nccl compressed, offers too"},
+    {{kCompressed, kGpu}, kDefaults, kNvLinkRack, "nccl nccl backend"},
+    {{kCompressed, kGpu}, kIntra1, kNvLinkRack, "nccl nccl compressed, offers too"},
     {{kCompressed, kGpu, kAsksForMpi}, kDefaults, kNvLinkHost, "mpi mpi compressed"},
     {{kCompressed, kGpu}, kSharedGpu, kOneHost, "gloo gloo compressed"},
     {{kCompressed, kGpu, kAsksForMpi}, kDefaults, kHosts, "mpi mpi compressed, offers too"},

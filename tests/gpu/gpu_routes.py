@@ -11,12 +11,14 @@ import types
 from pathlib import Path
 from unittest import mock
 
+import lightning as L
 import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
 
 import lightning_cgx
+import lightning_cgx.fabric
 from support import ranks
 from support.hosts import run_on_hosts
 from support.requirements import require
@@ -78,6 +80,8 @@ def run_on_gpus(route, function, *args, env=None, backend="cgx", spawn=False, **
 
     def variables(rank):
         own = {name: value.format(rank=rank) for name, value in route.variables}
+        if route.nccl and not route.real:  # or a strategy would refuse the ranks for sharing a GPU
+            own["CUDA_VISIBLE_DEVICES"] = f"{2 * rank},{2 * rank + 1}"
         if per_host:
             own |= {
                 "TEST_HOST_NAME": f"node{rank // per_host}",
@@ -152,6 +156,7 @@ def make_options():
 
 def make_nccl(store, rank, size, options):
     assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+    assert options.config.blocking == 1
     assert options.global_ranks_in_group[rank] == dist.get_rank()
     COMMUNICATORS.append((options.global_ranks_in_group, options.config.max_ctas))
     carrier = dist.ProcessGroup(store, rank, size)
@@ -180,6 +185,13 @@ def accelerator_for(device):
     # Lightning builds DDP under a CUDA stream on any accelerator.
     torch.cuda.Stream, torch.cuda.stream = lambda: None, contextlib.nullcontext
     return EmulatedAccelerator()
+
+
+def fabric_on(device, **arguments):
+    strategy = lightning_cgx.fabric.CgxStrategy(**arguments)
+    fabric = L.Fabric(accelerator=accelerator_for(device), devices=1, strategy=strategy)
+    fabric.launch()
+    return fabric
 
 
 def keep_busy(device, seconds=0.05):

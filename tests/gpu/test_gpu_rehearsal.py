@@ -3,9 +3,11 @@
 import argparse
 import contextlib
 import io
+import logging
 import os
 import re
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -17,29 +19,39 @@ from gpu_routes import (
     EMULATED_NCCL,
     EMULATED_SHARED,
     emulated,
+    fabric_on,
     on_routes,
     run_on_gpus,
 )
+from lightning.fabric.utilities.rank_zero import rank_zero_only
 from torch import nn
 
 import lightning_cgx
 from lightning_cgx._launch import doctor
-from lightning_cgx._torch import hook
 
 pytestmark = pytest.mark.smoke
 TIMES = r"[\d.]+ MiB take ([\d.]+) ms compressed and ([\d.]+) ms by (NCCL|Gloo)'s all-reduce"
 
 
-def summary_for(device, dtype=torch.float32, **arguments):
-    model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64).to(device, dtype))
-    return hook.GradientCompression(**arguments)._attach(model)
+def summary_for(device, layer=None, **arguments):
+    """What setting a model up logs."""
+    runner = fabric_on(device, **arguments)
+    layer = nn.Linear(64, 64) if layer is None else layer
+    logs = [logging.getLogger(name) for name in ("lightning.fabric", "lightning.pytorch", "lightning_cgx")]
+    handler = logging.StreamHandler(io.StringIO())
+    for log in logs:
+        log.addHandler(handler)
+    with mock.patch.object(rank_zero_only, "rank", 0):  # so that every rank has its say
+        runner.setup(layer)
+    for log in logs:
+        log.removeHandler(handler)
+    return handler.stream.getvalue().strip()
 
 
 def rehearse(rank, device):
+    layer = nn.Linear(64, 64, dtype=torch.bfloat16)
     state = torch.get_rng_state()
-    model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64).to(device, torch.bfloat16))
-    torch.set_rng_state(state)
-    summary = hook.GradientCompression()._attach(model)
+    summary = summary_for(device, layer)
     assert torch.equal(torch.get_rng_state(), state)
     return summary, len(COMMUNICATORS)
 
@@ -58,7 +70,8 @@ def test_the_summary_has_the_rehearsals_verdict_and_times(route):
 def rehearse_in_other_places(rank, device):
     summaries = {"exact": summary_for(device, bits=32), "communicators": len(COMMUNICATORS)}
     emulated.delay_all_to_alls(300)
-    summaries["slow"] = summary_for(device)
+    with mock.patch.dict(os.environ, NCCL_MIN_NCHANNELS="32"):
+        summaries["slow"] = summary_for(device)
     # A new server on the same port would race with the old one.
     store, size = dist.PrefixStore("again", dist.distributed_c10d._get_default_store()), dist.get_world_size()
     dist.destroy_process_group()
@@ -71,6 +84,7 @@ def test_the_summary_says_when_compression_is_slower_or_needless():
     summaries = run_on_gpus(EMULATED_NCCL, rehearse_in_other_places)[0]
     assert summaries["exact"].endswith("give the CPU's bits") and summaries["communicators"] == 1
     assert re.search(f"compression is slower here: {TIMES}. Pass bits=32", summaries["slow"])
+    assert "NCCL_MIN_NCHANNELS=32 lifts the limit of 4 channels" in summaries["slow"]
     assert "1.0x fewer bytes" in summaries["nvlink"] and "NVLink joins them" in summaries["nvlink"]
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -115,27 +116,62 @@ WIRINGS = {
     "one GPU for all": ([[SWITCH]] * 3, {"bus": 1}, False),
     "MIG": ([[SWITCH]] * 3, {"partitioned": True}, False),
     "no peer-to-peer": ([[SWITCH]] * 3, {"env": {"NCCL_P2P_DISABLE": " 1"}}, False),
+    "no level of it": ([[SWITCH]] * 3, {"env": {"NCCL_P2P_LEVEL": "0"}}, False),
+    "none by NCCL's file": ([[SWITCH]] * 3, {"file": "NCCL_P2P_LEVEL=LOC"}, False),
+    "its file overruled": (
+        [[SWITCH]] * 3,
+        {"file": "NCCL_P2P_DISABLE=1", "env": {"NCCL_P2P_DISABLE": "0"}},
+        True,
+    ),
     "told to compress": ([[SWITCH]] * 3, {"env": {"CGX_INTRA_COMPRESS": "1"}}, False),
     "told not to": ([[], [], []], {"env": {"CGX_INTRA_COMPRESS": "0"}}, True),
     "32 bits": ([[], [], []], {"settings": {"bits": 32}}, True),
 }
 
 
-def try_wirings(rank, device):
-    by_nccl_alone = {}
+def is_left_to_nccl(device, env=(), **settings):
+    with mock.patch.dict(os.environ, env):
+        return calls_of_a_sum(device, group=dist.new_group(), **settings) == (0, 1, 0, 0)
+
+
+def try_wirings(rank, device, directory):
+    by_nccl_alone, file = {}, directory / f"{rank}.conf"
     for name, (links, options, _) in WIRINGS.items():
         emulated.set_gpu(options.get("bus", 1 + rank), links[rank], options.get("partitioned", False))
-        os.environ.update(options.get("env", {}))
-        counts = calls_of_a_sum(device, group=dist.new_group(), **options.get("settings", {}))
-        by_nccl_alone[name] = counts == (0, 1, 0, 0)
-        for variable in options.get("env", {}):
-            del os.environ[variable]
+        file.write_text(options.get("file", ""))
+        variables = {"NCCL_CONF_FILE": str(file), **options.get("env", {})}
+        by_nccl_alone[name] = is_left_to_nccl(device, variables, **options.get("settings", {}))
     return by_nccl_alone
 
 
-def test_gpus_that_nvlink_joins_are_left_to_nccls_all_reduce():
+def test_gpus_that_nvlink_joins_are_left_to_nccls_all_reduce(tmp_path):
     expected = {name: exact for name, (_, _, exact) in WIRINGS.items()}
-    assert run_on_gpus(EMULATED_NCCL, try_wirings) == [expected] * 3
+    assert run_on_gpus(EMULATED_NCCL, try_wirings, tmp_path) == [expected] * 3
+
+
+# For each of two hosts, the cluster and the clique of its GPU.
+FABRICS = {
+    "one rack": ([(7, 1), (7, 1)], {}, True),
+    "two racks": ([(7, 1), (8, 1)], {}, False),
+    "two cliques": ([(7, 1), (7, 2)], {}, False),
+    "switches within each host": ([(0, 1), (0, 1)], {}, False),
+    "turned off": ([(7, 1), (7, 1)], {"NCCL_MNNVL_ENABLE": "0"}, False),
+    "told to compress": ([(7, 1), (7, 1)], {"CGX_INTRA_COMPRESS": "1"}, False),
+}
+
+
+def try_fabrics(rank, device):
+    emulated.set_gpu(1, [SWITCH], False)
+    by_nccl_alone = {}
+    for name, (fabrics, variables, _) in FABRICS.items():
+        emulated.set_fabric(*fabrics[rank])
+        by_nccl_alone[name] = is_left_to_nccl(device, variables)
+    return by_nccl_alone
+
+
+def test_so_are_hosts_that_it_joins():
+    expected = {name: exact for name, (_, _, exact) in FABRICS.items()}
+    assert run_on_emulated_hosts([1, 1], try_fabrics) == [expected] * 2
 
 
 def sum_on_both_devices(rank, device):

@@ -1,5 +1,8 @@
 """FSDP on the GPU path, where its collectives run on streams of their own."""
 
+import ctypes
+
+import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
@@ -64,3 +67,22 @@ def test_the_sharded_strategy_fits(route):
     results = run_on_gpus(route, fit_in_one_line, backend=None)
     assert_identical(results)
     assert 1e-4 < distance(results[0], plain()) < 0.2
+
+
+def launch_order_under(rank, device, shard_size):
+    """As NCCL would read it."""
+    strategy = lightning_cgx.fabric.CgxShardedStrategy(shard_size=shard_size)
+    L.Fabric(accelerator=accelerator_for(device), devices=2, strategy=strategy).launch()
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    return getenv(b"NCCL_LAUNCH_ORDER_IMPLICIT")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shard_size", "variables", "setting"),
+    [(2, {}, b"1"), (4, {}, None), (2, {"NCCL_LAUNCH_ORDER_IMPLICIT": "0"}, b"0")],
+)
+def test_nccl_is_told_to_order_the_launches_of_groups_that_run_at_once(shard_size, variables, setting):
+    results = run_on_gpus(EMULATED_2X2, launch_order_under, shard_size, env=variables, backend=None)
+    assert results == [setting] * 4

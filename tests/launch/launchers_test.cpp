@@ -310,6 +310,14 @@ TEST(Libraries, ASettingInNcclsFileIsKeptButACommentIsNone) {
   std::remove(path.c_str());
 }
 
+TEST(Libraries, SaysWhichSettingLiftsTheLimitOnChannels) {
+  for (const char* harmless :
+       {"", "NCCL_MIN_NCHANNELS=4", "NCCL_MIN_NCHANNELS=2 NCCL_MIN_NRINGS=16", "NCCL_MAX_CTAS=2"})
+    EXPECT_EQ(remark_on_channels(variables_of(harmless), 4), "") << harmless;
+  for (const char* setting : {"NCCL_MIN_NCHANNELS=32", "NCCL_MIN_NRINGS=8", "NCCL_MAX_CTAS=5"})
+    EXPECT_THAT(remark_on_channels(variables_of(setting), 4), ::testing::StartsWith(setting));
+}
+
 TEST(Pals, WithoutASizeTakesItFromTheNodeFileOrTheTrainer) {
   const std::string pals = "PALS_RANKID=3 PALS_LOCAL_SIZE=2 PBS_JOBID=1.pbs ";
   const auto path = testing::TempDir() + "cgx-nodes-" + random_token();

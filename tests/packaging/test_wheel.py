@@ -2,11 +2,13 @@
 
 import shlex
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
 from venvs import CHECKOUT, Environment, run
 
+import lightning_cgx
 from support.requirements import require
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -33,7 +35,7 @@ def test_one_command_builds_the_adapter_that_it_lacks(wheel, tmp_path):
     environment = Environment(tmp_path / "an environment")
     environment.pip("install", wheel, env={"PATH": ""})  # no compiler
     assert list(environment.installed()) == ["lightning_cgx"]
-    adapter = f"libcgx_torch{torch.__version__.partition('+')[0]}.so"
+    adapter = Path(lightning_cgx.library_path()).name
     (environment.packages / "lightning_cgx" / adapter).unlink(missing_ok=True)
 
     refusal = environment.python("-c", "import lightning_cgx", check=False).stderr

@@ -12,6 +12,9 @@
 
 namespace cgx::group {
 
+// An all-to-all connects every channel to every peer, at about 12 MiB each, which is gigabytes with NVLink's.
+inline constexpr std::int64_t kMostPipelineChannels = 4;
+
 // A communicator: one of torch's NCCL backends, made when it is first needed. Until then there may be no
 // driver.
 class Nccl {

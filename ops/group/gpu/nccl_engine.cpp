@@ -16,9 +16,6 @@
 namespace cgx::group {
 namespace {
 
-// An all-to-all connects every channel to every peer, at about 12 MiB each, which is gigabytes with NVLink's.
-constexpr std::int64_t kMostPipelineChannels = 4;
-
 constexpr std::chrono::seconds kTimeToLeaveNccl(10);
 
 std::list<Nccl> make_communicators(const GroupContext& context, const c10::intrusive_ptr<c10d::Store>& store,

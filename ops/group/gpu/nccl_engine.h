@@ -25,7 +25,7 @@ namespace cgx::group {
 //
 // Exact calls have one communicator. The pipeline has its own, as its messages could otherwise be matched
 // with the user's: one for each level if the hosts are of one size, and else one in all. They are used in the
-// order of the side stream, never at once.
+// order of the side stream, never at once. Other groups have other streams: see order_nccl_launches.
 class NcclEngine {
  public:
   NcclEngine(const GroupContext& context, const c10::intrusive_ptr<c10d::Store>& store, HostEngine& host,

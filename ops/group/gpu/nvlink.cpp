@@ -6,10 +6,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <set>
+#include <span>
 
 #include "base/log.h"
 #include "base/variables.h"
+#include "environments/libraries.h"
 #include "ops/group/description.h"
 #include "ops/group/gpu/kernel.h"
 
@@ -19,8 +22,13 @@ namespace {
 constexpr unsigned kMostLinks = 36;
 constexpr std::int64_t kSwitch = -1;
 
-// The PCI address of a GPU, and then that of the far end of each of its links. Zero stands for none.
-using NvLinks = std::array<std::int64_t, 1 + kMostLinks>;
+// What a rank knows of its GPU.
+struct Wiring {
+  // Its PCI address, and then that of the far end of each of its links. Zero stands for none.
+  std::array<std::int64_t, 1 + kMostLinks> addresses{};
+  // The cluster's id in two words, and the clique's. GPUs that agree in these are joined, even across hosts.
+  std::array<std::int64_t, 3> fabric{};
+};
 
 // nvmlPciInfo_t. NVML comes with the driver, but its header does not.
 struct PciInfo {
@@ -31,6 +39,16 @@ struct PciInfo {
   std::int64_t address() const { return 1 + (std::int64_t{domain} << 16 | bus << 8 | device); }
 };
 
+// nvmlGpuFabricInfo_v2_t.
+struct FabricInfo {
+  unsigned version = sizeof(FabricInfo) | 2U << 24;
+  std::array<unsigned char, 16> cluster{};
+  int status = 0;
+  unsigned clique = 0;
+  unsigned char state = 0;
+  unsigned health = 0;
+};
+
 // Returns whether the function is there and has succeeded.
 template <typename... Arguments>
 bool call_nvml(const char* name, Arguments... arguments) {
@@ -39,15 +57,29 @@ bool call_nvml(const char* name, Arguments... arguments) {
   return function != nullptr && reinterpret_cast<int (*)(Arguments...)>(function)(arguments...) == 0;
 }
 
-NvLinks read_links(const std::string& bus_id) {
-  NvLinks links{};
+// Zeros unless the GPU has joined a fabric. Switches within one host have no cluster id.
+decltype(Wiring::fabric) read_fabric(void* gpu) {
+  constexpr unsigned char kCompleted = 3;
+  FabricInfo info;
+  if (!call_nvml("nvmlDeviceGetGpuFabricInfoV", gpu, &info) || info.state != kCompleted || info.status != 0)
+    return {};
+  const auto [low, high] = std::bit_cast<std::array<std::int64_t, 2>>(info.cluster);
+  if (low == 0 && high == 0) return {};
+  return {low, high, info.clique};
+}
+
+Wiring read_wiring(const std::string& bus_id, bool has_neighbours) {
+  Wiring wiring;
+  auto& links = wiring.addresses;
   void* gpu = nullptr;
   PciInfo pci{};
   if (!call_nvml("nvmlInit_v2") || !call_nvml("nvmlDeviceGetHandleByPciBusId_v2", bus_id.c_str(), &gpu) ||
       !call_nvml("nvmlDeviceGetPciInfo_v3", gpu, &pci)) {
-    log_line("warning: NVML cannot tell whether GPU " + bus_id +
-             " has NVLink, so it counts as having none. If it has, set CGX_INTRA_COMPRESS=0");
-    return links;
+    if (has_neighbours && !Variables().has("CGX_INTRA_COMPRESS")) {
+      log_line("warning: NVML cannot tell whether GPU " + bus_id +
+               " has NVLink, so it counts as having none. If it has, set CGX_INTRA_COMPRESS=0");
+    }
+    return wiring;
   }
   links[0] = pci.address();
 
@@ -55,9 +87,9 @@ NvLinks read_links(const std::string& bus_id) {
   unsigned mig = 0;
   unsigned pending_mig = 0;
   call_nvml("nvmlDeviceGetMigMode", gpu, &mig, &pending_mig);
-  const Variables variables;
-  if (mig != 0 || variables.hint("NCCL_P2P_DISABLE") == 1 || variables.text("NCCL_P2P_LEVEL") == "LOC")
-    return links;
+  const environments::NcclPaths paths = environments::nccl_paths({});
+  if (mig != 0 || !paths.within_hosts) return wiring;
+  if (paths.between_hosts) wiring.fabric = read_fabric(gpu);
 
   constexpr unsigned kToGpu = 0;
   constexpr unsigned kToCpu = 1;
@@ -72,19 +104,19 @@ NvLinks read_links(const std::string& bus_id) {
       links[1 + link] = pci.address();
     }
   }
-  return links;
+  return wiring;
 }
 
 // Whether links lead from the first of these ranks to all the others, by way of each other or a switch.
-bool are_joined(const std::vector<int>& ranks, const NvLinks* links_by_rank) {
+bool are_joined(const std::vector<int>& ranks, std::span<const Wiring> wirings) {
   std::set<std::int64_t> addresses;
-  for (const int rank : ranks) addresses.insert(links_by_rank[rank][0]);
+  for (const int rank : ranks) addresses.insert(wirings[rank].addresses[0]);
   if (ranks.size() < 2 || addresses.size() < ranks.size()) return false;  // or some share a GPU
 
   std::set<std::int64_t> reached = {*addresses.begin()};
   for (std::size_t round = 0; round < ranks.size(); ++round) {
     for (const int rank : ranks) {
-      const NvLinks& links = links_by_rank[rank];
+      const auto& links = wirings[rank].addresses;
       if (std::ranges::none_of(links, [&](std::int64_t end) { return end != 0 && reached.contains(end); }))
         continue;
       std::ranges::copy_if(links, std::inserter(reached, reached.end()),
@@ -96,13 +128,15 @@ bool are_joined(const std::vector<int>& ranks, const NvLinks* links_by_rank) {
 
 }  // namespace
 
-bool find_nvlink(Group& group, c10::Device device) {
-  const std::vector<std::vector<int>> hosts = group.membership().hosts();
-  if (std::ssize(hosts) == group.membership().size() || !is_gpu(device.type())) return false;
+NvLink find_nvlink(Group& group, c10::Device device) {
+  const control::Membership& membership = group.membership();
+  if (membership.size() == 1 || !is_gpu(device.type())) return NvLink::kNone;
   const c10::DeviceGuard guard(device);
-  NvLinks own = read_links(driver_for(device.type()).pci_bus_id(device.index()));
+  const Wiring own =
+      read_wiring(driver_for(device.type()).pci_bus_id(device.index()), neighbours_in(membership).size() > 1);
 
-  const at::Tensor ours = at::tensor(at::IntArrayRef(own));
+  const at::Tensor ours =
+      at::tensor(at::IntArrayRef(std::bit_cast<std::array<std::int64_t, sizeof own / 8>>(own)));
   const at::Tensor all = ours.repeat(group.membership().size());
   group
       .run({.call = describe_call("the search for NVLink, before the first compressed all_reduce"),
@@ -113,8 +147,13 @@ bool find_nvlink(Group& group, c10::Device device) {
                          c10d::Backend& gloo,
                          Staging& /*staging*/) mutable { return gloo._allgather_base(to, from); }})
       ->wait();
-  const auto* links = static_cast<const NvLinks*>(all.const_data_ptr());
-  return std::ranges::any_of(hosts, [&](const std::vector<int>& ranks) { return are_joined(ranks, links); });
+  const std::span wirings(static_cast<const Wiring*>(all.const_data_ptr()), membership.size());
+  const auto shares_fabric = [&](const Wiring& each) { return each.fabric == own.fabric; };
+  if (membership.hosts().size() > 1 && own.fabric != Wiring().fabric &&
+      std::ranges::all_of(wirings, shares_fabric))
+    return NvLink::kAll;
+  const auto is_joined = [&](const std::vector<int>& ranks) { return are_joined(ranks, wirings); };
+  return std::ranges::any_of(membership.hosts(), is_joined) ? NvLink::kWithinHosts : NvLink::kNone;
 }
 
 }  // namespace cgx::group

@@ -1,6 +1,7 @@
 """Finds the adapter that was built for this torch, and loads it. It brings the core with it."""
 
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -16,8 +17,9 @@ _OLDEST_TORCH = "2.7"
 def library_path() -> str:
     """Returns the path of the C++ library, for ``torch.ops.load_library``."""
     # torch promises no stable C++ interface for backends, even between patch releases. The CPU and CUDA
-    # builds of one release share theirs.
-    return str(_PACKAGE / f"libcgx_torch{torch.__version__.partition('+')[0]}.so")
+    # builds of one release share theirs. Builds of a pre-release may differ only in the commit after the "+".
+    release = re.sub(r"^([\d.]+)\+.*", r"\1", torch.__version__)
+    return str(_PACKAGE / f"libcgx_torch{release}.so")
 
 
 def releases() -> list[str]:

@@ -30,6 +30,9 @@ def _add_nccl(
     options._timeout = timedelta(milliseconds=timeout_ms)
     options.group_name = name
     options.global_ranks_in_group = ranks
+    # The engine needs calls that return once they are queued. torch 2.7.0, or a variable of torch's, would
+    # choose NCCL's other mode.
+    options.config.blocking = 1
     if max_ctas is not None:
         options.config.max_ctas = max_ctas
     # torch's second NCCL backend connects as it is made.

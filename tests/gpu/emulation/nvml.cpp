@@ -10,11 +10,14 @@ namespace {
 
 constexpr int kSuccess = 0;
 constexpr int kInvalidArgument = 2;
+constexpr int kVersionMismatch = 25;
 
 struct Gpu {
   std::int64_t bus = 0;
   std::vector<std::int64_t> far_ends;  // the bus of each link's GPU, or -1 for a switch
   bool is_partitioned = false;
+  std::int64_t cluster = 0;
+  std::int64_t clique = 0;
 } nvml_gpu;
 
 // In nvmlPciInfo_t, 16 characters and the domain come before the bus.
@@ -46,6 +49,18 @@ int nvmlDeviceGetMigMode(void* handle, unsigned* current, unsigned* pending) {
   return kSuccess;
 }
 
+// nvmlGpuFabricInfo_v2_t has nine words: its size and version, four of the cluster's id, a status, the
+// clique, the state and the health.
+int nvmlDeviceGetGpuFabricInfoV(void* handle, unsigned* info) {
+  constexpr unsigned kCompleted = 3;
+  if (info[0] != (36 | 2 << 24)) return kVersionMismatch;
+  std::memset(info + 1, 0, 32);
+  info[4] = static_cast<Gpu*>(handle)->cluster;
+  info[6] = static_cast<Gpu*>(handle)->clique;
+  info[7] = kCompleted;
+  return kSuccess;
+}
+
 int nvmlDeviceGetNvLinkState(void* handle, unsigned link, unsigned* is_active) {
   if (link >= static_cast<Gpu*>(handle)->far_ends.size()) return kInvalidArgument;
   *is_active = 1;
@@ -66,6 +81,10 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(void* handle, unsigned link, void* info)
 TORCH_LIBRARY_FRAGMENT(emulated, library) {
   library.def("set_gpu", [](std::int64_t bus, std::vector<std::int64_t> far_ends, bool is_partitioned) {
     nvml_gpu = {bus, std::move(far_ends), is_partitioned};
+  });
+  library.def("set_fabric", [](std::int64_t cluster, std::int64_t clique) {
+    nvml_gpu.cluster = cluster;
+    nvml_gpu.clique = clique;
   });
 }
 
