@@ -4,9 +4,10 @@
 # make wheel [TORCH="X Y"]       writes a wheel for any recent Linux and those releases of torch to dist/
 # make lint                      checks format, style and types
 # make benchmark [ARGS=...]      measures speed on simulated hosts, and rewrites docs/performance.md
-# make gpu-check [ARGS=stages]   builds, tests and measures on this machine's GPUs, and installs nothing
+# make gpu-check [ARGS=stages]   builds and tests on this machine's GPUs; ARGS=--installed checks a wheel instead
+# make gpu-figures [ARGS=...]    measures speed and accuracy on them, and rewrites the tables of docs/gpu.md
 #
-# The others install what they need into VENV. CMAKE_ARGS goes to CMake.
+# Those two install nothing. The others install what they need into VENV. CMAKE_ARGS goes to CMake.
 
 VENV ?= .venv
 BUILD ?= build
@@ -19,7 +20,7 @@ export PYTHONPATH := $(CURDIR)/python_shim$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: build configure demo test benchmark gpu-check wheel lint clean needs-run needs-test needs-lint needs-benchmark
+.PHONY: build configure demo test benchmark gpu-check gpu-figures wheel lint clean needs-run needs-test needs-lint needs-benchmark
 
 build: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries
@@ -44,6 +45,9 @@ benchmark: needs-benchmark $(VENV)/optional build
 
 gpu-check:
 	tests/tools/gpu-check $(ARGS)
+
+gpu-figures:
+	tests/tools/gpu-check $(ARGS) build figures
 
 wheel:
 	distribution/make-wheel $(TORCH)

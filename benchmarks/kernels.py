@@ -3,7 +3,7 @@
     python benchmarks/kernels.py [--device cuda] [--codecs hadamard] [--bits 4] [--dtypes float32]
 
 Each run of a kernel follows a run of the copy, and a figure is the median of their ratios, so that a busy
-host slows both alike. On a GPU, the last lines hold encode and decode against their target.
+host slows both alike. On a GPU, the last lines hold the scales, encode and decode against their target.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import lightning_cgx  # noqa: F401 (loads the ops)
 BLOCK_SIZES = {"hadamard": 256, "minmax": 512}
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 GPU_TARGET = 0.7  # of a device copy's bandwidth, for float32
+COLUMNS = 1024  # of the matrix that the values make on a GPU, where the kernels are timed with its scales
 
 Work = Callable[[], object]
 
@@ -67,15 +68,24 @@ class Benchmark:
         plain = self.values.to(dtype, copy=True)
         packed = torch.ops.cgx.quantize(plain, bits, BLOCK_SIZES[codec], codec, 0)
         decoded, repacked = torch.empty_like(plain), torch.empty_like(packed)
+        options: dict[str, object] = {"path": self.path}
+        if self.on_gpu:
+            options |= {"scales": torch.ops.cgx._measure_scales(plain.view(-1, COLUMNS)), "columns": COLUMNS}
 
         def measure(sources: list[torch.Tensor], destination: torch.Tensor) -> tuple[float, float]:
             arguments = (sources, destination, [plain.numel()], [bits], BLOCK_SIZES[codec], codec, dtype)
-            rate, ratio = self.compare(lambda: torch.ops.cgx._combine(*arguments, path=self.path), self.copy)
+            rate, ratio = self.compare(lambda: torch.ops.cgx._combine(*arguments, **options), self.copy)
             if self.on_gpu:
                 ratio *= sum(tensor.nbytes for tensor in [*sources, destination]) / (2 * self.values.nbytes)
             return rate, ratio
 
         return [measure([plain], packed), measure([packed], decoded), measure([packed, plain], repacked)]
+
+    def scales(self, dtype: torch.dtype) -> float:
+        """Bytes read per second while the scales are measured, in two passes, over the copy's."""
+        matrix = self.values.to(dtype).view(-1, COLUMNS)
+        ratio = self.compare(lambda: torch.ops.cgx._measure_scales(matrix), self.copy)[1]
+        return ratio * matrix.nbytes / self.values.nbytes
 
     def ops(self, codec: str) -> list[str]:
         """The public ops at 4 bits, which allocate their result."""
@@ -101,11 +111,12 @@ def print_head(caption: str, *cells: str) -> None:
     print("|" + "---|" * len(cells))
 
 
-def verdict(dtype: str, encode: float, decode: float) -> str:
-    text = f"hadamard, 4 bits, {dtype}: encode at {encode:.1%} of a device copy, decode at {decode:.1%}."
+def verdict(dtype: str, scales: float, encode: float, decode: float) -> str:
+    text = f"hadamard, 4 bits, {dtype}: the scales are measured at {scales:.1%} of a device copy; with them, "
+    text += f"encode runs at {encode:.1%} and decode at {decode:.1%}."
     if dtype != "float32":
         return text
-    outcome = "met" if min(encode, decode) >= GPU_TARGET else "missed"
+    outcome = "met" if min(scales, encode, decode) >= GPU_TARGET else "missed"
     return f"{text} The target of {GPU_TARGET:.0%} is {outcome}."
 
 
@@ -152,7 +163,9 @@ def main() -> None:
         results = benchmark.kernels(codec, bits, DTYPES[dtype])
         print_row(codec, bits, dtype, *(f"{ratio:.2f}x ({rate / 1e9:.2f})" for rate, ratio in results))
         if benchmark.on_gpu and (codec, bits) == ("hadamard", 4):  # the strategy's default
-            verdicts.append(verdict(dtype, encode=results[0][1], decode=results[1][1]))
+            verdicts.append(
+                verdict(dtype, benchmark.scales(DTYPES[dtype]), encode=results[0][1], decode=results[1][1])
+            )
 
     columns = [f"`{op}` over {peer}" for peer in ("the copy", "`clone`") for op in ("quantize", "dequantize")]
     print_head("The ops' speed at 4 bits on float32, with the allocation of the result:", "Codec", *columns)

@@ -67,6 +67,28 @@ def test_the_fused_sum_of_many_pieces(codec, dtype, pieces, sources):
     assert expected.any() and torch.equal(fused_on("cuda"), expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 5000), (300, 768), (129, 131), (70_000, 8)], ids=str)
+@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "shifted"])
+def test_scales_are_measured_and_applied(shape, dtype, offset):
+    rows, columns = shape
+    matrix = normal(*shape) * normal(rows, 1, seed=1).exp() * normal(columns, seed=2).exp()
+    matrix[1::5], matrix[:, 2] = 0, 0
+    layout = ([rows * columns], [4], 256, "hadamard", dtype)
+
+    def steps_on(device):
+        values = torch.empty(offset + rows * columns, dtype=dtype, device=device)[offset:].view(shape)
+        scales = ops._measure_scales(values.copy_(matrix.to(dtype)))
+        packed = torch.zeros(rows * columns, dtype=torch.uint8, device=device)
+        ops._combine([values], packed, *layout, scales=scales, columns=columns)
+        ops._combine([packed], values, *layout, scales=scales, columns=columns)
+        return scales.cpu(), packed.cpu(), values.cpu()
+
+    expected = steps_on("cpu")
+    assert (expected[2] - matrix).norm() < 0.3 * matrix.norm() and not expected[2][:, 2].any()
+    torch.testing.assert_close(steps_on("cuda"), expected, rtol=0, atol=0)
+
+
 def test_quantize_queues_on_the_current_stream_without_waiting():
     source = normal(1 << 20)
     on_gpu, x = source.cuda(), torch.zeros(1 << 20, device="cuda")

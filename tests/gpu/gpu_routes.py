@@ -11,6 +11,7 @@ import types
 from pathlib import Path
 from unittest import mock
 
+import emulated_batch_norm
 import lightning as L
 import lightning.pytorch as pl
 import pytest
@@ -36,6 +37,7 @@ class Route:
     ranks: int | None  # by default, one for each GPU
     variables: tuple = ()
     ranks_per_host: int | None = None  # by default, all are on one
+    gpus: int = 1  # among which a given number of real ranks is dealt
 
     def __str__(self):
         return self.name
@@ -70,8 +72,12 @@ def require_emulation():
     require(EMULATION.exists(), "the emulated GPU, which `make test` builds")
 
 
-def run_on_gpus(route, function, *args, env=None, backend="cgx", spawn=False, **options):
-    """Calls `function(rank, device, *args)` on the ranks of `route`, as `run_ranks` does."""
+def run_on_gpus(route, function, *args, env=None, backend="cgx", spawn=False, main=None, **options):
+    """Calls `function(rank, device, *args)` on the ranks of `route`, as `run_ranks` does.
+
+    `main` stands in for `rank_main`.
+    """
+    main = main or rank_main
     if not route.real:
         require_emulation()
     elif not torch.cuda.is_available():
@@ -80,7 +86,9 @@ def run_on_gpus(route, function, *args, env=None, backend="cgx", spawn=False, **
 
     def variables(rank):
         own = {name: value.format(rank=rank) for name, value in route.variables}
-        if route.nccl and not route.real:  # or a strategy would refuse the ranks for sharing a GPU
+        if route.real:  # some containers turn TF32 on, which the CPU's arithmetic would not match
+            own["NVIDIA_TF32_OVERRIDE"] = "0"
+        elif route.nccl:  # or a strategy would refuse the ranks for sharing a GPU
             own["CUDA_VISIBLE_DEVICES"] = f"{2 * rank},{2 * rank + 1}"
         if per_host:
             own |= {
@@ -93,8 +101,8 @@ def run_on_gpus(route, function, *args, env=None, backend="cgx", spawn=False, **
     arguments, options = (route, backend, function, *args), {"backend": None, "env": variables, **options}
     if not (route.real or spawn):
         if per_host:
-            return run_on_hosts(rank_main, [per_host] * (size // per_host), *arguments, **options)
-        return ranks.run_ranks(rank_main, size, *arguments, **options)
+            return run_on_hosts(main, [per_host] * (size // per_host), *arguments, **options)
+        return ranks.run_ranks(main, size, *arguments, **options)
 
     # Forking is safe only if none of the modules that the fork server imports has touched CUDA.
     with (
@@ -108,12 +116,12 @@ def run_on_gpus(route, function, *args, env=None, backend="cgx", spawn=False, **
             timeout=60,
         )
         with mock.patch.dict(os.environ, LD_PRELOAD=f"{library} {os.environ.get('LD_PRELOAD', '')}"):
-            return ranks.run_ranks(rank_main, size, *arguments, **options)
+            return ranks.run_ranks(main, size, *arguments, **options)
 
 
 def rank_main(rank, route, backend, function, *args):
     if route.real:
-        device = torch.device("cuda", 0 if route.ranks else rank)
+        device = torch.device("cuda", rank % route.gpus if route.ranks else rank)
         torch.cuda.set_device(device)
     else:
         device = start_emulation()
@@ -141,6 +149,7 @@ def start_emulation():
         stream=lambda stream: stream,
         Stream=lambda priority=0: torch.Stream("emulated"),
         Event=lambda: torch.Event("emulated"),
+        batch_norm=emulated_batch_norm.register(),
     )
     torch._register_device_module("emulated", module)
     dist.Backend.backend_capability["cgx"].append("emulated")

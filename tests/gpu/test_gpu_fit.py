@@ -115,30 +115,32 @@ class Lookup(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.table, self.matrix = nn.Embedding(500, 40), nn.Parameter(torch.zeros(90, 16))
+        self.table, self.matrix = nn.Embedding(2500, 40), nn.Parameter(torch.zeros(90, 16))
 
     def forward(self, rows, upstream):
         return (torch.cat([self.table(rows).flatten(), self.matrix.flatten()]) * upstream).sum()
 
 
 def reduce_an_embedding(rank, device):
-    rows = torch.arange(rank, 100, 7)
+    rows = torch.arange(rank, 2200, 7)
     upstream = torch.randn(len(rows) * 40 + 90 * 16, generator=torch.Generator().manual_seed(rank))
     upstream[-90 * 16 :].view(90, 16)[:, :3] *= torch.tensor([1000, 1e-3, 0])  # unlike columns
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        gradients = []
+        gradients, errors = [], []
         for place in ("cpu", device):
             model = nn.parallel.DistributedDataParallel(Lookup().to(place, dtype))
-            lightning_cgx.register_hook(model)
+            compression = lightning_cgx.register_hook(model)
             model(rows.to(place), upstream.to(place, dtype)).backward()
             gradients.append([each.grad.cpu() for each in (model.module.table.weight, model.module.matrix)])
+            errors.append([each["error"] for each in compression.stats()["parameters"].values()])
         torch.testing.assert_close(*gradients, rtol=0, atol=0)
+        assert errors[1] == pytest.approx(errors[0], rel=1e-3) and min(errors[1]) > 0
         assert not gradients[1][1][:, 2].any() and gradients[1][1][:, 1].abs().max() < 0.01
         used = gradients[1][0].any(1).nonzero().flatten().tolist()
-        assert used == [row for row in range(100) if row % 7 < dist.get_world_size()]
+        assert used == [row for row in range(2200) if row % 7 < dist.get_world_size()]
 
 
-@on_routes(EMULATED_2X2, CUDA_LOOPBACK, CUDA_2X2)
+@on_routes(EMULATED_2X2, CUDA_SHARED, CUDA_LOOPBACK, CUDA_2X2)
 def test_embeddings_and_half_precision_get_the_cpus_gradients(route):
     run_on_gpus(route, reduce_an_embedding)
 

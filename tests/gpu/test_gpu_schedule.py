@@ -7,7 +7,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_routes import COMMUNICATORS, EMULATED_NCCL, emulated, rank_main, require_emulation, run_on_gpus
+from gpu_routes import (
+    COMMUNICATORS,
+    CUDA_LOOPBACK,
+    EMULATED_NCCL,
+    emulated,
+    on_routes,
+    rank_main,
+    require_emulation,
+    run_on_gpus,
+)
 from torch import nn
 
 import lightning_cgx
@@ -217,3 +226,22 @@ def test_memory_is_flat_from_the_second_step_and_within_its_bound():
         probe = 64 << 10  # its sketches are kept for one step
         assert max(in_use[1:]) - min(in_use[1:]) < probe
         assert in_use[12] == in_use[49] == in_use[52]  # between comparisons of the replicas
+
+
+def watch_the_allocator(rank, device):
+    model = nn.parallel.DistributedDataParallel(Matrices(40, 800).to(device), bucket_cap_mb=0.5)
+    before = torch.cuda.memory_allocated(device)
+    lightning_cgx.register_hook(model)
+    ours, held = torch.cuda.memory_allocated(device) - before, []
+    for _ in range(110):
+        model().backward()
+        dist.barrier()
+        held.append((torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)))
+    return ours, *(max(column) - column[0] for column in zip(*held[1:], strict=True))
+
+
+@on_routes(CUDA_LOOPBACK)
+def test_memory_is_flat_in_torchs_own_allocator(route):
+    for ours, in_use, cached in run_on_gpus(route, watch_the_allocator):
+        # A probe of the error keeps its sketches for a step, and torch reserves 2 MiB at a time for a stream.
+        assert ours <= 64 << 20 and in_use < 1 << 20 and cached <= 8 << 20

@@ -332,6 +332,16 @@ at::Tensor copy_from_and_resize(const at::Tensor& from, const at::Tensor& to) {
   return copy_from(from, to.resize_(from.sizes()), false);
 }
 
+// For copies of a tensor's storage, as a checkpoint makes them.
+at::Tensor& set_storage(at::Tensor& tensor, c10::Storage storage, std::int64_t offset, c10::IntArrayRef sizes,
+                        c10::IntArrayRef strides) {
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  impl.set_storage_keep_dtype(std::move(storage));
+  strides.empty() ? impl.set_sizes_contiguous(sizes) : impl.set_sizes_and_strides(sizes, strides);
+  impl.set_storage_offset(offset);
+  return tensor;
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   count_operator(op.operator_name().name);
   const bool was_in_operator = std::exchange(thread_is_in_operator, true);
@@ -377,10 +387,17 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("view_as_real", at::native::view_as_real);
   library.impl("_reshape_alias", at::native::_reshape_alias);
   library.impl("resize_", at::native::resize_);
+  library.impl("set_.source_Storage", at::native::set_);
+  library.impl("set_.source_Storage_storage_offset", set_storage);
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+}
+
+// Autocast changes no dtype here.
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
 }
 
 #if !CGX_TORCH_AT_LEAST(2, 10)
