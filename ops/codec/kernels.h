@@ -78,6 +78,10 @@ struct Kernels {
   void (*add_row)(const std::byte* from, Dtype dtype, std::int64_t count, float reciprocal, float* relative,
                   float* squares);
   void (*rescale)(const std::byte* from, const RowPart& part, std::byte* to);
+
+  // Adds values of one fold to a sketch's sums, as sketch::with_sign says.
+  void (*add_signed)(const std::byte* from, Dtype dtype, int count, const std::uint32_t* signs, int fold,
+                     float* sums);
 };
 
 extern const Kernels kScalarKernels;

@@ -7,6 +7,7 @@
 
 #include "ops/codec/half.h"
 #include "ops/codec/kernels.h"
+#include "ops/codec/sketch.h"
 
 namespace cgx::codec {
 namespace {
@@ -190,10 +191,15 @@ void rescale_part(const std::byte* from, const RowPart& part, std::byte* to) {
   }
 }
 
+void add_signed(const std::byte* from, Dtype dtype, int count, const std::uint32_t* signs, int fold,
+                float* sums) {
+  for (int i = 0; i < count; ++i) sums[i] += sketch::with_sign(load_value(from, dtype, i), signs[i], fold);
+}
+
 }  // namespace
 
 const Kernels kScalarKernels = {
     "scalar",    read,          write,         divide,  nullptr, encode_hadamard, decode_hadamard,
-    widen_range, encode_minmax, decode_minmax, sum_row, add_row, rescale_part};
+    widen_range, encode_minmax, decode_minmax, sum_row, add_row, rescale_part,    add_signed};
 
 }  // namespace cgx::codec

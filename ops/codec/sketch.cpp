@@ -16,7 +16,6 @@ using SketchSums = std::array<float, kWidth>;
 SketchSums sum_stretch(const Series& series, std::uint64_t seed, std::int64_t first, std::int64_t end) {
   const Kernels& kernels = *supported_kernels().front();
   SketchSums sums{};
-  alignas(64) SketchSums widened{};
   std::array<std::uint32_t, kWidth> signs{};
   for (std::int64_t fold = first; fold < end; ++fold) {
     const auto within_sheaf = static_cast<int>(fold % sketch::kSheafFolds);
@@ -26,16 +25,13 @@ SketchSums sum_stretch(const Series& series, std::uint64_t seed, std::int64_t fi
     }
     const std::byte* const from = series.values + fold * kWidth * size_of(series.dtype);
     const auto count = static_cast<int>(std::min<std::int64_t>(kWidth, series.numel - fold * kWidth));
-    kernels.read(from, series.dtype, count, {widened.data(), 1, false});
-    std::fill(widened.begin() + count, widened.end(), 0.0F);
-
+    // The fold's first values go to the last sums.
     const int turn = sketch::turn_of(fold);
-    const auto add = [&](int begin, int stop, int offset) {
-      for (int i = begin; i < stop; ++i)
-        sums[i] += sketch::with_sign(widened[i + offset], signs[i], within_sheaf);
-    };
-    add(0, kWidth - turn, turn);
-    add(kWidth - turn, kWidth, turn - kWidth);
+    kernels.add_signed(from, series.dtype, std::min(turn, count), signs.data() + kWidth - turn, within_sheaf,
+                       sums.data() + kWidth - turn);
+    if (count <= turn) continue;
+    kernels.add_signed(from + turn * size_of(series.dtype), series.dtype, count - turn, signs.data(),
+                       within_sheaf, sums.data());
   }
   return sums;
 }

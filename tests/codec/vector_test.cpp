@@ -36,6 +36,24 @@ TEST_P(VectorPath, AgreesOnScales) {
   expect_agreement(every_use_of_scales());
 }
 
+TEST_P(VectorPath, AddsToASketchLikeTheReference) {
+  constexpr int kCount = 61;
+  std::vector<std::uint32_t> signs(kCount);
+  std::vector<float> values(kCount);
+  for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>((signs[i] = mix(0, i)) % 999) / 7;
+  for (const Dtype dtype : {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16}) {
+    std::vector<std::byte> from(kCount * size_of(dtype));
+    kScalarKernels.write(values.data(), kCount, dtype, from.data());
+    const auto sums_by = [&](const Kernels& kernels) {
+      std::vector<float> sums(kCount);
+      for (int fold = 0; fold < 32; ++fold)
+        kernels.add_signed(from.data(), dtype, kCount - fold, signs.data(), fold, sums.data());
+      return sums;
+    };
+    EXPECT_EQ(sums_by(*GetParam()), sums_by(kScalarKernels));
+  }
+}
+
 TEST_P(VectorPath, ConvertsEveryHalfAndEveryTieLikeTheReference) {
   constexpr int kCount = 1 << 16;
   std::vector<std::uint16_t> halves(kCount);

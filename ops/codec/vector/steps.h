@@ -6,13 +6,14 @@
 #include "ops/codec/vector/minmax.h"
 #include "ops/codec/vector/plain.h"
 #include "ops/codec/vector/scales.h"
+#include "ops/codec/vector/sketch.h"
 
 namespace cgx::codec {
 namespace {
 
 constexpr Kernels steps_named(std::string_view name) {
   return {name,        read,          write,         divide,  sum_plain, encode_hadamard<>, decode_hadamard<>,
-          widen_range, encode_minmax, decode_minmax, sum_row, add_row,   rescale_part};
+          widen_range, encode_minmax, decode_minmax, sum_row, add_row,   rescale_part,      add_signed};
 }
 
 }  // namespace
