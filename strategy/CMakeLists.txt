@@ -29,6 +29,7 @@ cgx_add_torch_sources(cgx_strategy
   replicas/mesh.cpp
   replicas/outer_optimizer.cpp
   group_team.cpp
+  sketch.cpp
   strategy.cpp
   timing/account.cpp
   timing/links.cpp)

@@ -2,11 +2,21 @@
 
 import collections
 import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_routes import COMMUNICATORS, EMULATED_NCCL, emulated, rank_main, require_emulation, run_on_gpus
+from gpu_routes import (
+    COMMUNICATORS,
+    CUDA_LOOPBACK,
+    EMULATED_NCCL,
+    emulated,
+    on_routes,
+    rank_main,
+    require_emulation,
+    run_on_gpus,
+)
 from torch import nn
 
 import lightning_cgx
@@ -54,6 +64,57 @@ def test_a_bucket_takes_a_few_launches_and_calls(layout, nvlink, counts, communi
     assert results[0][1] == [(ranks, 4) for ranks in communicators]
 
 
+class Matrices(nn.Module):
+    def __init__(self, count, rows):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.ones(rows, 64) for _ in range(count))
+
+    def forward(self):
+        return torch.cat([*self.weights]).sum()
+
+
+def costs_of_steps(device, steps, count, rows):
+    """Yields, for each step, what the driver and NCCL were asked for, torch's operators, and the passes."""
+    model = nn.parallel.DistributedDataParallel(Matrices(count, rows).to(device))
+    lightning_cgx.register_hook(model)
+    for each in model.parameters():
+        each.grad = torch.zeros_like(each)  # or the first step would copy each
+    for _ in range(steps):
+        emulated.take_notes(), emulated.take_operators(), emulated.take_traffic()
+        model().backward()
+        dist.barrier()
+        passes = [each / (4 * count * rows * 64) for each in emulated.take_traffic()]
+        yield collections.Counter(emulated.take_notes()), emulated.take_operators(), passes
+
+
+def reduce_gradients(rank, device):
+    *_, (notes, _, passes) = costs_of_steps(device, steps=4, count=3, rows=200)
+    return notes["launch"], notes["scales"], passes
+
+
+@pytest.mark.parametrize(("layout", "launches"), [([1, 1], 3), ([2, 2], 4)], ids=str)
+def test_gradients_are_measured_once_read_once_more_and_written_once(layout, launches):
+    """Measuring reads them twice, in three launches: see tests/codec/cuda_emulation_test.cpp."""
+    assert run_on_emulated_hosts(layout, reduce_gradients) == [(launches, 1, [1, 1, 1])] * sum(layout)
+
+
+def count_the_checks(rank, device):
+    """What each of the first steps costs beyond the seventh. They probe the error and check for drift."""
+    extras = []
+    for count, rows in (2, 20), (24, 20), (2, 3000):
+        steps = [
+            len(operators) + 2 * notes["sketches"] + notes["samples"]
+            for notes, operators, _ in costs_of_steps(device, 7, count, rows)
+        ]
+        extras.append([each - steps[-1] for each in steps])
+    return extras
+
+
+def test_the_checks_take_as_few_launches_for_many_or_large_parameters():
+    few, many, large = run_on_emulated_hosts([1, 1], count_the_checks)[0]
+    assert few == many == large and 0 < max(few) <= 30
+
+
 # For each of three GPUs on the buses 1, 2 and 3, what its links lead to.
 WIRINGS = {
     "a switch": ([[SWITCH] * 18] * 3, {}, True),
@@ -64,27 +125,62 @@ WIRINGS = {
     "one GPU for all": ([[SWITCH]] * 3, {"bus": 1}, False),
     "MIG": ([[SWITCH]] * 3, {"partitioned": True}, False),
     "no peer-to-peer": ([[SWITCH]] * 3, {"env": {"NCCL_P2P_DISABLE": " 1"}}, False),
+    "no level of it": ([[SWITCH]] * 3, {"env": {"NCCL_P2P_LEVEL": "0"}}, False),
+    "none by NCCL's file": ([[SWITCH]] * 3, {"file": "NCCL_P2P_LEVEL=LOC"}, False),
+    "its file overruled": (
+        [[SWITCH]] * 3,
+        {"file": "NCCL_P2P_DISABLE=1", "env": {"NCCL_P2P_DISABLE": "0"}},
+        True,
+    ),
     "told to compress": ([[SWITCH]] * 3, {"env": {"CGX_INTRA_COMPRESS": "1"}}, False),
     "told not to": ([[], [], []], {"env": {"CGX_INTRA_COMPRESS": "0"}}, True),
     "32 bits": ([[], [], []], {"settings": {"bits": 32}}, True),
 }
 
 
-def try_wirings(rank, device):
-    by_nccl_alone = {}
+def is_left_to_nccl(device, env=(), **settings):
+    with mock.patch.dict(os.environ, env):
+        return calls_of_a_sum(device, group=dist.new_group(), **settings) == (0, 1, 0, 0)
+
+
+def try_wirings(rank, device, directory):
+    by_nccl_alone, file = {}, directory / f"{rank}.conf"
     for name, (links, options, _) in WIRINGS.items():
         emulated.set_gpu(options.get("bus", 1 + rank), links[rank], options.get("partitioned", False))
-        os.environ.update(options.get("env", {}))
-        counts = calls_of_a_sum(device, group=dist.new_group(), **options.get("settings", {}))
-        by_nccl_alone[name] = counts == (0, 1, 0, 0)
-        for variable in options.get("env", {}):
-            del os.environ[variable]
+        file.write_text(options.get("file", ""))
+        variables = {"NCCL_CONF_FILE": str(file), **options.get("env", {})}
+        by_nccl_alone[name] = is_left_to_nccl(device, variables, **options.get("settings", {}))
     return by_nccl_alone
 
 
-def test_gpus_that_nvlink_joins_are_left_to_nccls_all_reduce():
+def test_gpus_that_nvlink_joins_are_left_to_nccls_all_reduce(tmp_path):
     expected = {name: exact for name, (_, _, exact) in WIRINGS.items()}
-    assert run_on_gpus(EMULATED_NCCL, try_wirings) == [expected] * 3
+    assert run_on_gpus(EMULATED_NCCL, try_wirings, tmp_path) == [expected] * 3
+
+
+# For each of two hosts, the cluster and the clique of its GPU.
+FABRICS = {
+    "one rack": ([(7, 1), (7, 1)], {}, True),
+    "two racks": ([(7, 1), (8, 1)], {}, False),
+    "two cliques": ([(7, 1), (7, 2)], {}, False),
+    "switches within each host": ([(0, 1), (0, 1)], {}, False),
+    "turned off": ([(7, 1), (7, 1)], {"NCCL_MNNVL_ENABLE": "0"}, False),
+    "told to compress": ([(7, 1), (7, 1)], {"CGX_INTRA_COMPRESS": "1"}, False),
+}
+
+
+def try_fabrics(rank, device):
+    emulated.set_gpu(1, [SWITCH], False)
+    by_nccl_alone = {}
+    for name, (fabrics, variables, _) in FABRICS.items():
+        emulated.set_fabric(*fabrics[rank])
+        by_nccl_alone[name] = is_left_to_nccl(device, variables)
+    return by_nccl_alone
+
+
+def test_so_are_hosts_that_it_joins():
+    expected = {name: exact for name, (_, _, exact) in FABRICS.items()}
+    assert run_on_emulated_hosts([1, 1], try_fabrics) == [expected] * 2
 
 
 def sum_on_both_devices(rank, device):
@@ -130,3 +226,22 @@ def test_memory_is_flat_from_the_second_step_and_within_its_bound():
         probe = 64 << 10  # its sketches are kept for one step
         assert max(in_use[1:]) - min(in_use[1:]) < probe
         assert in_use[12] == in_use[49] == in_use[52]  # between comparisons of the replicas
+
+
+def watch_the_allocator(rank, device):
+    model = nn.parallel.DistributedDataParallel(Matrices(40, 800).to(device), bucket_cap_mb=0.5)
+    before = torch.cuda.memory_allocated(device)
+    lightning_cgx.register_hook(model)
+    ours, held = torch.cuda.memory_allocated(device) - before, []
+    for _ in range(110):
+        model().backward()
+        dist.barrier()
+        held.append((torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)))
+    return ours, *(max(column) - column[0] for column in zip(*held[1:], strict=True))
+
+
+@on_routes(CUDA_LOOPBACK)
+def test_memory_is_flat_in_torchs_own_allocator(route):
+    for ours, in_use, cached in run_on_gpus(route, watch_the_allocator):
+        # A probe of the error keeps its sketches for a step, and torch reserves 2 MiB at a time for a stream.
+        assert ours <= 64 << 20 and in_use < 1 << 20 and cached <= 8 << 20
