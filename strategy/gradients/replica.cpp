@@ -185,7 +185,7 @@ std::string Replica::assign_optimizers(const std::vector<std::tuple<at::Tensor, 
     layers_[i].optimizer = own[i].update == updates[i] ? std::move(own[i]) : Optimizer{updates[i]};
   knows_optimizers_ = true;
   const bool has_changed = follow_rules();
-  return has_changed && group_->membership().members[group_->membership().rank].global_rank == 0
+  return has_changed && membership().members[membership().rank].global_rank == 0
              ? "cgx: with the optimizers known, " + describe_bytes()
              : "";
 }

@@ -67,6 +67,7 @@ class Replica final : public torch::CustomClassHolder {
   std::string report();
 
   // The rest is for the OuterOptimizer.
+  const control::Membership& membership() const { return group_->membership(); }
   const std::vector<Layer>& layers() const { return layers_; }
   // With a `host`, gradients are averaged only over its ranks, and exactly. `listener` is called in each
   // such round, for as long as it lives.

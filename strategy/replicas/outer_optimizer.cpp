@@ -16,6 +16,16 @@ constexpr std::int64_t kFragments = 8;
 constexpr std::int64_t kShortestSpreadRound = 16;
 constexpr std::int64_t kLargestBucket = 25 << 20;
 
+// These were tuned on 2, 4 and 8 hosts; see docs/accuracy.md. The mean of more changes has less noise, and
+// bears a longer step. But a rate that passes where the hosts have got to overshoots, however many they are.
+constexpr double kDefaultMomentum = 0.7;
+
+double default_rate(const control::Membership& membership) {
+  // On a single host, each rank trains by itself.
+  const auto hosts = std::ssize(membership.hosts()) > 1 ? std::ssize(membership.hosts()) : membership.size();
+  return hosts <= 2 ? 0.6 : hosts == 3 ? 0.7 : 0.8;
+}
+
 // Changes are far noisier than this rounding. It makes room for a travelling fragment within two copies.
 at::ScalarType dtype_of_momentum(const at::Tensor& parameter) {
   return parameter.scalar_type() == at::kFloat ? at::kBFloat16 : parameter.scalar_type();
@@ -58,8 +68,8 @@ OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_
       host_(std::move(host)),
       round_(std::get<0>(arguments)),
       warmup_(std::get<1>(arguments)),
-      rate_(std::get<2>(arguments)),
-      momentum_(std::get<3>(arguments)),
+      rate_(std::get<2>(arguments).value_or(default_rate(replica_->membership()))),
+      momentum_(std::get<3>(arguments).value_or(kDefaultMomentum)),
       is_on_cpu_(std::get<4>(arguments)),
       steps_(steps),
       last_contact_(steps),

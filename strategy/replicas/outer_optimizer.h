@@ -17,7 +17,8 @@ namespace cgx::strategy {
 class OuterOptimizer final : public torch::CustomClassHolder {
  public:
   // CgxStrategy's sync_every, sync_warmup, outer_lr, outer_momentum and outer_on_cpu.
-  using Arguments = std::tuple<std::int64_t, std::int64_t, double, double, bool>;
+  using Arguments =
+      std::tuple<std::int64_t, std::int64_t, std::optional<double>, std::optional<double>, bool>;
   using State = c10::Dict<std::string, at::Tensor>;
 
   // `host` has the ranks that still average every step, and `steps` have been taken so far.

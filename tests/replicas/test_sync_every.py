@@ -30,7 +30,7 @@ class Plain(Net):
         return torch.optim.SGD(self.parameters(), lr=0.05)
 
 
-def diloco(every=4, warmup=3, rate=0.8, decay=0.5, averages=()):
+def diloco(every=4, warmup=3, rate=0.6, decay=0.7, averages=()):
     nets = [Plain() for _ in HOSTS]
     anchor = momentum = 0
 
@@ -273,6 +273,15 @@ def walk_unevenly(rank):
 
 def test_a_host_counts_by_its_work():
     launch(walk_unevenly, 2)
+
+
+def walk_with_the_default_rate(_rank):
+    return walk([(1, 1)] * 4, outer_lr=None) / 4
+
+
+@pytest.mark.parametrize(("hosts", "rate"), [(3, 0.7), (4, 0.8)])
+def test_the_default_rate_follows_the_number_of_hosts(hosts, rate):
+    assert launch(walk_with_the_default_rate, hosts) == pytest.approx([rate] * hosts)
 
 
 def load_after_the_set_up(rank):

@@ -19,15 +19,15 @@ ENTRY = "lightning_cgx"
 
 class Syncing(private.StrategyBase):
     _trains_apart: bool
-    _outer: tuple[int, int, float, float, bool]
+    _outer: tuple[int, int, float | None, float | None, bool]
 
     def __init__(
         self,
         *,
         sync_every: int = 1,
         sync_warmup: int = 100,
-        outer_lr: float = 0.8,
-        outer_momentum: float = 0.5,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
         outer_on_cpu: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -36,21 +36,25 @@ class Syncing(private.StrategyBase):
         Args:
             sync_every: Above 1, hosts train apart and synchronise once in so many optimizer steps.
             sync_warmup: The steps before that, in which all ranks average their gradients.
-            outer_lr: The learning rate with which the hosts' mean change is applied.
-            outer_momentum: Its Nesterov momentum.
+            outer_lr: The learning rate with which the hosts' mean change is applied. By default 0.6 for two
+                hosts, 0.7 for three and 0.8 for more.
+            outer_momentum: Its Nesterov momentum. By default 0.7.
             outer_on_cpu: Keeps the two copies of the weights that this needs in the host's memory.
         """
         for name, count, least in (("sync_every", sync_every, 1), ("sync_warmup", sync_warmup, 0)):
             check_type(name, count, int)
             if count < least:
                 raise ValueError(f"{name} must be at least {least}, got {count}")
-        if not (isinstance(outer_lr, numbers.Real) and 0 < outer_lr < math.inf):
+        if outer_lr is not None and not (isinstance(outer_lr, numbers.Real) and 0 < outer_lr < math.inf):
             raise ValueError(f"outer_lr must be a number above 0, got {outer_lr!r}")
-        if not (isinstance(outer_momentum, numbers.Real) and 0 <= outer_momentum < 1):
+        if outer_momentum is not None and not (
+            isinstance(outer_momentum, numbers.Real) and 0 <= outer_momentum < 1
+        ):
             raise ValueError(f"outer_momentum must be a number from 0 to below 1, got {outer_momentum!r}")
         check_type("outer_on_cpu", outer_on_cpu, bool)
         self._trains_apart = sync_every > 1
-        self._outer = int(sync_every), int(sync_warmup), float(outer_lr), float(outer_momentum), outer_on_cpu
+        rate, momentum = (None if each is None else float(each) for each in (outer_lr, outer_momentum))
+        self._outer = int(sync_every), int(sync_warmup), rate, momentum, outer_on_cpu
         for name in ("balance", "rescue_dir", "process_group", "device_mesh"):
             self._refuse_if_apart(name, kwargs.get(name))
         self._refuse_if_apart('bits="auto"', self._chooses_bits)
