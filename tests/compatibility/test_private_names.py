@@ -110,6 +110,7 @@ def names_of(base):
 
 def test_only_one_file_has_private_names_of_lightning_and_it_checks_them_all():
     checked = {word for _, names in FLAVOURS.values() for name in names for word in re.findall(r"\w+", name)}
+    checked |= {word for name in private.RESCUE_NAMES for word in re.findall(r"\w+", name)}
     ours = set().union(*(names_in(path)[0] for path in SHIM_FILES)) - checked
     adapters = {*PRIVATE_FILE.parent.glob("*.py")}
     adapters |= {path for path in SHIM_FILES if imports_lightning(path.read_text())}

@@ -246,12 +246,12 @@ def fit(rank, flavour, folder):
 
 
 @pytest.mark.parametrize("flavour", TRAINERS)
-def test_a_trainer_fits_logs_and_saves_nothing_of_ours(flavour, tmp_path):
+def test_a_trainer_fits_logs_and_saves_no_class_of_ours(flavour, tmp_path):
     run_ranks(fit, 2, flavour, tmp_path, backend=None)
     assert torch.load(tmp_path / "trainer.ckpt", weights_only=True)["global_step"] == STEPS
     with zipfile.ZipFile(tmp_path / "trainer.ckpt") as archive:
         (pickled,) = [name for name in archive.namelist() if name.endswith("data.pkl")]
-        assert b"cgx" not in archive.read(pickled).lower()
+        assert b"lightning_cgx." not in archive.read(pickled)
 
 
 def train_with_fabric(rank, folder):
@@ -266,12 +266,12 @@ def train_with_fabric(rank, folder):
     fabric.save(folder / "new.ckpt", {"note": "mine"})
 
 
-def test_fabric_trains_and_reads_and_writes_version_1_of_its_checkpoint_entry(tmp_path):
+def test_fabric_trains_and_reads_version_1_of_its_checkpoint_entry(tmp_path):
     released = {"model": Layers().state_dict(), "note": "kept", "lightning_cgx": {"version": 1, "step": 40}}
     torch.save(released, tmp_path / "released.ckpt")
     run_ranks(train_with_fabric, 2, tmp_path, backend=None)
     saved = torch.load(tmp_path / "new.ckpt", weights_only=True)
-    assert saved == {"note": "mine", "lightning_cgx": {"version": 1, "step": 40 + STEPS}}
+    assert saved == {"note": "mine", "lightning_cgx": {"version": 3, "step": 40 + STEPS}}
 
 
 class Module(Layers, pl.LightningModule):

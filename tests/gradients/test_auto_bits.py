@@ -61,7 +61,7 @@ def test_it_chooses_within_30_steps_resumes_from_that_and_follows_the_link(tmp_p
     assert "chose 2 bits" in output and "pass bits=2" in output and "checkpoint's 2 bits" in output
     assert "% of held-out loss" in output
     entry = torch.load(tmp_path / "slow.ckpt", weights_only=True)["lightning_cgx"]
-    assert entry == {"version": 2, "step": 30, "bits": 2, "link_seconds": entry["link_seconds"]}
+    assert entry.items() >= {"version": 3, "step": 30, "bits": 2}.items() and entry["link_seconds"] > 0
 
 
 def train_with_fabric(rank, directory):

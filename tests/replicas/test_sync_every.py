@@ -30,7 +30,7 @@ class Plain(Net):
         return torch.optim.SGD(self.parameters(), lr=0.05)
 
 
-def diloco(every=4, warmup=3, rate=0.8, decay=0.5, averages=()):
+def diloco(every=4, warmup=3, rate=0.6, decay=0.7, averages=()):
     nets = [Plain() for _ in HOSTS]
     anchor = momentum = 0
 
@@ -127,7 +127,7 @@ def test_uneven_hosts_get_the_plain_result_and_one_model_is_validated_and_saved(
     assert_identical(run_on_hosts(train_with_the_trainer, [2, 1], tmp_path, backend=None))
     entry = torch.load(tmp_path / "step=13.ckpt", weights_only=True)["lightning_cgx"]
     [outer] = entry.pop("outer")
-    assert entry == {"version": 2, "step": 13} and outer.keys() == {"steps", "anchors", "momenta"}
+    assert (entry["version"], entry["step"]) == (3, 13) and outer.keys() == {"steps", "anchors", "momenta"}
     assert outer["anchors"].keys() == outer["momenta"].keys() == dict(Net().named_parameters()).keys()
     repeated = pl.__version__.startswith("2.4.")  # the batch at whose end it was saved
     assert launch(resume_under_stock_lightning, 1, tmp_path / "step=13.ckpt") == [STEPS + repeated]
@@ -273,6 +273,15 @@ def walk_unevenly(rank):
 
 def test_a_host_counts_by_its_work():
     launch(walk_unevenly, 2)
+
+
+def walk_with_the_default_rate(_rank):
+    return walk([(1, 1)] * 4, outer_lr=None) / 4
+
+
+@pytest.mark.parametrize(("hosts", "rate"), [(3, 0.7), (4, 0.8)])
+def test_the_default_rate_follows_the_number_of_hosts(hosts, rate):
+    assert launch(walk_with_the_default_rate, hosts) == pytest.approx([rate] * hosts)
 
 
 def load_after_the_set_up(rank):

@@ -10,7 +10,6 @@ import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from lightning_cgx import CgxStrategy
 from support.regression import (
     ROWS,
     WIDTH,

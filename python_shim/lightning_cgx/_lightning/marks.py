@@ -8,8 +8,9 @@ import torch
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.places import Debt, Places
-from lightning_cgx._lightning.snapshot import Slot, Snapshot, modules_of_callbacks, slots_in
+from lightning_cgx._lightning.snapshot import Snapshot, modules_of_callbacks
 from lightning_cgx._lightning.source import Place
+from lightning_cgx._torch.parameters import Slot, slots_in, version_of
 from lightning_cgx._torch.patches import assign, lookup
 
 _FIRST_MARKS = 8
@@ -109,7 +110,7 @@ class Marks:
 
 
 def _versions(slots: list[Slot]) -> list[int]:
-    return [table[name]._version for table, name in slots]
+    return [version_of(table[name]) for table, name in slots]
 
 
 def _sums(slots: list[Slot]) -> list[torch.Tensor]:

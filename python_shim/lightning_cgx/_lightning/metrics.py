@@ -179,7 +179,9 @@ class SyncedMetrics:
         outputs = collect(on_step)
         is_after_loaders = not (on_step or results.training) and results.dataloader_idx is None
         for names, (value, is_logged) in self._borrowed.items() if is_after_loaders else ():
-            outputs["callback"] |= dict.fromkeys(names, tensor := torch.tensor(value, device=self._run.device))
+            outputs["callback"] |= dict.fromkeys(
+                names, tensor := torch.tensor(value, device=self._run.device)
+            )
             outputs["log"] |= {names[1]: tensor} if is_logged else {}
         return outputs
 

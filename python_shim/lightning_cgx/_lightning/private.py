@@ -180,7 +180,8 @@ def _exists(path: str) -> bool:
     if hasattr(owner, name.removesuffix("()")):
         return True
     # There is no instance to ask yet, but an attribute shows in the code of the methods that use it.
-    methods = (inspect.unwrap(method) for _, method in inspect.getmembers(owner, inspect.isfunction))
+    members = (getattr(each, "fget", each) for _, each in inspect.getmembers(owner))
+    methods = map(inspect.unwrap, filter(inspect.isfunction, members))
     return any(name in method.__code__.co_names for method in filter(inspect.isfunction, methods))
 
 

@@ -11,21 +11,7 @@ from torch import nn
 
 from lightning_cgx._torch.batches import is_plain
 from lightning_cgx._torch.drift import local
-
-# A module's dictionary of buffers or parameters, and a name in it. A program may put another tensor there.
-Slot = tuple[dict[str, Any], str]
-
-
-def slots_in(root: nn.Module, *, buffers: bool) -> list[Slot]:
-    """Returns the buffers that a checkpoint holds, or else the parameters."""
-    slots = []
-    for module in root.modules():
-        table, left_out = (
-            vars(module)["_buffers" if buffers else "_parameters"],
-            vars(module)["_non_persistent_buffers_set"],
-        )
-        slots += [(table, name) for name, each in table.items() if each is not None and name not in left_out]
-    return [(table, name) for table, name in slots if not nn.parameter.is_lazy(table[name])]
+from lightning_cgx._torch.parameters import Slot, slots_in
 
 
 def modules_of_callbacks(trainer: Any) -> list[nn.Module]:

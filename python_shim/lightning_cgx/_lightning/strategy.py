@@ -37,8 +37,8 @@ class Strategy(Launch):
         rescue_every: float | None = 600,
         sync_every: int = 1,
         sync_warmup: int = 100,
-        outer_lr: float = 0.8,
-        outer_momentum: float = 0.5,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
         outer_on_cpu: bool = False,
         process_group_backend: str | None = None,
         timeout: timedelta | None = dist.default_pg_timeout,
@@ -65,8 +65,9 @@ class Strategy(Launch):
             rescue_every: The seconds between rescues that are written although nothing has failed.
             sync_every: Above 1, hosts train apart and synchronise once in so many optimizer steps.
             sync_warmup: The steps before that, in which all ranks average their gradients.
-            outer_lr: The learning rate with which the hosts' mean change is applied.
-            outer_momentum: Its Nesterov momentum.
+            outer_lr: The learning rate with which the hosts' mean change is applied. By default 0.6 for two
+                hosts, 0.7 for three and 0.8 for more.
+            outer_momentum: Its Nesterov momentum. By default 0.7.
             outer_on_cpu: Keeps the two copies of the weights that this needs in the host's memory.
             process_group_backend: The backend of the default group. By default "cgx".
             timeout: How long a collective may wait for the other ranks.
@@ -119,7 +120,9 @@ class Strategy(Launch):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() if isinstance(self, private.TrainerBase) else vars(self)
-        return {name: value for name, value in state.items() if name not in ("_run", "_trainer_run", "backward")}
+        return {
+            name: value for name, value in state.items() if name not in ("_run", "_trainer_run", "backward")
+        }
 
     def _take(self, options: Options, *facts: str) -> None:
         options.check("the Trainer" if isinstance(self, private.TrainerBase) else "Fabric", *facts)

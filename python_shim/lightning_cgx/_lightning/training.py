@@ -77,7 +77,11 @@ class Training:
 
         A step may also update frozen parameters, as those of a teacher.
         """
-        if self._places.makes_collectives is not False or model.frozen or not self._module.automatic_optimization:
+        if (
+            self._places.makes_collectives is not False
+            or model.frozen
+            or not self._module.automatic_optimization
+        ):
             return True
         is_synced = any(isinstance(each, nn.SyncBatchNorm) for each in self._module.modules())
         return is_synced or ddp.follows_the_graph(model.wrapper())

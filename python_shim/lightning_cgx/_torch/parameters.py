@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -110,3 +111,22 @@ def second_moments(
         if isinstance(state, dict) and isinstance(state.get(name), torch.Tensor)
     }
     return [moments.get(id(parameter)) for parameter in parameters]
+
+
+# A module's dictionary of buffers or parameters, and a name in it. A program may put another tensor there.
+Slot = tuple[dict[str, Any], str]
+
+
+def slots_in(root: nn.Module, *, buffers: bool) -> list[Slot]:
+    """Returns the buffers that a checkpoint holds, or else the parameters."""
+    slots: list[Slot] = []
+    for module in root.modules():
+        table: dict[str, Any] = module._buffers if buffers else module._parameters
+        names = [name for name in table if name not in module._non_persistent_buffers_set]
+        slots += [(table, name) for name in names if table[name] is not None and not is_lazy(table[name])]
+    return slots
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with every change in place."""
+    return tensor._version
