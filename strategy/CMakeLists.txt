@@ -5,6 +5,7 @@ add_library(cgx_strategy_core STATIC
   gradients/error_estimate.cpp
   gradients/optimizers.cpp
   gradients/rules.cpp
+  gradients/saving.cpp
   options.cpp
   step/metrics.cpp
   step/places.cpp
@@ -28,8 +29,8 @@ cgx_add_torch_sources(cgx_strategy
   replicas/drift.cpp
   replicas/mesh.cpp
   replicas/outer_optimizer.cpp
-  group_team.cpp
-  sketch.cpp
+  step/group_team.cpp
   strategy.cpp
+  tensors/sketch.cpp
   timing/account.cpp
   timing/links.cpp)

@@ -3,16 +3,22 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
-#include <cstring>
-
 #include "ops/c10d/bindings.h"
+#include "ops/group/description.h"
 #include "ops/group/work.h"
 #include "strategy/data/progress.h"
+#include "strategy/data/shares.h"
+#include "strategy/faults/failure.h"
 #include "strategy/faults/rescue.h"
-#include "strategy/group_team.h"
 #include "strategy/options.h"
+#include "strategy/replicas/drift.h"
+#include "strategy/replicas/mesh.h"
+#include "strategy/replicas/outer_optimizer.h"
+#include "strategy/step/group_team.h"
 #include "strategy/step/metrics.h"
 #include "strategy/step/step.h"
+#include "strategy/strategy.h"
+#include "strategy/timing/links.h"
 
 namespace cgx::strategy {
 namespace {
@@ -138,6 +144,89 @@ void bind_step(torch::Library& library) {
       .def("take_actions", [](Self self, bool has_stepped) { return self->it->take_actions(has_stepped); });
 }
 
+void bind_strategy(torch::Library& library) {
+  library.class_<Replica>("_Replica")
+      .def("reduce", &Replica::reduce)
+      .def("reduce_gradient", &Replica::reduce_gradient)
+      .def("end_round", &Replica::end_round)
+      .def("compresses", &Replica::compresses)
+      .def("summary", &Replica::summary)
+      .def("report", &Replica::report)
+      .def("needs_optimizers", &Replica::needs_optimizers)
+      .def("assign_optimizers", &Replica::assign_optimizers)
+      .def("parameters_to_probe", &Replica::parameters_to_probe)
+      .def("assign_second_moments", &Replica::assign_second_moments);
+  library.class_<Strategy>("Strategy")
+      .def(torch::init<Strategy::Arguments>())
+      // The spawn start method pickles the strategy, before it has a model.
+      .def_pickle([](const c10::intrusive_ptr<Strategy>& self) { return self->arguments(); },
+                  [](Strategy::Arguments state) { return c10::make_intrusive<Strategy>(std::move(state)); })
+      .def("restart", &Strategy::restart)
+      .def("note_options",
+           [](Ref<Strategy> self, bool has_global_batch, bool balance, Integer sync_every,
+              Integer sync_warmup) {
+             self->note_options({has_global_batch, balance, sync_every, sync_warmup});
+           },
+           "", {arg("has_global_batch"), arg("balance"), arg("sync_every"), arg("sync_warmup")})
+      .def("bind", &Strategy::bind)
+      .def("check_patterns", &Strategy::check_patterns)
+      .def("follow_step", &Strategy::follow_step)
+      .def("end_step", &Strategy::end_step)
+      .def("ignore_steps", &Strategy::ignore_steps)
+      .def("step", &Strategy::step)
+      .def("choice", &Strategy::choice)
+      .def("resume_choice", &Strategy::resume_choice)
+      .def("turn_to", &Strategy::turn_to)
+      .def("take_pace", &Strategy::take_pace)
+      .def("take_notices", &Strategy::take_notices)
+      .def("ranks", &Strategy::ranks)
+      .def("resume", &Strategy::resume)
+      .def("metrics", &Strategy::metrics)
+      .def("stats", &Strategy::stats);
+  library.def("_describe_slowest_link", describe_slowest_link);
+}
+
+void bind_replicas(torch::Library& library) {
+  library.class_<OuterOptimizer>("_OuterOptimizer")
+      .def(torch::init([](c10::intrusive_ptr<Replica> replica, const ProcessGroupPtr& host,
+                          const OuterOptimizer::Arguments& arguments, Integer steps) {
+        return c10::make_intrusive<OuterOptimizer>(std::move(replica), adapter::group_of(*host), arguments,
+                                                   steps);
+      }))
+      .def("steps", &OuterOptimizer::steps)
+      .def("is_apart", &OuterOptimizer::is_apart)
+      .def("end_step", &OuterOptimizer::end_step)
+      .def("average", &OuterOptimizer::average)
+      .def("state", &OuterOptimizer::state)
+      .def("resume", &OuterOptimizer::resume);
+  library.class_<DriftCheck>("_DriftCheck")
+      .def(torch::init([](const ProcessGroupPtr& process_group, const std::string& processor,
+                          const std::vector<DriftCheck::Parameter>& parameters) {
+        return c10::make_intrusive<DriftCheck>(adapter::group_of(*process_group), processor, parameters);
+      }))
+      .def("is_due", &DriftCheck::is_due)
+      .def("see_batch", &DriftCheck::see_batch)
+      .def("count_reduction", &DriftCheck::count_reduction)
+      .def("count_step", &DriftCheck::count_step)
+      .def("start", &DriftCheck::start)
+      .def("finish", &DriftCheck::finish);
+  library.def("_hosts", hosts_of);
+  library.def("_plan_mesh", plan_mesh);
+}
+
+// For the calls that the shim makes. `end_purpose` must follow, on the same thread.
+thread_local std::vector<std::unique_ptr<group::Purpose>> shim_purposes;
+
+void bind_failure(torch::Library& library) {
+  library.def("_announce_failure", announce_failure);
+  library.def("_explain_mismatch", explain_mismatch);
+  library.def("_fail_at_exit", fail_at_exit);
+  library.def("_begin_purpose", [](std::string text, const std::string& kind) {
+    shim_purposes.push_back(std::make_unique<group::Purpose>(std::move(text), kind));
+  });
+  library.def("_end_purpose", [] { shim_purposes.pop_back(); });
+}
+
 void bind_options(torch::Library& library) {
   using Given = std::tuple<std::string, std::string, std::string, double>;
   library.def("_check_options((str, str, str, float)[] arguments, str[] facts) -> ()",
@@ -156,7 +245,14 @@ void bind_options(torch::Library& library) {
               });
 }
 
-void bind_resuming(torch::Library& library) {
+void bind_data(torch::Library& library) {
+  library.class_<Shares>("_Shares")
+      .def(torch::init<Integer, Integer, Integer, Integer, bool, std::optional<Integer>>())
+      .def("batches", &Shares::batches)
+      .def("begin_epoch", &Shares::begin_epoch)
+      .def("share", &Shares::share)
+      .def("draw", &Shares::draw)
+      .def("balance", &Shares::balance);
   library.def(
       "_find_resumption(int[] epochs, int[] batches, bool is_last_batch, int accumulation) -> (int epoch, "
       "bool is_within, int batches, bool is_last_batch, int debt)",
@@ -204,8 +300,11 @@ void bind_rescue(torch::Library& library) {
 TORCH_LIBRARY_FRAGMENT(cgx, library) {
   bind_team(library);
   bind_step(library);
+  bind_strategy(library);
+  bind_replicas(library);
+  bind_failure(library);
   bind_options(library);
-  bind_resuming(library);
+  bind_data(library);
   bind_rescue(library);
 }
 

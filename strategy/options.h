@@ -2,6 +2,7 @@
 
 // Every argument of the strategies, its range, and the combinations that are refused.
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -14,6 +15,14 @@ struct Argument {
   std::string type;  // "None", "bool", "int", "float", "str", "Mapping", or any other
   std::string text;  // as Python shows it
   double number = 0;
+};
+
+// What the summary and the advice need to know of the arguments that are not about the codec.
+struct GivenOptions {
+  bool has_global_batch = false;
+  bool balance = false;
+  std::int64_t sync_every = 1;
+  std::int64_t sync_warmup = 0;
 };
 
 struct WrongType : std::invalid_argument {

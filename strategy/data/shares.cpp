@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
-#include <torch/library.h>
 
 #include <algorithm>
 #include <cmath>
@@ -110,17 +109,6 @@ void Shares::balance(std::int64_t from_batch, const std::vector<double>& paces) 
   const Split better = deal(batch_size_, medians);
   if (time_for(splits_.rbegin()->second, medians) > kLeastGain * time_for(better, medians))
     splits_[from_batch] = better;
-}
-
-TORCH_LIBRARY_FRAGMENT(cgx, library) {
-  using Integer = std::int64_t;
-  library.class_<Shares>("_Shares")
-      .def(torch::init<Integer, Integer, Integer, Integer, bool, std::optional<Integer>>())
-      .def("batches", &Shares::batches)
-      .def("begin_epoch", &Shares::begin_epoch)
-      .def("share", &Shares::share)
-      .def("draw", &Shares::draw)
-      .def("balance", &Shares::balance);
 }
 
 }  // namespace cgx::strategy

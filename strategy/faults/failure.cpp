@@ -1,7 +1,5 @@
-// What a run does when it fails: it tells the other ranks, explains a mismatch in Lightning's terms, and sets
-// the job's exit code.
+#include "strategy/faults/failure.h"
 
-#include <torch/library.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -11,7 +9,6 @@
 
 #include "base/record.h"
 #include "base/thread.h"
-#include "ops/c10d/bindings.h"
 #include "ops/c10d/torch_store.h"
 #include "ops/c10d/versions.h"
 #include "ops/group/description.h"
@@ -22,15 +19,6 @@ namespace {
 constexpr std::size_t kLongestError = 600;
 constexpr std::size_t kMostSites = 6;
 constexpr std::chrono::seconds kWaitForSites(3);
-
-// Does not wait, and leaves the group usable if all ranks do the same. See kFailureSignature.
-void announce_failure(const adapter::ProcessGroupPtr& process_group, const std::string& error) {
-  const std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
-  if (group->is_broken() || !group->checks_agreement()) return;
-  group->run({.call = {.text = "ended with " + printable(error, kLongestError),
-                       .signature = control::kFailureSignature},
-              .issue = [](c10d::Backend&, group::Staging&) { return group::WorkPtr(); }});
-}
 
 // Where a rank was when it learnt of a mismatch. Any part may be empty.
 struct Site {
@@ -108,7 +96,16 @@ std::string likely_cause(const Sites& sites, const control::Membership& membersh
       gathers ? ". To gather tensors that have different numbers of rows, use strategy.gather(tensor)" : "");
 }
 
-// All ranks should call this. Returns lines to add to the error.
+}  // namespace
+
+void announce_failure(const adapter::ProcessGroupPtr& process_group, const std::string& error) {
+  const std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
+  if (group->is_broken() || !group->checks_agreement()) return;
+  group->run({.call = {.text = "ended with " + printable(error, kLongestError),
+                       .signature = control::kFailureSignature},
+              .issue = [](c10d::Backend&, group::Staging&) { return group::WorkPtr(); }});
+}
+
 std::string explain_mismatch(const adapter::ProcessGroupPtr& process_group, std::vector<std::string> place,
                              bool has_left_out_step) {
   const control::Membership membership = adapter::group_of(*process_group)->membership();
@@ -138,7 +135,6 @@ std::string explain_mismatch(const adapter::ProcessGroupPtr& process_group, std:
          "\nThe likely cause: " + likely_cause(sites, membership);
 }
 
-// Python has chosen its exit code before its exit handlers run. This changes it once Python has shut down.
 void fail_at_exit() {
   on_exit(
       [](int status, void*) {
@@ -147,21 +143,6 @@ void fail_at_exit() {
         _exit(1);
       },
       nullptr);
-}
-
-// For the calls that the shim makes. `end_purpose` must follow, on the same thread.
-thread_local std::vector<std::unique_ptr<group::Purpose>> shim_purposes;
-
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(cgx, library) {
-  library.def("_announce_failure", announce_failure);
-  library.def("_explain_mismatch", explain_mismatch);
-  library.def("_fail_at_exit", fail_at_exit);
-  library.def("_begin_purpose", [](std::string text, const std::string& kind) {
-    shim_purposes.push_back(std::make_unique<group::Purpose>(std::move(text), kind));
-  });
-  library.def("_end_purpose", [] { shim_purposes.pop_back(); });
 }
 
 }  // namespace cgx::strategy

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "strategy/sketch.h"
+#include "strategy/tensors/sketch.h"
 
 namespace cgx::strategy {
 namespace {

@@ -4,7 +4,6 @@
 #include <ATen/record_function.h>
 
 #include <bit>
-#include <iomanip>
 #include <map>
 #include <sstream>
 
@@ -13,9 +12,9 @@
 #include "ops/group/description.h"
 #include "ops/group/rehearsal.h"
 #include "ops/group/work.h"
-#include "strategy/arithmetic.h"
 #include "strategy/gradients/error_probe.h"
 #include "strategy/gradients/scales.h"
+#include "strategy/tensors/arithmetic.h"
 #include "strategy/timing/report.h"
 
 namespace cgx::strategy {
@@ -65,18 +64,6 @@ group::WorkPtr followed_by(const group::WorkPtr& work, Finish finish) {
 
 std::size_t bytes_in(const at::Tensor& bucket) {
   return (bucket.is_sparse() ? bucket._values() : bucket).nbytes();
-}
-
-std::string size_in_words(double bytes) {
-  const char* unit = "B";
-  for (const char* larger : {"kB", "MB", "GB"}) {
-    if (bytes < 999.5) break;
-    bytes /= 1000;
-    unit = larger;
-  }
-  std::ostringstream text;
-  text << std::setprecision(3) << bytes << ' ' << unit;
-  return text.str();
 }
 
 }  // namespace
@@ -275,6 +262,19 @@ void Replica::begin_round() {
   }
 }
 
+void Replica::reduce_gradient(const at::Tensor& gradient, const at::Tensor& parameter, std::int64_t index) {
+  const at::NoGradGuard no_grad;
+  // As in DDP's buckets, values lie in the order that the parameter's do, and complex ones are pairs.
+  at::Tensor copy = gradient.is_sparse() ? gradient : at::empty_like(parameter, gradient.options());
+  copy.copy_(gradient);
+  at::Tensor bucket = copy.is_sparse() ? copy : copy.as_strided({copy.numel()}, {1});
+  if (bucket.is_complex()) bucket = at::view_as_real(bucket).flatten();
+  const group::WorkPtr work = reduce(bucket, {parameter}, index, false);
+  const group::ObservedWait observed;
+  work->getFuture()->waitAndThrow();
+  gradient.copy_(copy);
+}
+
 void Replica::end_round() {
   if (std::exchange(is_step_open_, false)) run_->account->end_step(1, usual_.bits);
 }
@@ -370,6 +370,17 @@ double Replica::packed_bytes() const {
   return static_cast<double>(bytes);
 }
 
+Bytes Replica::bytes() const {
+  // A reduce-scatter is half of an all-reduce, and ours reduces all the shards.
+  const bool is_fsdp = wrapping_.reduces_all_shards;
+  const auto copies = static_cast<double>(is_fsdp ? wrapping_.shards : 1);
+  return {.raw = copies * raw_bytes() / (is_fsdp ? 2 : 1),
+          .packed = copies * packed_bytes(),
+          .exact = static_cast<double>(wrapping_.exact_bytes),
+          .is_sharded = is_fsdp || wrapping_.shards > 1,
+          .is_one_host = membership().hosts().size() == 1};
+}
+
 bool Replica::compresses() const {
   return std::ranges::any_of(layers_, [](const Layer& each) { return !each.packing.settings.exact(); });
 }
@@ -381,21 +392,11 @@ std::string Replica::describe_bytes() const {
     const bool has_extra = !settings.exact() && settings.bits > settings_for(layer, Update::kNone).bits;
     ++counts[{codec::describe(settings), has_extra ? ", as " + reason_for_extra_bits(layer.optimizer) : ""}];
   }
-  const bool is_fsdp = wrapping_.reduces_all_shards;
-  const auto exact = static_cast<double>(wrapping_.exact_bytes);
-  const auto copies = static_cast<double>(is_fsdp ? wrapping_.shards : 1);
-  const double raw = copies * raw_bytes() / (is_fsdp ? 2 : 1);
-  const double sent = copies * packed_bytes() + exact;
-  std::ostringstream text;
-  text << "each step's " << size_in_words(raw) << " of gradients";
-  if (exact > 0) text << " and " << size_in_words(exact) << (is_fsdp ? " of weights" : " of buffers");
-  text << " travel as " << size_in_words(sent) << ", " << std::fixed << std::setprecision(1)
-       << (sent > 0 ? (raw + exact) / sent : 1) << "x fewer bytes";
+  std::string text = describe_saving(bytes(), run_->given);
   for (const auto& [kind, count] : counts)
-    text << "\n  " << kind.first << ": " << count_of(count, "parameter") << kind.second;
-  if (!is_fsdp && exact > packed_bytes())
-    text << "\n  DDP's broadcast of the buffers costs more than the gradients: " << kCureForBuffers;
-  return text.str();
+    text += concat("\n  ", kind.first, ": ", count_of(count, "parameter"), kind.second);
+  const std::string warning = run_->given.sync_every > 1 ? "" : warning_about_exact_bytes(bytes());
+  return warning.empty() ? text : text + "\n  " + warning;
 }
 
 std::string Replica::summary() const {
@@ -417,10 +418,10 @@ std::string Replica::report() {
   const Breakdown& breakdown = run_->account->breakdown();
   if (breakdown.steps() == 0 || group_->membership().size() == 1) return "";
   Traffic traffic{.bits = usual_.bits,
-                  .is_sharded = wrapping_.shards > 1,
                   .chooses_bits = run_->chooses_bits,
                   .trains_apart = host_ != nullptr,
-                  .buffers_outweigh_gradients = static_cast<double>(wrapping_.exact_bytes) > packed_bytes()};
+                  .bytes = bytes(),
+                  .given = run_->given};
   const Layer& largest = *std::ranges::max_element(layers_, {}, [](const Layer& each) {
     return std::pair(!each.packing.settings.exact(), each.packing.numel);
   });

@@ -10,6 +10,7 @@
 #include "ops/group/group.h"
 #include "strategy/gradients/layer.h"
 #include "strategy/gradients/run.h"
+#include "strategy/gradients/saving.h"
 
 namespace cgx::strategy {
 
@@ -45,6 +46,9 @@ class Replica final : public torch::CustomClassHolder {
 
   group::WorkPtr reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                         std::int64_t bucket_index, bool is_last);
+
+  // For torch's Python reducer, which has no buckets: averages one gradient in place, as a bucket of its own.
+  void reduce_gradient(const at::Tensor& gradient, const at::Tensor& parameter, std::int64_t index);
 
   // For a caller that cannot say which bucket is the last, once all have arrived.
   void end_round();
@@ -95,6 +99,7 @@ class Replica final : public torch::CustomClassHolder {
   void count_bytes(std::size_t raw, std::size_t sent);
   double packed_bytes() const;
   double raw_bytes() const;
+  Bytes bytes() const;
   std::string describe_bytes() const;
   SideReduce side_reduce();
   Layer& layer_of(const at::Tensor& parameter);

@@ -8,6 +8,7 @@
 #include "strategy/gradients/bit_chooser.h"
 #include "strategy/gradients/rules.h"
 #include "strategy/gradients/statistics.h"
+#include "strategy/options.h"
 #include "strategy/timing/account.h"
 
 namespace cgx::strategy {
@@ -17,6 +18,7 @@ struct Run {
   Rules rules;
   bool asks_for_mpi = false;
   bool chooses_bits = false;
+  GivenOptions given{};
   std::shared_ptr<Statistics> statistics = std::make_shared<Statistics>();
   std::vector<std::string> names{};  // all that a pattern could match
   int models = 0;

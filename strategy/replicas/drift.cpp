@@ -1,18 +1,16 @@
 #include "strategy/replicas/drift.h"
 
 #include <ATen/ATen.h>
-#include <torch/library.h>
 
 #include <bit>
 #include <cmath>
 
 #include "base/hash.h"
 #include "base/text.h"
-#include "ops/c10d/bindings.h"
 #include "ops/group/description.h"
-#include "strategy/arithmetic.h"
 #include "strategy/gradients/rules.h"
-#include "strategy/sketch.h"
+#include "strategy/tensors/arithmetic.h"
+#include "strategy/tensors/sketch.h"
 
 namespace cgx::strategy {
 namespace {
@@ -205,20 +203,6 @@ void DriftCheck::report(const Comparison& comparison, std::int64_t row, double a
               plain_name(name), "' on ", membership.describe(others), " differs from that on ",
               membership.describe(alike), ". The likely cause: ", cause,
               ". If they are meant to differ, set CGX_CHECK_AGREEMENT=0");
-}
-
-TORCH_LIBRARY_FRAGMENT(cgx, library) {
-  library.class_<DriftCheck>("_DriftCheck")
-      .def(torch::init([](const adapter::ProcessGroupPtr& process_group, const std::string& processor,
-                          const std::vector<DriftCheck::Parameter>& parameters) {
-        return c10::make_intrusive<DriftCheck>(adapter::group_of(*process_group), processor, parameters);
-      }))
-      .def("is_due", &DriftCheck::is_due)
-      .def("see_batch", &DriftCheck::see_batch)
-      .def("count_reduction", &DriftCheck::count_reduction)
-      .def("count_step", &DriftCheck::count_step)
-      .def("start", &DriftCheck::start)
-      .def("finish", &DriftCheck::finish);
 }
 
 }  // namespace cgx::strategy

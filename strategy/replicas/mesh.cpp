@@ -1,26 +1,19 @@
-// Lays a job's ranks out for sharding: within a host where it can, so that only replicas are far apart.
-
-#include <torch/library.h>
+#include "strategy/replicas/mesh.h"
 
 #include <algorithm>
 #include <numeric>
 
 #include "base/text.h"
 #include "environments/libraries.h"
-#include "ops/c10d/bindings.h"
 #include "ops/group/gpu/kernel.h"
 
 namespace cgx::strategy {
-namespace {
-
-using Ranks = std::vector<std::int64_t>;
 
 std::vector<Ranks> hosts_of(const adapter::ProcessGroupPtr& process_group) {
   return c10::fmap(adapter::group_of(*process_group)->membership().hosts(),
                    [](const std::vector<int>& ranks) { return Ranks(ranks.begin(), ranks.end()); });
 }
 
-// Returns the ranks of each replica, and a line for the summary.
 std::tuple<std::vector<Ranks>, std::string> plan_mesh(const adapter::ProcessGroupPtr& process_group,
                                                       std::optional<std::int64_t> shard_size,
                                                       std::int64_t tensor_parallel_size) {
@@ -55,13 +48,6 @@ std::tuple<std::vector<Ranks>, std::string> plan_mesh(const adapter::ProcessGrou
                " of the weights and the optimizer's state, where the largest host could give it 1/", largest);
   }
   return {replicas, text};
-}
-
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(cgx, library) {
-  library.def("_hosts", hosts_of);
-  library.def("_plan_mesh", plan_mesh);
 }
 
 }  // namespace cgx::strategy

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <ranges>
 
-#include "strategy/arithmetic.h"
+#include "strategy/tensors/arithmetic.h"
 
 namespace cgx::strategy {
 namespace {

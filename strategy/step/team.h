@@ -15,7 +15,7 @@ class Team {
  public:
   enum class Scope : std::uint8_t {
     kWorld,
-    kHost,      // the ranks that still average their gradients while hosts train apart
+    kHost,  // the ranks that still average their gradients while hosts train apart
   };
 
   using Replies = std::vector<std::optional<Blob>>;  // by rank within the scope

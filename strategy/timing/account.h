@@ -6,7 +6,7 @@
 
 #include "ops/group/wait_observer.h"
 #include "strategy/gradients/statistics.h"
-#include "strategy/group_team.h"
+#include "strategy/step/group_team.h"
 #include "strategy/timing/breakdown.h"
 #include "strategy/timing/instant.h"
 
@@ -37,7 +37,7 @@ class Account final : public group::WaitObserver {
   void share_all();
 
   const Breakdown& breakdown() const { return breakdown_; }
-  std::string take_warning() { return breakdown_.take_warning(); }
+  std::string take_warning(const GivenOptions& given) { return breakdown_.take_warning(given); }
   // For loggers: the means since the last call.
   Statistics::Metrics take_metrics();
 

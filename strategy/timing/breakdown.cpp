@@ -86,7 +86,7 @@ Breakdown::Seconds Breakdown::typical() const {
   return of(by_work()[(totals_.size() - 1) / 2]);
 }
 
-std::string Breakdown::take_warning() {
+std::string Breakdown::take_warning(const GivenOptions& given) {
   std::vector<int> slow;
   for (int rank = 0; rank < membership_.size(); ++rank) {
     if (slow_steps_[rank] < kStepsUntilNamed) continue;
@@ -95,7 +95,7 @@ std::string Breakdown::take_warning() {
   }
   if (slow.empty()) return "";
   return concat("cgx: the other ranks keep waiting for ", membership_.describe(slow),
-                ". Try this: ", cure_for(*this, slow[0]));
+                ". Try this: ", cure_for(*this, slow[0], given));
 }
 
 std::string describe_seconds(double seconds) {
@@ -103,13 +103,16 @@ std::string describe_seconds(double seconds) {
                           : concat(std::fixed, std::setprecision(2), seconds, " s");
 }
 
-std::string cure_for(const Breakdown& breakdown, int rank) {
+std::string cure_for(const Breakdown& breakdown, int rank, const GivenOptions& given) {
   const Breakdown::Seconds own = breakdown.of(rank);
   const Breakdown::Seconds typical = breakdown.typical();
   const std::string name = breakdown.membership().describe(rank);
   if (own.data - typical.data > own.compute - typical.compute)
     return "give the loader of " + name + " more workers, or faster storage";
-  return "pass global_batch_size and balance=True, so that " + name + " gets less of each batch";
+  if (given.balance || given.sync_every > 1)  // which refuses `balance`
+    return "find out what else keeps the device of " + name + " busy, or train without it";
+  return concat("pass ", given.has_global_batch ? "" : "global_batch_size and ", "balance=True, so that ",
+                name, " gets less of each batch");
 }
 
 }  // namespace cgx::strategy

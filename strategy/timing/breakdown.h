@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ops/control/membership.h"
+#include "strategy/options.h"
 
 namespace cgx::strategy {
 
@@ -55,7 +56,7 @@ class Breakdown {
   Seconds typical() const;  // of the rank with the median work
 
   // Names the ranks that have stayed slow, each once. Empty if there are none.
-  std::string take_warning();
+  std::string take_warning(const GivenOptions& given);
 
  private:
   std::vector<int> by_work() const;
@@ -70,6 +71,6 @@ class Breakdown {
 std::string describe_seconds(double seconds);
 
 // What to do about a rank that holds the others up.
-std::string cure_for(const Breakdown& breakdown, int rank);
+std::string cure_for(const Breakdown& breakdown, int rank, const GivenOptions& given);
 
 }  // namespace cgx::strategy

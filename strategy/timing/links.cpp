@@ -1,13 +1,11 @@
-// Finds the slowest link between a job's hosts, for `doctor --bandwidth`.
+#include "strategy/timing/links.h"
 
 #include <ATen/ATen.h>
-#include <torch/library.h>
 
 #include <algorithm>
 #include <iomanip>
 
 #include "base/text.h"
-#include "ops/c10d/bindings.h"
 #include "strategy/timing/breakdown.h"
 
 namespace cgx::strategy {
@@ -59,7 +57,9 @@ class HostPair {
   const int peer_;
 };
 
-// A collective. The hosts meet as in a round-robin tournament, so no host has two transfers at once.
+}  // namespace
+
+// The hosts meet as in a round-robin tournament, so no host has two transfers at once.
 std::string describe_slowest_link(const adapter::ProcessGroupPtr& process_group) {
   const std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
   const control::Membership& membership = group->membership();
@@ -96,12 +96,6 @@ std::string describe_slowest_link(const adapter::ProcessGroupPtr& process_group)
                 std::setprecision(3), 1e-9 / rows[from][0], " Gbit/s over TCP, with a round trip of ",
                 describe_seconds(rows[from][1]), ".",
                 turns > kMostTurns ? concat(" Each host tried ", kMostTurns, " of the others.") : "");
-}
-
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(cgx, library) {
-  library.def("_describe_slowest_link", describe_slowest_link);
 }
 
 }  // namespace cgx::strategy

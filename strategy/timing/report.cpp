@@ -24,14 +24,19 @@ double seconds_saved(const Breakdown::Seconds& mean, const Traffic& traffic) {
 }
 
 std::string cure_for_link(const Breakdown::Seconds& mean, const Traffic& traffic) {
-  if (traffic.is_sharded) return "accumulate batches, or make shard_size no larger than the model needs";
-  if (traffic.trains_apart) return "raise sync_every";
-  if (traffic.buffers_outweigh_gradients) return kCureForBuffers;
-  if (traffic.exact_seconds && seconds_saved(mean, traffic) < 0) return "pass bits=32, as the link is fast";
+  const GivenOptions& given = traffic.given;
+  if (given.sync_every > 1) return traffic.trains_apart ? "raise sync_every" : "lower sync_warmup";
+  if (std::string cure = cure_for_exact_bytes(traffic.bytes); !cure.empty()) return cure;
+  if (traffic.bytes.is_sharded)
+    return "accumulate batches, or make shard_size no larger than the model needs";
+  const bool is_exact = traffic.bits == codec::kExactBits;
+  if (!is_exact && traffic.exact_seconds && seconds_saved(mean, traffic) < 0)
+    return "pass bits=32, as the link is fast";
   if (!traffic.chooses_bits && traffic.bits > 2) return "pass bits=\"auto\"";
-  if (traffic.bits == codec::kExactBits || mean.link < mean.busy())
+  if (is_exact || given.balance || mean.link < mean.busy())
     return "make the batch larger, or accumulate batches";
-  return "pass sync_every=32, so that the hosts exchange rarely";
+  return concat("pass sync_every=32", traffic.chooses_bits ? " in place of bits=\"auto\"" : "",
+                ", so that the hosts exchange rarely");
 }
 
 std::string best_change(const Breakdown& breakdown, const Traffic& traffic) {
@@ -41,7 +46,7 @@ std::string best_change(const Breakdown& breakdown, const Traffic& traffic) {
   if (largest < kShareWorthChanging * mean.total()) return "nothing here, as a step is nearly all compute";
   if (largest == mean.link) return cure_for_link(mean, traffic);
   if (largest == mean.data) return "give the loader more workers, with num_workers";
-  if (2 * held_up > mean.wait) return cure_for(breakdown, breakdown.slowest());
+  if (2 * held_up > mean.wait) return cure_for(breakdown, breakdown.slowest(), traffic.given);
   return "even out the batches' sizes, as the ranks take turns at being last";
 }
 

@@ -1,4 +1,4 @@
-#include "strategy/group_team.h"
+#include "strategy/step/group_team.h"
 
 #include <ATen/ATen.h>
 

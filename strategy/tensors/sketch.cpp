@@ -1,4 +1,4 @@
-#include "strategy/sketch.h"
+#include "strategy/tensors/sketch.h"
 
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
