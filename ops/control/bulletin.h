@@ -69,7 +69,7 @@ class Bulletin {
  private:
   struct Branch {
     Progress heard;
-    Progress told;
+    std::optional<Progress> told;  // even no progress is told once, so that the peer begins to tell its own
     std::vector<Note> unsent;
   };
 
