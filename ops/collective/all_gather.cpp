@@ -8,10 +8,6 @@ namespace cgx::collective {
 // Sends the totals that we own to the partners.
 void Slot::share() {
   const ShardRange owned = topology_.owned();
-  if (!takes(kReduceScatter)) {
-    sources_.assign({own_values()});
-    combine(owned, {}, 1, totals());
-  }
   total_port_.send();
   if (!schedule_.is_serial) decode(owned, {}, totals_ + plan_.offset(owned));
 }

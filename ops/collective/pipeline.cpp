@@ -13,18 +13,12 @@ namespace {
 // done for it early: starting a segment.
 struct Step {
   void (Slot::*take)();
-  Halves half;
   int lag;
 };
-constexpr std::array<Step, 4> kFlatSteps = {{{&Slot::reduce, kReduceScatter, 0},
-                                             {&Slot::share, kAllGather, 0},
-                                             {&Slot::relay, kAllGather, 3},
-                                             {&Slot::finish, kAllGather, 3}}};
-constexpr std::array<Step, 5> kHierarchySteps = {{{&Slot::scatter, kReduceScatter, 0},
-                                                  {&Slot::reduce, kReduceScatter, 2},
-                                                  {&Slot::share, kAllGather, 2},
-                                                  {&Slot::relay, kAllGather, 4},
-                                                  {&Slot::finish, kAllGather, 5}}};
+constexpr std::array<Step, 4> kFlatSteps = {
+    {{&Slot::reduce, 0}, {&Slot::share, 0}, {&Slot::relay, 3}, {&Slot::finish, 3}}};
+constexpr std::array<Step, 5> kHierarchySteps = {
+    {{&Slot::scatter, 0}, {&Slot::reduce, 2}, {&Slot::share, 2}, {&Slot::relay, 4}, {&Slot::finish, 5}}};
 
 // One slot rests between segments, so that its messages have left by the time it is needed.
 constexpr int kMostInFlight = Schedule::kMostSlots - 1;
@@ -68,7 +62,7 @@ void Pipeline::run(const Reduction& reduction, const Upcoming& upcoming) {
     start_segments(reduction, upcoming);
     for (const Step& step : steps) {
       const std::int64_t segment = tick - lag_of(step);
-      if (segment >= first && segment < end && slot(segment).takes(step.half)) (slot(segment).*step.take)();
+      if (segment >= first && segment < end) (slot(segment).*step.take)();
     }
     finished_ = std::max(first, tick - lag_of(steps.back()) + 1);
   }
@@ -94,7 +88,6 @@ void Pipeline::start_segments(const Reduction& running, const Upcoming& upcoming
   }
   // All receives are posted first: Gloo's notice of one would otherwise queue behind our own data.
   for (std::int64_t segment = first; segment < started_; ++segment) {
-    if (!slot(segment).takes(kReduceScatter)) continue;
     slot(segment).offer();
     if (topology_.is_flat()) slot(segment).scatter();
   }

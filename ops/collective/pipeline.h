@@ -10,9 +10,9 @@
 
 namespace cgx::collective {
 
-// The all-reduce and its halves, for every device and transport. Unless its schedule is serial, it keeps
-// several segments in flight, each in a Slot, and staggers their steps so that the links carry some while the
-// processor works on others.
+// The all-reduce, for every device and transport. Unless its schedule is serial, it keeps several segments in
+// flight, each in a Slot, and staggers their steps so that the links carry some while the processor works on
+// others.
 //
 // One thread uses it. After an exception it is of no further use.
 class Pipeline {

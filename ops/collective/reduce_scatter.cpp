@@ -35,7 +35,7 @@ void Slot::scatter() {
   host_sum_port_.send();
 }
 
-// Sums the shards that we own. If the all-gather follows, the same pass packs the totals for it.
+// Sums the shards that we own. The same pass packs the totals for the all-gather.
 void Slot::reduce() {
   const ShardRange owned = topology_.owned();
   const Messages host_sums = host_sum_port_.receive();
@@ -51,7 +51,7 @@ void Slot::reduce() {
                           seed(Stage::kHostSum, host), weight_of(topology_.size_of_host(host))});
       for (std::size_t bytes = 0; bytes < plan_.size(owned); ++message) bytes += message->size;
     }
-    combine(owned, {}, reduction_->divisor, takes(kAllGather) ? totals() : tensor());
+    combine(owned, {}, reduction_->divisor, {codec::Form::kPacked, totals_, 0, seed(Stage::kTotal, 0)});
   }
   offer_port_->release();
   host_sum_port_->release();

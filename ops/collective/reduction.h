@@ -32,10 +32,6 @@ struct Parameter {
   std::int64_t blocks() const { return (numel + settings.block_size - 1) / settings.block_size; }
 };
 
-// An all-reduce is these two, one after the other. The reduce-scatter alone leaves in a rank's tensor the
-// totals of the shards that it owns. The all-gather alone packs those values, and all ranks end with them.
-enum Halves : std::uint8_t { kReduceScatter = 1, kAllGather = 2, kAllReduce = kReduceScatter | kAllGather };
-
 // One all-reduce: every rank's values are replaced by their sum over ranks, divided by `divisor`.
 // All but `data` must be the same on every rank.
 struct Reduction {
@@ -44,7 +40,6 @@ struct Reduction {
   std::vector<Parameter> parameters;  // back to back, from `data` on
   float divisor = 1;
   std::uint64_t seed = 0;
-  Halves halves = kAllReduce;
 
   std::size_t raw_bytes() const {
     std::size_t bytes = 0;

@@ -88,22 +88,18 @@ void Slot::open(const Reduction& reduction, std::span<const Slice> slices) {
   plan_.assign(slices, reduction.dtype, schedule_.is_serial ? schedule_.limits : SegmentLimits());
   const auto scatters = plan_.is_padded() ? Port::Pattern::kAllToAll : Port::Pattern::kMessages;
   const auto gathers = plan_.is_padded() ? Port::Pattern::kAllGather : Port::Pattern::kMessages;
-  if (takes(kReduceScatter)) {
-    const std::size_t offers =
-        topology_.is_flat() ? 0 : topology_.neighbours().size() * plan_.offers().stride;
-    const std::size_t needed = offers + topology_.host_count() * plan_.host_sums().stride;
-    if (needed > inbox_bytes_) {  // only with huge blocks: see Segmenter
-      inbox_.reset();
-      inbox_ = device_.allocate(inbox_bytes_ = needed);
-    }
-    offer_port_.open(plan_.offers(), scatters, offers_, inbox_.get());
-    host_sum_port_.open(plan_.host_sums(), scatters, host_sums_, inbox_.get() + offers);
+  const std::size_t offers = topology_.is_flat() ? 0 : topology_.neighbours().size() * plan_.offers().stride;
+  const std::size_t needed = offers + topology_.host_count() * plan_.host_sums().stride;
+  if (needed > inbox_bytes_) {  // only with huge blocks: see Segmenter
+    inbox_.reset();
+    inbox_ = device_.allocate(inbox_bytes_ = needed);
   }
-  if (takes(kAllGather)) {
-    std::byte* const our_part = totals_ + plan_.offset(topology_.part());
-    total_port_.open(plan_.totals(), gathers, our_part, our_part);
-    relay_port_.open(plan_.relays(), gathers, totals_, totals_);
-  }
+  offer_port_.open(plan_.offers(), scatters, offers_, inbox_.get());
+  host_sum_port_.open(plan_.host_sums(), scatters, host_sums_, inbox_.get() + offers);
+
+  std::byte* const our_part = totals_ + plan_.offset(topology_.part());
+  total_port_.open(plan_.totals(), gathers, our_part, our_part);
+  relay_port_.open(plan_.relays(), gathers, totals_, totals_);
 }
 
 void Slot::flush() {

@@ -52,7 +52,6 @@ class Slot {
 
   // Plans the segment, and posts every receive.
   void open(const Reduction& reduction, std::span<const Slice> slices);
-  bool takes(Halves half) const { return (reduction_->halves & half) != 0; }
 
   void offer();
   void scatter();
@@ -104,7 +103,6 @@ class Slot {
                const codec::Destination& destination);
   codec::Source own_values() const { return {.form = codec::Form::kTensor, .data = reduction_->data}; }
   codec::Destination tensor() const { return {.form = codec::Form::kTensor, .data = reduction_->data}; }
-  codec::Destination totals() const { return {codec::Form::kPacked, totals_, 0, seed(Stage::kTotal, 0)}; }
   std::uint64_t seed(Stage stage, int sender) const;
 
   const Topology& topology_;

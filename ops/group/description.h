@@ -19,8 +19,9 @@ struct Argument {
   std::uint64_t signature = 0;
 };
 
-// While it lives, the calls of this thread say what they are for, as in "all_reduce(MAX, int64[8]) for the
-// vote on stopping". Users did not write our own calls, and would not know them by their arguments.
+// While it lives, the calls of this thread say what they are for, as in "all_reduce(SUM, float32[]) for the
+// sum of the batches' weights". Users did not write our own calls, and would not know them by their
+// arguments.
 class Purpose {
  public:
   // A call with a `kind` matches only calls of that kind, so it is never taken for one of the program's.

@@ -43,8 +43,7 @@ Route choose_route(const Traffic& traffic, const Config& config, const Hardware&
 
 // Within a host, shared memory is soon faster than sockets. Between hosts, carrying saves round trips but
 // sends more than a ring does, and the limit keeps that to 4 ms at 1 Gbit/s. A ring also takes two steps for
-// each rank, one after the other, so a large group carries more: a row for each rank, as in a vote, always
-// fits.
+// each rank, one after the other, so a large group carries more: a row for each rank always fits.
 std::size_t most_carried_bytes(int ranks, int remote_branches) {
   return std::max(256 * ranks, remote_branches == 0 ? 16 << 10 : (512 << 10) / std::max(remote_branches, 2));
 }

@@ -46,7 +46,6 @@ struct Job {
   std::size_t parameters_per_bucket = 100;
   bool compress_within_host = false;
   int threads = 1;
-  std::vector<Halves> calls = {kAllReduce};
 
   int size() const {
     return std::accumulate(hosts.begin(), hosts.end(), 0,
@@ -83,11 +82,7 @@ Outcome run(const Job& job) {
     Pipeline pipeline(Topology(job.hosts, rank), {&device, &transport, &transport},
                       {job.limits, job.compress_within_host ? codec::Form::kPacked : codec::Form::kRaw});
     results[rank] = gradient_of(rank, numel_of(job.parameters));
-    std::vector<Reduction> buckets;
-    for (const Halves halves : job.calls) {
-      for (Reduction& bucket : buckets_of(job, results[rank]))
-        buckets.emplace_back(std::move(bucket)).halves = halves;
-    }
+    const std::vector<Reduction> buckets = buckets_of(job, results[rank]);
     for (std::size_t i = 0; i < buckets.size(); ++i) {
       // Only some ranks know what comes next.
       const bool knows = i + 1 < buckets.size() && (rank + i) % 3 != 0;
@@ -130,16 +125,6 @@ TEST_P(Layouts, SegmentsAndBucketsDoNotChangeTheResult) {
   EXPECT_TRUE(run({.hosts = GetParam(), .parameters_per_bucket = 1}).average == expected);
   EXPECT_TRUE(run({.hosts = GetParam(), .limits = kHugeSegments, .parameters_per_bucket = 2}).average ==
               expected);
-}
-
-TEST_P(Layouts, TheHalvesCalledApartGiveTheBitsOfTheWhole) {
-  const Values whole = run({.hosts = GetParam()}).average;
-  for (const std::size_t parameters_per_bucket : {2, 100}) {
-    const Job apart{.hosts = GetParam(),
-                    .parameters_per_bucket = parameters_per_bucket,
-                    .calls = {kReduceScatter, kAllGather}};
-    EXPECT_TRUE(run(apart).average == whole);
-  }
 }
 
 TEST_P(Layouts, OneCompressedCopyLeavesEachHost) {
