@@ -18,6 +18,7 @@ class GroupTeam final : public Team {
 
   group::Group& group(Scope scope) const { return *groups_.at(static_cast<std::size_t>(scope)); }
 
+  int size() const override { return group(Scope::kWorld).membership().size(); }
   ExchangePtr exchange(Scope scope, const std::string& place, Blob record) override;
 
   // Posts a Reading under a name, which any rank may leave out. `stage` grows as the program goes on. A value

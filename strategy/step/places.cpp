@@ -15,6 +15,9 @@ constexpr std::size_t kMostBytesAtOnce = 32 << 20;
 std::vector<PlacePart> Places::take_changes(bool is_rare) {
   std::vector<PlacePart> changes = std::exchange(offered_, {});
   if (changes.empty()) return changes;
+  for (const auto& [name, contents] : sent_) {
+    if (std::ranges::count(changes, name, &PlacePart::name) == 0) changes.push_back({name, {}});
+  }
   std::erase_if(changes, [this](const PlacePart& part) { return sent_[part.name] == part.contents; });
   std::size_t bytes = 0;
   for (const PlacePart& part : changes) bytes += part.contents.size() * latest_.size();
@@ -26,12 +29,13 @@ std::vector<PlacePart> Places::take_changes(bool is_rare) {
 }
 
 void Places::count(const std::vector<Record>& records) {
-  latest_.resize(records.size());
   for (std::size_t rank = 0; rank < records.size(); ++rank) {
     if (records[rank].place.empty()) continue;
     Place place = latest_[rank] ? *latest_[rank] : Place();
-    for (const PlacePart& part : records[rank].place)
-      place[part.name] = std::make_shared<Blob>(part.contents);
+    for (const PlacePart& part : records[rank].place) {
+      place.erase(part.name);
+      if (!part.contents.empty()) place[part.name] = std::make_shared<Blob>(part.contents);
+    }
     latest_[rank] = std::make_shared<const Place>(std::move(place));
   }
 }

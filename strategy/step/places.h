@@ -16,6 +16,8 @@ class Places {
  public:
   using Place = std::map<std::string, std::shared_ptr<const Blob>>;
 
+  explicit Places(int ranks) : latest_(ranks) {}
+
   // Replaces this rank's place.
   void offer(std::vector<PlacePart> parts) { offered_ = std::move(parts); }
   // Returns the changes to send, or none if they would cost too much. `is_rare` allows far more.

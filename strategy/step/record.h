@@ -35,7 +35,7 @@ struct Load {
 // A named part of a rank's place in its data, such as a generator's state.
 struct PlacePart {
   std::string name;
-  Blob contents;
+  Blob contents;  // empty if the place no longer has it
 
   auto fields() { return std::tie(name, contents); }
 };

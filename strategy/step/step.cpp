@@ -55,6 +55,8 @@ Step::Scales Step::before_backward(bool averages, double pace) {
   const Weights::Batch own = batch();
   is_weight_used_ = true;
   is_void_ = false;
+  const bool is_apart = scope_ == Team::Scope::kHost;
+  if (std::exchange(was_apart_, is_apart) && !is_apart) weights_.reset_unit();
   weights_.add(own);
   work_ += own.weight.value_or(own.is_on_device ? weights_.unit() : 1);
   double gradients = 1;

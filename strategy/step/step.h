@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <deque>
+#include <utility>
 
 #include "strategy/step/places.h"
 #include "strategy/step/team.h"
@@ -51,7 +52,7 @@ class Step {
     int first_rank = 0;         // that had a batch, and whose buffers count
   };
 
-  explicit Step(std::shared_ptr<Team> team) : team_(std::move(team)) {}
+  explicit Step(std::shared_ptr<Team> team) : team_(std::move(team)), places_(team_->size()) {}
 
   void wish(Wishes wishes) { wishes_ |= wishes; }
 
@@ -117,6 +118,7 @@ class Step {
 
   const std::shared_ptr<Team> team_;
   Team::Scope scope_ = Team::Scope::kWorld;
+  bool was_apart_ = false;  // in the last backward pass
   std::deque<Sent> unread_;
 
   std::optional<std::int64_t> share_;

@@ -32,6 +32,9 @@ class Team {
 
   virtual ~Team() = default;
 
+  // Of the world.
+  virtual int size() const = 0;
+
   // All ranks must call this, and none waits. `place` is as in "after a batch".
   virtual ExchangePtr exchange(Scope scope, const std::string& place, Blob record) = 0;
 };

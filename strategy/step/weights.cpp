@@ -58,6 +58,11 @@ double Weights::agree_on_unit() {
   return own / *agreed;
 }
 
+void Weights::reset_unit() {
+  unit_ = 1;
+  is_agreed_ = true;
+}
+
 double Weights::numerator(std::optional<std::int64_t> divisor) const {
   // Lightning gives an epoch's last, short accumulation less than a whole step. A plain run keeps that.
   const bool is_plain = total_.load.skipped == 0 && !total_.load.is_weighted;

@@ -36,6 +36,8 @@ class Weights {
   bool has_agreed_on_unit() const { return is_agreed_; }
   // Returns the factor for the gradients that this rank has accumulated in its own unit.
   double agree_on_unit();
+  // For hosts that average together again, after each has followed a unit of its own.
+  void reset_unit();
   double unit() const { return unit_.value_or(1); }
 
   // Whether any batch so far has had a weight of its own or been skipped.
