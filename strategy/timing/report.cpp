@@ -25,7 +25,8 @@ double seconds_saved(const Breakdown::Seconds& mean, const Traffic& traffic) {
 
 std::string cure_for_link(const Breakdown::Seconds& mean, const Traffic& traffic) {
   const GivenOptions& given = traffic.given;
-  if (given.sync_every > 1) return traffic.trains_apart ? "raise sync_every" : "lower sync_warmup";
+  if (traffic.trains_apart) return "raise sync_every";
+  if (given.sync_every > 1) return "lower sync_warmup";
   if (std::string cure = cure_for_exact_bytes(traffic.bytes); !cure.empty()) return cure;
   if (traffic.bytes.is_sharded)
     return "accumulate batches, or make shard_size no larger than the model needs";

@@ -1,0 +1,1 @@
+cgx_add_test(progress_test SOURCES progress_test.cpp LIBRARIES cgx_strategy_core)

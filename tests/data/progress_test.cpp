@@ -1,0 +1,53 @@
+// Where a fit goes on, from a checkpoint of any hook.
+
+#include "strategy/data/progress.h"
+
+#include <gtest/gtest.h>
+
+#include <vector>
+
+namespace cgx::strategy {
+namespace {
+
+using enum Resumption::Debt;
+
+auto fields_of(const Resumption& each) {
+  return std::tuple(each.epoch, each.is_within, each.batches, each.is_last_batch, each.debt);
+}
+
+TEST(Progress, GoesOnAtAWholeStepAndOwesWhatFollowedIt) {
+  struct Case {
+    const char* moment;
+    SavedProgress saved;
+    Resumption expected;
+  };
+  // The second epoch, which has five batches.
+  constexpr Counts kWithin{2, 2, 1, 1};
+  const std::vector<Case> cases = {
+      {"before the first batch", {kWithin, {}}, {1, true, 0}},
+      {"amid a batch", {kWithin, {3, 3, 2, 2}}, {1, true, 2}},
+      {"amid the last batch", {kWithin, {5, 5, 4, 4}, true}, {1, true, 4}},
+      {"in a batch's last hooks", {kWithin, {3, 3, 3, 2}}, {1, true, 3, false, kEndOfBatch}},
+      {"after a batch", {kWithin, {3, 3, 3, 3}}, {1, true, 3}},
+      {"amid accumulated batches", {kWithin, {3, 3, 3, 2}, false, 2}, {1, true, 2}},
+      {"after a short last step", {kWithin, {5, 5, 5, 4}, true, 2}, {1, true, 5, true, kEndOfBatch}},
+      {"in the epoch's last hooks",
+       {{2, 2, 2, 1}, {5, 5, 5, 5}, true},
+       {2, false, 5, true, kSchedulersOfEpoch}},
+      {"after the epoch", {{2, 2, 2, 2}, {5, 5, 5, 5}, true}, {2, false, 5, true}},
+      {"in the next epoch's first hooks", {{3, 2, 2, 2}, {}}, {2, false, 0}},
+      {"after max_steps", {{2, 2, 2, 2}, {3, 3, 3, 3}}, {1, true, 3}}};
+  for (const auto& [moment, saved, expected] : cases)
+    EXPECT_EQ(fields_of(find_resumption(saved)), fields_of(expected)) << moment;
+}
+
+TEST(Progress, FindsTheSamePartOfAnEpochOfAnotherLength) {
+  EXPECT_EQ(batch_to_resume_at(6, 12, 12, 3), 6);
+  EXPECT_EQ(batch_to_resume_at(6, 12, 8, 1), 4);
+  EXPECT_EQ(batch_to_resume_at(6, 12, 8, 3), 3);
+  EXPECT_EQ(batch_to_resume_at(12, 12, 8, 3), 8);
+  EXPECT_EQ(batch_to_resume_at(0, 12, 8, 3), 0);
+}
+
+}  // namespace
+}  // namespace cgx::strategy

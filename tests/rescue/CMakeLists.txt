@@ -1,0 +1,1 @@
+cgx_add_test(rescue_test SOURCES rescue_test.cpp LIBRARIES cgx_strategy_core)

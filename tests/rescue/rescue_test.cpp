@@ -1,0 +1,81 @@
+// Whether a run may go on from a rescue, and whose rescue stays.
+
+#include "strategy/faults/rescue.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+namespace cgx::strategy {
+namespace {
+
+using testing::HasSubstr;
+
+std::string refusal(const RunTraits& saved, const RunTraits& own, std::int64_t version = kRescueVersion) {
+  try {
+    check_rescue("rescue.ckpt", version, saved, own);
+    return "";
+  } catch (const std::invalid_argument& error) {
+    return error.what();
+  }
+}
+
+TEST(Rescue, OfAnotherRunIsRefusedWithWhatDiffers) {
+  const RunTraits saved{{{"fold", "1"}, {"precision", "32-true"}}, 2};
+  EXPECT_EQ(refusal(saved, saved), "");
+  EXPECT_THAT(refusal(saved, {{{"fold", "2"}, {"precision", "32-true"}}, 2}),
+              HasSubstr("another model or run: fold is 1 there and 2 here. "));
+  EXPECT_THAT(refusal(saved, {{{"fold", "1"}, {"seed", "3"}}, 2}),
+              HasSubstr("precision is 32-true there and absent here; seed is absent there and 3 here"));
+}
+
+TEST(Rescue, AllowsForNumbersThatFollowTheRanks) {
+  const RunTraits saved{{{"rate", "0.4"}}, 8};
+  for (const char* rate : {"0.4", "0.1", "0.2", "1.6"})
+    EXPECT_EQ(refusal(saved, {{{"rate", rate}}, 2}), "") << rate;
+  for (const char* rate : {"0.3", "0", "0.1x", ""})
+    EXPECT_NE(refusal(saved, {{{"rate", rate}}, 2}), "") << rate;
+}
+
+TEST(Rescue, IsReadUpToThisVersion) {
+  const RunTraits saved{{{"fold", "1"}}};
+  EXPECT_EQ(refusal(saved, {{{"fold", "1"}, {"seed", "3"}}}, 1), "");
+  EXPECT_THAT(refusal(saved, {{{"fold", "2"}}}, 1), HasSubstr("fold is 1 there"));
+  EXPECT_THAT(refusal(saved, saved, 0), HasSubstr("is not a rescue"));
+  EXPECT_THAT(refusal(saved, saved, kRescueVersion + 1), HasSubstr("Upgrade"));
+}
+
+TEST(Rescue, OfTheLowestRankStaysInWhateverOrderTheyWrite) {
+  // Rank 0's periodic rescue is old, and the survivors of a fault are up to a step apart.
+  const std::vector<RescueLabel> last = {{1, 9, 20, true}, {2, 10, 21, true}, {3, 9, 20, true}};
+  std::vector order = {0, 1, 2};
+  do {
+    RescueLabel held{0, 2, 4, false};
+    for (const int writer : order) held = should_replace(held, last[writer]) ? last[writer] : held;
+    EXPECT_EQ(held.rank, 1) << testing::PrintToString(order);
+  } while (std::ranges::next_permutation(order).found);
+}
+
+TEST(Rescue, ReplacesOnlyAnOlderOne) {
+  const RescueLabel held{1, 10, 20, false};
+  EXPECT_TRUE(should_replace(std::nullopt, held));
+  EXPECT_TRUE(should_replace(held, {1, 10, 21, true}));
+  EXPECT_FALSE(should_replace(held, {1, 10, 20, true}));
+  EXPECT_FALSE(should_replace(held, {0, 8, 18, true}));
+}
+
+TEST(Rescue, IsLeftForAWhileToTheLowerRanksThatLive) {
+  EXPECT_EQ(seconds_to_leave({}, {}), 0);
+  EXPECT_EQ(seconds_to_leave({0, 1, 2}, {1, 5}), 4);
+  EXPECT_EQ(seconds_to_leave({0, 1, 2, 3, 4, 5, 6}, {}), 10);
+}
+
+TEST(Rescue, WarnsOfALauncherThatKillsTheSurvivors) {
+  EXPECT_EQ(warning_about_launcher("slurm", std::nullopt), "");
+  EXPECT_THAT(warning_about_launcher("hydra", std::nullopt), testing::EndsWith("Set rescue_every"));
+  EXPECT_THAT(warning_about_launcher("openmpi", 600), testing::ContainsRegex("every 600 s.*sigkill_timeout"));
+}
+
+}  // namespace
+}  // namespace cgx::strategy
