@@ -7,7 +7,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from gpu_routes import EMULATED_LOOPBACK, EMULATED_NCCL, EMULATED_SHARED
+
+from support.requirements import require
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -54,6 +57,7 @@ def test_a_launch_counts_with_its_least_time(figures):
 
 @pytest.mark.slow
 def test_every_contenders_step_is_timed(tiny, figures):
+    require(dist.is_nccl_available(), "a torch with NCCL, for the bfloat16 hook")
     tiny.steps()
     rows = rows_of(tiny.page, "step")
     assert not tiny.has_failed and all(rows[name][0].endswith(" ms") for name in figures.step_time.CONTENDERS)

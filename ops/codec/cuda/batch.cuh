@@ -31,8 +31,10 @@ struct Batch {
   }
 };
 
+// Unless it is told that two blocks to a multiprocessor are enough, ptxas spills for some GPUs to fit in
+// more.
 template <typename Step, typename Items>
-__global__ void __launch_bounds__(kLaunchBlockSize) batch_kernel(const __grid_constant__ Items batch) {
+__global__ void __launch_bounds__(kLaunchBlockSize, 2) batch_kernel(const __grid_constant__ Items batch) {
   const int index = batch.index();
   Step::run(batch.items[index],
             std::int64_t{blockIdx.x - batch.first_blocks[index]} * kLaunchBlockSize + threadIdx.x);
