@@ -43,7 +43,7 @@ def index(tmp_path_factory):
             "torch/version.py": f"__version__ = '{NEWEST}'\ncuda = None",
         },
         ("lightning", NEWEST): {},
-        ("filelock", NEWEST): {},
+        ("numpy", NEWEST): {},
     }
     for (name, version), files in wheels.items():
         listing = f"{name}-{version}.dist-info"

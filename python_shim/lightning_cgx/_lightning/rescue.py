@@ -182,7 +182,10 @@ class Rescue:
 
     def _dump(self, mark: Mark, are_all_here: bool) -> Checkpoint | None:
         trainer, feed = self._trainer, self._feed
-        torch.ops.cgx._confirm_gpu_results("saving a rescue") if are_all_here else None
+        if trainer.global_step == 0:  # it would only stand in the way of a corrected script
+            return None
+        if are_all_here:
+            torch.ops.cgx._confirm_gpu_results("saving a rescue")
         checkpoint = lookup(trainer, private.DUMP_CHECKPOINT)(False)
         checkpoint["callbacks"] = mark.snapshot.callbacks
         if mark.snapshot.data_module:

@@ -1,0 +1,123 @@
+"""With dropout and any kind of loader, a resumed fit has the bits of the unbroken one."""
+
+import itertools
+import os
+
+import lightning.pytorch as pl
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, WeightedRandomSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from support.regression import Model, fit
+from support.small_fit import launch, weights
+
+
+class Noisy(Model):
+    def __init__(self, make_loader):
+        super().__init__()
+        self.layers.insert(2, torch.nn.Dropout(0.5))
+        self.make_loader = make_loader
+        pl.seed_everything(7, verbose=False)
+        torch.manual_seed(int(os.environ["RANK"]))
+
+    def train_dataloader(self):
+        return self.make_loader(self)
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return index + 20 * int(torch.randint(3, ())) + 100 * numpy.random.randint(2)
+
+
+class Endless(Sampler):
+    def __iter__(self):
+        generator = torch.Generator().manual_seed(dist.get_rank())
+        return (int(torch.randint(300, (), generator=generator)) for _ in itertools.count())
+
+
+class Drawn(IterableDataset):
+    def __iter__(self):
+        return (int(torch.randint(300, ())) for _ in range(10 - 4 * dist.get_rank()))
+
+
+class Counted(IterableDataset):
+    def __init__(self):
+        self.count = 0
+
+    def __iter__(self):
+        while self.count < 10:
+            self.count += 1
+            yield 100 * int(os.environ["RANK"]) + self.count
+        self.count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def _weighted(_model):
+    return DataLoader(range(20), batch_size=2, sampler=WeightedRandomSampler(range(1, 21), 20))
+
+
+KINDS = {
+    "augmented": (lambda _: DataLoader(Augmented(), batch_size=2, shuffle=True), {}),
+    "augmented by workers": (lambda _: DataLoader(Augmented(), 2, num_workers=1, multiprocessing_context="fork"), {}),
+    "weighted": (_weighted, {}),
+    "weighted global batches": (_weighted, {"strategy": {"global_batch_size": 5}}),
+    "endless": (
+        lambda _: DataLoader(range(300), batch_size=2, sampler=Endless()),
+        {"use_distributed_sampler": False, "limit_train_batches": 5},
+    ),
+    "random stream": (lambda _: DataLoader(Drawn(), batch_size=2), {}),
+    "stream with a state": (lambda _: DataLoader(Counted(), batch_size=2), {}),
+    "torchdata": (lambda _: StatefulDataLoader(range(20), batch_size=2, shuffle=True), {}),
+    "torchdata stream": (lambda _: StatefulDataLoader(Counted(), 2, num_workers=1, multiprocessing_context="fork"), {}),
+    "torchdata global batches": (
+        lambda _: StatefulDataLoader(range(20), batch_size=2, shuffle=True),
+        {"strategy": {"global_batch_size": 5}},
+    ),
+    "reloaded": (
+        lambda model: DataLoader(range(12 + 4 * model.current_epoch), batch_size=2, shuffle=True),
+        {"reload_dataloaders_every_n_epochs": 2},
+    ),
+    "accumulation": (lambda _: DataLoader(range(24), batch_size=2, shuffle=True), {}),
+}
+
+
+def _resume(rank, directory, kinds):
+    for kind in kinds:
+        make_loader, options = KINDS[kind]
+
+        def run(*callbacks, kind=kind, make_loader=make_loader, options=options, **more):
+            callbacks += (GradientAccumulationScheduler({1: 2}),) * (kind == "accumulation")
+            fit(model := Noisy(make_loader), max_epochs=3, callbacks=list(callbacks), **options, **more)
+            return model
+
+        saver = ModelCheckpoint(directory / kind, "{step}", every_n_train_steps=1, save_top_k=-1)
+        unbroken = run(saver, enable_checkpointing=True)
+        for step in (3, 5, 7, 8):
+            path = directory / kind / f"step={step}.ckpt"
+            torch.load(path, weights_only=True)
+            model = run(ckpt_path=path if rank == 0 or step != 7 else directory / "on-another-disk.ckpt")
+            assert model.seen == unbroken.seen[len(unbroken.seen) - len(model.seen) :], (kind, step, model.seen, unbroken.seen)
+            assert torch.equal(weights(model), weights(unbroken)), (kind, step)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_loader(tmp_path, kind):
+    launch(_resume, 2, tmp_path, [kind])
+
+
+@pytest.mark.smoke
+def test_a_random_stream_with_unequal_shards(tmp_path):
+    launch(_resume, 2, tmp_path, ["random stream"])
