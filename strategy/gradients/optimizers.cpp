@@ -31,7 +31,8 @@ int extra_bits(Update update) {
   return update >= Update::kUnknown ? kExtraBits : 0;
 }
 
-// Each bit divides the squared error by four.
+// Muon was measured to multiply it by 7 to 38. This is what the extra bits take back, as each divides by
+// four.
 double error_gain(Update update) {
   return update == Update::kMatrix ? 1 << 2 * kExtraBits : 1;
 }

@@ -28,7 +28,7 @@ Optimizer optimizer_named(std::string_view name);
 // How many more bits than the default's its parameters get.
 int extra_bits(Update update);
 
-// How many times the gradient's error counts in the update, at least.
+// About how many times the gradient's error counts in the update.
 double error_gain(Update update);
 
 // As in "Muon works on whole matrices, which magnifies noise". Empty if it needs no extra bits.

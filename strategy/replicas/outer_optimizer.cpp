@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 
 #include "strategy/arithmetic.h"
 
@@ -67,6 +66,7 @@ OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_
     : replica_(std::move(replica)),
       host_(std::move(host)),
       round_(std::get<0>(arguments)),
+      fragments_(round_ < kShortestSpreadRound ? 1 : kFragments),
       warmup_(std::get<1>(arguments)),
       rate_(std::get<2>(arguments).value_or(default_rate(replica_->membership()))),
       momentum_(std::get<3>(arguments).value_or(kDefaultMomentum)),
@@ -75,26 +75,27 @@ OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_
       last_contact_(steps),
       before_backward_(std::make_shared<std::function<void()>>([this] { take_anchor(); })) {
   replica_->keep_gradients_within(nullptr);
-  if (steps_ >= warmup_) go_apart();
+  if (is_apart()) go_apart();
 }
 
 void OuterOptimizer::go_apart() {
   std::vector<const Layer*> layers;
   for (const Layer& layer : replica_->layers()) layers.push_back(&layer);
   std::ranges::stable_sort(layers, std::greater(), [](const Layer* each) { return each->packing.numel; });
-  fragments_.resize(round_ < kShortestSpreadRound ? 1 : kFragments);
-  std::vector<std::size_t> sizes(fragments_.size());
+  std::vector<std::size_t> sizes(fragments_);
   for (const Layer* layer : layers) {
     const at::Tensor& parameter = layer->parameter;
     const auto smallest = std::ranges::min_element(sizes);
     *smallest += parameter.nbytes();
-    std::vector<Bucket>& buckets = fragments_[smallest - sizes.begin()];
-    auto bucket = std::ranges::find_if(buckets, [&](const Bucket& each) {
+    const std::int64_t fragment = smallest - sizes.begin();
+    auto bucket = std::ranges::find_if(buckets_, [&](const Bucket& each) {
       const at::Tensor& first = each.parameters[0];
-      return first.dtype() == parameter.dtype() && first.device() == parameter.device() &&
+      return each.fragment == fragment && first.dtype() == parameter.dtype() &&
+             first.device() == parameter.device() &&
              (each.numel + parameter.numel()) * parameter.element_size() <= kLargestBucket;
     });
-    if (bucket == buckets.end()) bucket = buckets.emplace(bucket);
+    if (bucket == buckets_.end()) bucket = buckets_.emplace(bucket);
+    bucket->fragment = fragment;
     bucket->names.push_back(layer->name);
     bucket->parameters.push_back(parameter);
     bucket->numel += parameter.numel();
@@ -107,7 +108,7 @@ void OuterOptimizer::go_apart() {
 void OuterOptimizer::take_anchor() {
   if (std::exchange(has_anchor_, true)) return;
   const LastingArithmetic plain;
-  for (Bucket& bucket : std::views::join(fragments_)) {
+  for (Bucket& bucket : buckets_) {
     const at::Tensor values = bucket.gather();
     bucket.anchor = is_on_cpu_ ? values.cpu() : values;
     bucket.momentum = at::zeros_like(bucket.anchor, dtype_of_momentum(values));
@@ -117,34 +118,33 @@ void OuterOptimizer::take_anchor() {
 bool OuterOptimizer::end_step(double work) {
   TORCH_CHECK_VALUE(std::isfinite(work) && work >= 0, "a step's work must be finite and 0 or more, got ",
                     work);
-  ++steps_;
-  if (!is_apart()) {
-    if (steps_ >= warmup_) go_apart();
+  if (++steps_ <= warmup_) {
+    if (is_apart()) go_apart();
     return true;
   }
   take_anchor();  // if the step had no backward pass
   replica_->have_hosts_differ(true);
-  for (Bucket& bucket : std::views::join(fragments_)) {
+  for (Bucket& bucket : buckets_) {
     bucket.work += work;
     ++bucket.steps;
   }
-  const auto turns_by = [&](std::int64_t step) { return (step - warmup_) * std::ssize(fragments_) / round_; };
+  const auto turns_by = [&](std::int64_t step) { return (step - warmup_) * fragments_ / round_; };
   if (turns_by(steps_) == turns_by(steps_ - 1)) return false;
 
   const LastingArithmetic plain;
-  const bool is_spread = fragments_.size() > 1;
-  std::vector<Bucket>& fragment = fragments_[turns_by(steps_) % std::ssize(fragments_)];
+  const bool is_spread = fragments_ > 1;
   if (is_spread) {
     apply_travelling();
   } else {
-    for (Bucket& bucket : fragment) {
+    for (Bucket& bucket : buckets_) {
       travelling_.push_back(send(bucket));
       apply_travelling();
     }
   }
   replica_->end_steps_apart(steps_ - std::exchange(last_contact_, steps_));
-  for (Bucket& bucket : is_spread ? std::span(fragment) : std::span<Bucket>())
-    travelling_.push_back(send(bucket));
+  for (Bucket& bucket : buckets_) {
+    if (is_spread && bucket.fragment == turns_by(steps_) % fragments_) travelling_.push_back(send(bucket));
+  }
   return true;
 }
 
@@ -153,7 +153,7 @@ bool OuterOptimizer::average() {
   const LastingArithmetic plain;
   if (is_apart()) take_anchor();
   apply_travelling();
-  for (Bucket& bucket : std::views::join(fragments_)) {
+  for (Bucket& bucket : buckets_) {
     const at::Tensor change = receive(send(bucket));
     replica_->release_buckets();
     bucket.assign(change.add_(bucket.anchor.to(change.device())));
@@ -202,7 +202,7 @@ void OuterOptimizer::apply_travelling() {
   for (const Parcel& parcel : std::exchange(travelling_, {})) {
     Bucket& bucket = *parcel.bucket;
     const at::Tensor change = receive(parcel);
-    if (fragments_.size() > 1) change.mul_(kFragments / (kFragments - 1.0));
+    if (fragments_ > 1) change.mul_(kFragments / (kFragments - 1.0));
     const at::Tensor momentum =
         bucket.momentum.to(change.options(), false, true).mul_(momentum_).add_(change);
     bucket.momentum.copy_(momentum);
@@ -218,7 +218,7 @@ std::tuple<OuterOptimizer::State, OuterOptimizer::State> OuterOptimizer::state()
   State anchors;
   State momenta;
   if (!has_anchor_) return {anchors, momenta};
-  for (const Bucket& bucket : std::views::join(fragments_)) {
+  for (const Bucket& bucket : buckets_) {
     const std::vector<at::Tensor> anchor = bucket.views_of(bucket.anchor);
     const std::vector<at::Tensor> momentum = bucket.views_of(bucket.momentum);
     for (std::size_t i = 0; i < bucket.names.size(); ++i) {
@@ -233,7 +233,7 @@ void OuterOptimizer::resume(const State& anchors, const State& momenta) {
   if (anchors.empty() || !is_apart()) return;
   take_anchor();
   const LastingArithmetic plain;
-  for (const Bucket& bucket : std::views::join(fragments_)) {
+  for (const Bucket& bucket : buckets_) {
     const std::vector<at::Tensor> anchor = bucket.views_of(bucket.anchor);
     const std::vector<at::Tensor> momentum = bucket.views_of(bucket.momentum);
     for (std::size_t i = 0; i < bucket.names.size(); ++i) {

@@ -26,7 +26,7 @@ class OuterOptimizer final : public torch::CustomClassHolder {
                  const Arguments& arguments, std::int64_t steps);
 
   std::int64_t steps() const { return steps_; }
-  bool is_apart() const { return !fragments_.empty(); }
+  bool is_apart() const { return steps_ >= warmup_; }
 
   // After each step of the program's optimizer. `work` is the weight of this rank's batches in it, or 0 if it
   // had none. Returns whether the hosts have been in touch.
@@ -44,6 +44,7 @@ class OuterOptimizer final : public torch::CustomClassHolder {
   // Parameters of one type and device. Their values lie end to end in each of its flat tensors, so its
   // arithmetic takes a few launches, however many they are.
   struct Bucket {
+    std::int64_t fragment = 0;
     std::vector<std::string> names;
     std::vector<at::Tensor> parameters;
     std::int64_t numel = 0;
@@ -82,6 +83,7 @@ class OuterOptimizer final : public torch::CustomClassHolder {
   const c10::intrusive_ptr<Replica> replica_;
   const std::shared_ptr<group::Group> host_;
   const std::int64_t round_;
+  const std::int64_t fragments_;
   const std::int64_t warmup_;
   const double rate_;
   const double momentum_;
@@ -89,7 +91,7 @@ class OuterOptimizer final : public torch::CustomClassHolder {
 
   std::int64_t steps_;
   std::int64_t last_contact_;  // the step
-  std::vector<std::vector<Bucket>> fragments_;
+  std::vector<Bucket> buckets_;
   std::vector<Parcel> travelling_;
   bool has_anchor_ = false;
   const std::shared_ptr<std::function<void()>> before_backward_;
