@@ -123,7 +123,7 @@ struct Position {
   std::uint64_t calls = 0;
   std::uint64_t notes = 0;
 
-  auto operator<=>(const Position&) const = default;
+  auto operator<=>(const Position&) const = default;  // NOLINT(*-use-nullptr): its own comparison with 0
   auto fields() { return std::tie(calls, notes); }
 };
 

@@ -48,6 +48,8 @@ std::string warning_about_exact_bytes(const Bytes& bytes) {
   const std::string cure = cure_for_exact_bytes(bytes);
   if (cure.empty()) return "";
   const bool is_futile = bytes.raw + bytes.exact < kLeastUsefulSaving * (bytes.packed + bytes.exact);
+  if (bytes.is_sharded && !is_futile)
+    return "";  // the weights of any sharded model outweigh packed gradients
   return concat(is_futile ? "compression cannot help, as " : "",
                 bytes.is_sharded ? "FSDP's gathering of the weights" : "DDP's broadcast of the buffers",
                 " costs more than the gradients: ", cure);

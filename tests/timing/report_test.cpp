@@ -45,6 +45,7 @@ TEST(Summary, SaysWhenCompressionCannotHelp) {
   EXPECT_THAT(warning_about_exact_bytes({.raw = 7e6, .packed = 1e6, .exact = 2e6}),
               StartsWith("DDP's broadcast"));
   EXPECT_EQ(warning_about_exact_bytes(kPlain), "");
+  EXPECT_EQ(warning_about_exact_bytes({.raw = 7e6, .packed = 2e6, .exact = 7e6, .is_sharded = true}), "");
 }
 
 TEST(Advice, ForASlowLinkTakesWhatWasGivenIntoAccount) {
