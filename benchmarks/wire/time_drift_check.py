@@ -4,6 +4,7 @@ The check costs far less than a step varies, so it is timed by itself, through i
 """
 
 import argparse
+import gc
 import json
 import statistics
 import time
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from time_training import FineTuning, batches_of, contender, workload
 
-from lightning_cgx._torch.hook import hooks
+from lightning_cgx._torch.hook import DdpModel
 
 
 def main() -> None:
@@ -30,7 +31,7 @@ def main() -> None:
         wrapped(tokens, labels=tokens).loss.backward()
         optimizer.step()
         steps.append(time.perf_counter() - start)
-    drift = hooks[wrapped].drift
+    drift = next(each for each in gc.get_objects() if type(each) is DdpModel).drift
     comparisons = timeit.repeat(lambda: drift.compare("in a benchmark"), number=1, repeat=7)
     others = timeit.repeat(drift.end_step, number=1, repeat=100)  # of which few compare
     if dist.get_rank() == 0:

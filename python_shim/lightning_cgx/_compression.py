@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lightning_cgx._backend.native import Native
 from lightning_cgx._options import Options
 
 _RANK_KEYS = ("rank", "host", "data_seconds", "compute_seconds", "link_seconds", "wait_seconds")
@@ -27,7 +28,7 @@ class Activity(enum.IntEnum):
 
 
 @contextlib.contextmanager
-def spending(native: torch.ScriptObject, activity: Activity) -> Iterator[None]:
+def spending(native: Native, activity: Activity) -> Iterator[None]:
     before = native.turn_to(activity)
     try:
         yield
@@ -60,10 +61,6 @@ class Compression:
 
     def _find_optimizers(self) -> list[Optimizer]:
         return [each for reference in self._optimizers if (each := reference()) is not None]
-
-    def _log_notices(self) -> None:
-        for notice in self._native.take_notices():
-            log.warning(notice)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_optimizers": []}

@@ -52,5 +52,5 @@ def _begin_batch(model: DdpModel, _batch: object) -> None:
     if model.has_reduced:
         model.has_reduced = False
         model.end_step(1)
-        if model.group.rank() == 0:
-            model.compression._log_notices()
+        for notice in model.compression._native.take_notices() if model.group.rank() == 0 else ():
+            log.warning(notice)

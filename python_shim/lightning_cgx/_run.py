@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_cgx._backend.purpose import purpose
-from lightning_cgx._compression import Compression
+from lightning_cgx._compression import Compression, log
 from lightning_cgx._team import Team
 from lightning_cgx._torch import parameters, stand_in
 from lightning_cgx._torch.apart import Apart
@@ -81,7 +81,8 @@ class Run:
             if len(torch.ops.cgx._hosts(self.team.world.boxed())) > 1
             else "the ranks of this one host"
         )
-        return f"{summary}\n  after step {options.sync_warmup}, {who} send that once in {options.sync_every} steps"
+        rule = f"after step {options.sync_warmup}, {who} send that once in {options.sync_every} steps"
+        return f"{summary}\n  {rule}"
 
     def living_models(self) -> list[Model]:
         return [each for each in self.models if each.reference() is not None]
@@ -141,7 +142,8 @@ class Run:
             averages |= model.begin_backward()
         pace = self.native.take_pace(self.share or 0) if self._balanced else 0
         scale, earlier, needs_device = self.step.before_backward(averages, pace)
-        self._scale(earlier)
+        if earlier != 1:
+            self._scale(earlier)
         if needs_device or scale == 0:
             with contextlib.ExitStack() as stack:
                 for model in models:
@@ -176,7 +178,8 @@ class Run:
             result = run(checked if closure else None)
         except _NoBatchError:
             result = None
-        self._end_passes()
+        if self._gradients.models:
+            self._end_passes()
         return result
 
     def end_step(self, models: Sequence[Model], work: float) -> bool:
@@ -230,7 +233,8 @@ class Run:
 
     def report(self, loggers: Sequence[Any], step: int, every: int, is_stopping: bool) -> None:
         """For the first rank alone."""
-        self.compression._log_notices()
+        for notice in self.native.take_notices():
+            log.warning(notice)
         metrics = self.native.metrics(step, every, is_stopping) if loggers else ()
         for logger in loggers if metrics else ():
             logger.log_metrics(dict(metrics), step=step)
@@ -239,7 +243,8 @@ class Run:
         """A program's step may average several times, and ends unseen if it clears the gradients."""
         gradients = self._gradients
         if models == gradients.models and (gradients.factor is None or gradients.are_there()):
-            self._scale(1 if gradients.factor is None else 1 / gradients.factor)
+            if isinstance(gradients.factor, torch.Tensor) or gradients.factor not in (None, 1):
+                self._scale(1 / gradients.factor)
             gradients.factor = None
             return
         self._end_passes()
@@ -254,7 +259,8 @@ class Run:
                 total = self._load.clone()
                 dist.all_reduce(total, group=self.team.host if self.is_apart else self.team.world)
             factor = (numerator / (total + weight)).nan_to_num(torch.nan, 1)
-        self._scale(factor)
+        if needs_device or factor != 1:
+            self._scale(factor)
         self._gradients.factor = factor
         for model in self._gradients.models if first_rank else ():
             model.take_buffers_from(first_rank)  # DDP would replace what it has learnt with rank 0's old ones
@@ -264,8 +270,6 @@ class Run:
             self._end_passes()
 
     def _scale(self, factor: Factor) -> None:
-        if not isinstance(factor, torch.Tensor) and factor == 1:
-            return
         ranks = (self.team.host if self.is_apart else self.team.world).size()
         if any(model.averages_over().size() != ranks for model in self._gradients.models):
             raise RuntimeError("Uneven batches need DDP to average over all ranks. Remove its process_group")

@@ -142,6 +142,7 @@ Statistics::Metrics Account::take_metrics() {
           {"cgx/compute_seconds", mean.compute},
           {"cgx/link_seconds", mean.link},
           {"cgx/straggler_seconds", mean.wait},
+          {"cgx/wait_seconds", latest.of(0).link + latest.of(0).wait},
           {"cgx/slowest_rank", latest.membership().members[latest.slowest()].global_rank}};
 }
 

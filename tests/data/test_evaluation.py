@@ -35,8 +35,12 @@ def _evaluate(_rank):
         expected = {"mean": (samples - 1) / 2, "sum": sum(range(samples)), "count": samples}
         assert make_trainer().test(model, loader, verbose=False) == [pytest.approx(expected)]
         assert model.evaluated == list(range(samples))
-        trainer = fit(model, DataLoader(range(6), batch_size=2), loader, num_sanity_val_steps=1)
-        assert {name: each.item() for name, each in trainer.callback_metrics.items()} == pytest.approx(expected)
+        trainer = fit(
+            model := Evaluated(), DataLoader(range(6), batch_size=2), loader, num_sanity_val_steps=1
+        )
+        assert {name: each.item() for name, each in trainer.callback_metrics.items()} == pytest.approx(
+            expected
+        )
         assert model.evaluated == list(range(samples))
 
 

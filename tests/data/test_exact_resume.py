@@ -70,7 +70,10 @@ def _weighted(_model):
 
 KINDS = {
     "augmented": (lambda _: DataLoader(Augmented(), batch_size=2, shuffle=True), {}),
-    "augmented by workers": (lambda _: DataLoader(Augmented(), 2, num_workers=1, multiprocessing_context="fork"), {}),
+    "augmented by workers": (
+        lambda _: DataLoader(Augmented(), 2, num_workers=1, multiprocessing_context="fork"),
+        {},
+    ),
     "weighted": (_weighted, {}),
     "weighted global batches": (_weighted, {"strategy": {"global_batch_size": 5}}),
     "endless": (
@@ -80,7 +83,10 @@ KINDS = {
     "random stream": (lambda _: DataLoader(Drawn(), batch_size=2), {}),
     "stream with a state": (lambda _: DataLoader(Counted(), batch_size=2), {}),
     "torchdata": (lambda _: StatefulDataLoader(range(20), batch_size=2, shuffle=True), {}),
-    "torchdata stream": (lambda _: StatefulDataLoader(Counted(), 2, num_workers=1, multiprocessing_context="fork"), {}),
+    "torchdata stream": (
+        lambda _: StatefulDataLoader(Counted(), 2, num_workers=1, multiprocessing_context="fork"),
+        {},
+    ),
     "torchdata global batches": (
         lambda _: StatefulDataLoader(range(20), batch_size=2, shuffle=True),
         {"strategy": {"global_batch_size": 5}},
@@ -108,7 +114,12 @@ def _resume(rank, directory, kinds):
             path = directory / kind / f"step={step}.ckpt"
             torch.load(path, weights_only=True)
             model = run(ckpt_path=path if rank == 0 or step != 7 else directory / "on-another-disk.ckpt")
-            assert model.seen == unbroken.seen[len(unbroken.seen) - len(model.seen) :], (kind, step, model.seen, unbroken.seen)
+            assert model.seen == unbroken.seen[len(unbroken.seen) - len(model.seen) :], (
+                kind,
+                step,
+                model.seen,
+                unbroken.seen,
+            )
             assert torch.equal(weights(model), weights(unbroken)), (kind, step)
 
 

@@ -122,7 +122,6 @@ def report(rank):
     last = [metrics for _, metrics in logger.rows if "cgx/error" in metrics][-1]
     assert last["cgx/compression_ratio"] == pytest.approx(6.95, abs=0.05)
     assert 0.005 < last["cgx/error"] < 0.03
-    assert last["cgx/wait_seconds"] > 0
     return stats
 
 

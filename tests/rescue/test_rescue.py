@@ -189,8 +189,8 @@ def _refuse_strangers(_rank, directory):
     entry = checkpoint.pop("lightning_cgx_rescue")
     for write, message in [
         (
-            lambda: torch.save({**checkpoint, "lightning_cgx_rescue": entry | {"version": 2}}, path),
-            "version 2",
+            lambda: torch.save({**checkpoint, "lightning_cgx_rescue": entry | {"version": 3}}, path),
+            "version 3",
         ),
         (lambda: torch.save(checkpoint, path), "is not a rescue"),
         (lambda: path.write_bytes(saved[:500]), "cannot be read"),
@@ -215,42 +215,33 @@ def test_a_rescue_of_another_model_or_run_is_refused_and_kept_and_is_an_ordinary
     assert launch(_resume_as_a_checkpoint, 1, tmp_path / "rescue" / "rescue.ckpt") == [1]
 
 
-VERSION_1 = {
-    "version": 1,
+VERSION_2 = {
+    "version": 2,
     "ranks": 1,
-    "batches": 6,
-    "traits": {
-        "model": {
-            "the script": "train.py",
-            "the model": "Struck",
-            "layers.0.weight": "[16, 6]",
-            "layers.0.bias": "[16]",
-            "layers.2.weight": "[1, 16]",
-            "layers.2.bias": "[1]",
-        },
-        "run": {
-            "the optimizer": "SGD",
-            "the seed": "",
-            "global_batch_size": "7",
-            "accumulate_grad_batches": "1",
-        },
-        "settings": {"the learning rate": "0.1"},
-        "data": {"the dataset's size": "40"},
-    },
+    "first ranks": 1,
+    "global batch": 7,
+    "order": [1, 21],
+    "loggers": [],
+    "traits": {},
 }
 
 
-def _write_and_read_version_1(_rank, directory):
+def _write_and_read_version_2(_rank, directory):
     sys.modules["__main__"].__file__ = "somewhere/train.py"
     with pytest.raises(ZeroDivisionError):
         fit(directory, _fail_at(8))
-    assert torch.load(directory / "rescue" / "rescue.ckpt")["lightning_cgx_rescue"] == VERSION_1
+    saved = torch.load(directory / "rescue" / "rescue.ckpt")
+    print(
+        saved["lightning_cgx_rescue"],
+        {k: v if k != "places" else [list(x) for x in v] for k, v in saved["lightning_cgx"].items()},
+    )
+    assert saved["lightning_cgx_rescue"] == VERSION_2
     assert len(fit(directory).lightning_module.seen) == len(steps()) - 8
 
 
 @pytest.mark.smoke
-def test_the_entry_is_version_1(tmp_path):
-    launch(_write_and_read_version_1, 1, tmp_path)
+def test_the_entry_is_version_2(tmp_path):
+    launch(_write_and_read_version_2, 1, tmp_path)
     check_result(tmp_path)
 
 

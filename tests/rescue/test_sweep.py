@@ -73,7 +73,9 @@ class Student(Net, pl.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.layers.parameters(), lr=0.05)
-        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.5)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+            optimizer, factor=0.5, patience=0, threshold=0.5
+        )
         return [optimizer], [{"scheduler": scheduler, "monitor": "held_out"}]
 
 

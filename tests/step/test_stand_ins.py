@@ -8,7 +8,18 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
-from support.regression import ROWS, Model, Net, assert_close, fit, global_steps, plain, shard, steps_of, streamed
+from support.regression import (
+    ROWS,
+    Model,
+    Net,
+    assert_close,
+    fit,
+    global_steps,
+    plain,
+    shard,
+    steps_of,
+    streamed,
+)
 from support.small_fit import launch
 
 
@@ -56,7 +67,9 @@ class Counter(pl.Callback):
 
     def on_train_batch_end(self, _trainer, module, _outputs, samples, _index):
         self.samples.update(len(samples))
-        module.log("samples", float(len(samples)), on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
+        module.log(
+            "samples", float(len(samples)), on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True
+        )
 
 
 class TwoHeads(Model):

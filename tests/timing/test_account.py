@@ -94,6 +94,7 @@ def test_fabric_has_the_account_too_and_tells_its_loggers_and_the_profiler(tmp_p
     logged = dict(zip(header, map(float, row), strict=True))
     assert (logged["step"], logged["cgx/slowest_rank"]) == (9, 0)
     assert logged["cgx/straggler_seconds"] == pytest.approx(DELAY, rel=0.2)
+    assert logged["cgx/wait_seconds"] < DELAY / 2  # rank 0 is the one that is waited for
     assert logged["cgx/link_seconds"] < DELAY / 4 and logged["cgx/compression_ratio"] > 3
 
 

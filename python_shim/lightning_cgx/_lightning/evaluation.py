@@ -51,7 +51,7 @@ class Evaluation:
         ).without_padding()
 
     def begin(self) -> None:
-        """DDP broadcasts the buffers in the first forward pass, which a rank without batches does not make."""
+        """DDP broadcasts the buffers in the first forward pass, which a rank without batches lacks."""
         for model in self._run.models if self._may_lack_batches else ():
             model.take_buffers_from(0)
 

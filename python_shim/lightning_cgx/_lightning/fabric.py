@@ -41,7 +41,7 @@ class FabricStrategy(Strategy, private.FabricBase):
         self._running().add_optimizer(optimizer := super().setup_optimizer(optimizer))
         return optimizer
 
-    def process_dataloader(self, dataloader: object) -> object:
+    def process_dataloader(self, dataloader: Any) -> Any:
         loader = super().process_dataloader(dataloader)
         return self._loaders.wrap(loader, self.distributed_sampler_kwargs, moves=self._moves_batches)
 
@@ -57,13 +57,14 @@ class FabricStrategy(Strategy, private.FabricBase):
         for model in models:
             model.has_reduced = False
 
-    def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> object:
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         run, step = self._running(), super().optimizer_step
         closure = kwargs.pop("closure", None)
         self._has_gone_backward = True
         if any(each.has_reduced for each in self._reached) and (run.may_lack_batches or run.is_weighed()):
             raise RuntimeError(
-                "The ranks' batches are uneven, and loss.backward() cannot weigh them. Call fabric.backward(loss)"
+                "The ranks' batches are uneven, and loss.backward() cannot weigh them. "
+                "Call fabric.backward(loss)"
             )
         result = run.commit(
             lambda checked: step(optimizer, **kwargs, **({"closure": checked} if checked else {})), closure
@@ -140,7 +141,7 @@ class FabricStrategy(Strategy, private.FabricBase):
 
 
 class ReplicatedFabric(FabricStrategy):
-    def setup_module(self, module: nn.Module) -> nn.Module:
+    def setup_module(self, module: nn.Module) -> Any:
         self._check_model(module)
         wrapper = super().setup_module(module)
         model = DdpModel(wrapper, self._compression)

@@ -51,7 +51,7 @@ class Loaders:
             if each.iteration.trains:
                 each.iteration.join()
         self.untrained, self._current = self.untrained[len(earlier) :], drawn
-        self.run.begin_batch(drawn and drawn.share, drawn and drawn.dealt)
+        self.run.begin_batch(drawn.share if drawn else None, drawn.dealt if drawn else None)
         self.leave_no_trace(self.run.share == 0)
 
     def before_backward(self) -> None:
@@ -61,8 +61,9 @@ class Loaders:
         iteration.loader.has_trained = iteration.has_trained = True
         if not iteration.trains and self.run.options.global_batch_size:
             raise RuntimeError(
-                "global_batch_size does not hold for this batch. Its loader was taken for one of evaluation, as "
-                "gradients were off or all models in eval mode when it was started. Call model.train() before the loop"
+                "global_batch_size does not hold for this batch. Its loader was taken for one of evaluation, "
+                "as gradients were off or all models in eval mode when it was started. "
+                "Call model.train() before the loop"
             )
         iteration.join()
 
@@ -90,7 +91,7 @@ class Loaders:
 
 
 class _Loader:
-    """Stands for a program's loader. Fabric does not say what it is for, so that is judged as it is started."""
+    """Stands for a program's loader. Fabric does not say what it is for, so that is judged at its start."""
 
     def __init__(self, loader: Any, owner: Loaders, sharding: dict[str, int], moves: bool) -> None:
         vars(self).update(getattr(loader, "__dict__", {}))  # Fabric copies them from here
@@ -118,7 +119,7 @@ class _Loader:
     def _is_for_training(self) -> bool:
         models = self._owner.run.living_models()
         is_training = not models or any(each.module().training for each in models)
-        # A program may call train() within its loop. Until it has trained, a loader that shuffles is for that.
+        # A program may call train() within its loop. Until then, a loader that shuffles is for training.
         is_first = not self._owner.has_trained and getattr(loaders.sampler_of(self._source), "shuffle", True)
         return torch.is_grad_enabled() and (is_training or self.has_trained or is_first)
 
@@ -169,7 +170,7 @@ class _Iteration:
             run.synchronize()
 
     def join(self) -> None:
-        """Has the ranks find out whether their loaders may differ, and catch up on the batches drawn so far."""
+        """Finds out whether the ranks' loaders may differ, and catches up on the batches drawn so far."""
         run, source = self._run, self._source
         is_under_join = any(
             isinstance(each, DdpModel) and ddp.has_joined(each.wrapper()) for each in run.living_models()
@@ -199,7 +200,7 @@ class _Iteration:
             with spending(run.native, Activity.DATA) if self.trains else contextlib.nullcontext():
                 batches = iter(source) if batches is None else batches
                 batch = next(batches, END)
-            # A rank that has run out before any training cannot leave it to a forward pass to join the others.
+            # A rank that runs out before any training has no forward pass in which to join the others.
             if batch is END and self.trains and self._count <= 1 and run.living_models():
                 self.join()
             supply = Supply.NOTHING if batch is END else Supply.BATCH

@@ -78,11 +78,12 @@ class Feed(private.Fetcher):
             if dealer.obstacle or not self.own_batch_size:
                 raise ValueError(
                     f"cgx: the rescue is of a fit on {ranks} ranks, and its samples cannot be dealt to "
-                    f"{self._trainer.world_size}: {dealer.obstacle or 'its loader has no batch_size'}. Start on {ranks} "
-                    "ranks. Or move the rescue and pass it as ckpt_path, which may skip or repeat samples"
+                    f"{self._trainer.world_size}: {dealer.obstacle or 'its loader has no batch_size'}. "
+                    f"Start on {ranks} ranks. Or move the rescue and pass it as ckpt_path, "
+                    "which may skip or repeat samples"
                 )
             self.global_batch_size = size or ranks * self.own_batch_size
-        return dealer.by_global_batches(self.global_batch_size)
+        return dealer.by_global_batches(self.global_batch_size or 0)
 
     def samples_in_a_batch(self) -> int | None:
         """Of all ranks together."""

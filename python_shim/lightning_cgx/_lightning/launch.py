@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import operator
 import os
 from collections.abc import Iterator
 from datetime import timedelta
@@ -48,15 +49,12 @@ class Launch(private.StrategyBase):
             self._arguments_for_ddp(), for_trainer=isinstance(self, private.TrainerBase)
         )
 
-    @property
-    def cluster_environment(self) -> Any:
-        return self._cluster_environment
-
-    @cluster_environment.setter
-    def cluster_environment(self, environment: Any) -> None:
+    def _set_environment(self, environment: Any) -> None:
         # Given none, the Trainer would build its own for Slurm, which refuses `--ntasks`.
         self._has_default_environment = environment is None
         self._cluster_environment = self._environment_class() if environment is None else environment
+
+    cluster_environment: Any = property(operator.attrgetter("_cluster_environment"), _set_environment)
 
     def _make_way_for_plugin(self) -> None:
         """Lightning refuses an environment among the plugins if the strategy has one."""

@@ -114,7 +114,7 @@ def _versions(slots: list[Slot]) -> list[int]:
 
 
 def _sums(slots: list[Slot]) -> list[torch.Tensor]:
-    """A change through `.data` does not show in a tensor's version, so now and then the values are looked at."""
+    """A change through `.data` does not show in a tensor's version, so now and then the values are read."""
     return [table[name].detach().sum().nan_to_num() for table, name in slots]
 
 

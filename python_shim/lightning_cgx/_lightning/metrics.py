@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_cgx._backend.native import Native
 from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._lightning import private
 from lightning_cgx._run import Run
@@ -33,9 +34,7 @@ class SyncedMetrics:
         self._stage = 0
         self._calls: dict[tuple[bool, str], Call] = {}  # by whether it is of training, and its key
         self._of_batch: dict[str, tuple[torch.Tensor, int]] = {}  # with their weights
-        self._unread: dict[
-            tuple[str, bool], tuple[Any, torch.ScriptObject]
-        ] = {}  # by key, and if of an epoch
+        self._unread: dict[tuple[str, bool], tuple[Any, Native]] = {}  # by key, and if of an epoch
         self._awaited: dict[str, Awaited] = {}
         # The values of each loader, if there are several: a rank without batches in one never sees its end.
         self._of_loaders: dict[tuple[str, str], tuple[float, bool]] = {}  # with whether it goes to the logger
@@ -63,7 +62,7 @@ class SyncedMetrics:
             self._run.step.note_metric(name)
 
     def align(self, *, of_epoch: bool) -> None:
-        """Gives each rank the metrics that only others have logged, and syncs all anew. This is a collective."""
+        """A collective that gives each rank the metrics that only others have logged, and syncs all anew."""
         results, run = lookup(self._trainer, private.ACTIVE_METRICS), self._run
         own = {key: self._calls[results.training, key] for key, _ in self._shared(of_epoch=of_epoch)}
         what = "the metrics that only some ranks have logged"

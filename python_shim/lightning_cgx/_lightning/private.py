@@ -204,8 +204,9 @@ def require_release(root: str) -> None:
 def _warn_if_untested(root: str, version: str) -> None:
     if TorchVersion(".".join(version.split(".")[:2])) > NEWEST_RELEASE:
         warnings.warn(
-            f"lightning-cgx has been tested with {root} up to {NEWEST_RELEASE}, and this is {version}. It relies "
-            f"on the order in which Lightning's loops work. Upgrade it, or run: pip install '{root}=={NEWEST_RELEASE}.*'",
+            f"lightning-cgx has been tested with {root} up to {NEWEST_RELEASE}, and this is {version}. "
+            "It relies on the order in which Lightning's loops work. "
+            f"Upgrade it, or run: pip install '{root}=={NEWEST_RELEASE}.*'",
             stacklevel=1,
         )
 
@@ -478,9 +479,13 @@ def broadcasts_sigterm(trainer: Any) -> bool:
     return hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
 
 
-def validation_clock(trainer: Any) -> tuple[float | None, float]:
-    """Returns `val_check_interval` in seconds, if it is a time, and when validation last ended."""
-    return getattr(trainer, "_val_check_time_interval", None), getattr(trainer, "_last_val_time", 0.0)
+def validation_interval(trainer: Any) -> float | None:
+    """Returns `val_check_interval` in seconds, if it is a time."""
+    return getattr(trainer, "_val_check_time_interval", None)
+
+
+def last_validation(trainer: Any) -> float:
+    return trainer._last_val_time
 
 
 def set_last_validation(trainer: Any, time: float) -> None:

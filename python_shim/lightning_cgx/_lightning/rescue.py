@@ -28,7 +28,7 @@ _VERSION = 2
 
 
 class Rescue:
-    """Lasts for one fit. A rescue is an ordinary checkpoint of the latest mark, and says what is owed after it."""
+    """Lasts for one fit. A rescue is an ordinary checkpoint of the latest mark, with what is still owed."""
 
     def __init__(self, trainer: Any, run: Run, feed: Feed, places: Places) -> None:
         self._trainer, self._run, self._feed, self._places = trainer, run, feed, places
@@ -247,7 +247,7 @@ class Rescue:
         )
 
     def _shield_optimizer(self) -> None:
-        """Two signals raise wherever the program is: Ctrl-C, and the loss of a loader's worker to a SIGTERM."""
+        """Two signals raise wherever the program is: Ctrl-C, and the loss of a loader's worker."""
         if threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGINT, signal.SIGCHLD):

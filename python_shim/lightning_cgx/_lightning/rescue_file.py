@@ -1,4 +1,4 @@
-"""A fit's file in its rescue_dir. Hosts may share the directory or not, and it needs no locks and no clocks."""
+"""A fit's file in its rescue_dir. Hosts may share the directory or not, and need no locks or clocks."""
 
 import collections
 import contextlib
@@ -90,7 +90,7 @@ class RescueFile:
                 own = torch.load(self.path, map_location="cpu", weights_only=False)
                 order = [own["global_step"], *own.get(RESCUE_ENTRY, {}).get("order", ())]
             except Exception as error:
-                damage = f"the rescue {self.path} of rank {self._rank} cannot be read ({type(error).__name__}: {error})"
+                damage = f"the rescue {self.path} of rank {self._rank} cannot be read ({error!r})"
         orders, damages = zip(*self._team.gather((order, damage), "the search for a rescue"), strict=True)
         damage = next(filter(None, damages), "")
         if damage and not any(orders):
@@ -125,9 +125,9 @@ class RescueFile:
         for thread in self._threads[1:]:
             thread.join()
         self._wait(self._team.native.seconds_to_leave(self._lower_ranks), lambda: not self._is_due(label))
-        if self._is_due(label) and (checkpoint := dump()) is not None:
-            if self._try_to_write(functools.partial(_save, checkpoint), label):
-                log.warning("cgx: saved step %d in the rescue %s", step, self.path)
+        checkpoint = dump() if self._is_due(label) else None
+        if checkpoint and self._try_to_write(functools.partial(_save, checkpoint), label):
+            log.warning("cgx: saved step %d in the rescue %s", step, self.path)
 
     def await_others(self) -> None:
         """For a rank that has nothing to write."""

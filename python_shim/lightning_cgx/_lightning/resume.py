@@ -99,7 +99,7 @@ class Resume:
 
     @contextlib.contextmanager
     def as_when_loaded(self) -> Iterator[None]:
-        """A program that reloads its loader may make it by the epoch, so it is shown the one that it was made in."""
+        """A program may make its loader by the epoch, so it is shown the one that it made it in."""
         trainer, epochs = self._trainer, self._trainer.fit_loop.epoch_progress.current
         loaded_in = self._entry.get("loaded in", [-1])[0]
         with Patches() as patches:
@@ -128,7 +128,7 @@ class Resume:
         self._due = None
 
     def start_epoch(self, start: Callable[[], None]) -> None:
-        """An epoch that is resumed runs its first hooks again, for what they set up that no checkpoint holds."""
+        """A resumed epoch runs its first hooks again, for what they set up that no checkpoint holds."""
         if self._feed.is_in_use:
             generators = self._feed.source.generators
             generators.restore(self._place.get("generators before hooks") if self._due else None)
@@ -152,14 +152,15 @@ class Resume:
             done = torch.ops.cgx._batch_to_resume_at(done, saved, length, trainer.accumulate_grad_batches)
         debt = Debt(self._entry.get("debt") or due.debt)
         how = feed.source.go_to(
-            place, done, needs_last=debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH)
+            place,
+            done,
+            needs_last=debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH),
+            is_over=due.is_last_batch,
         )
         if done and how:
             rank_zero_info(f"cgx: the fit {how} the first {done} batches of epoch {due.epoch}")
         elif done:
-            rank_zero_warn(
-                f"cgx: no batch is skipped, as nothing shows that the loader has begun epoch {due.epoch} afresh"
-            )
+            rank_zero_warn(f"cgx: no batch is skipped, as the loader has not begun epoch {due.epoch} afresh")
         batches = trainer.fit_loop.epoch_loop.batch_progress
         _count(batches.current, done)
         feed.fetched, feed.done, batches.is_last_batch = done, due.is_last_batch, due.is_last_batch
@@ -196,7 +197,7 @@ class Resume:
             part()
 
     def _send_to_all(self, path: object, load: Callable[[], Checkpoint]) -> tuple[object, Checkpoint | None]:
-        """Hosts need not share a disk. In a fit, a rank that lacks the file may not have been given its path."""
+        """Hosts need not share a disk. In a fit, a rank that lacks the file may lack its path too."""
         if self._trainer.strategy.restore_checkpoint_after_setup:  # each rank reads its own shards
             return path, None
         can_read = bool(path) and ("://" in str(path) or os.path.exists(os.path.expanduser(str(path))))

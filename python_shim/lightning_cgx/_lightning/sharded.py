@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -75,7 +75,7 @@ class _Sharded(Strategy):
     def _make_mesh(self) -> DeviceMesh:
         options = self._options
         mesh, self._layout = sharding.make_mesh(
-            self.root_device, options.shard_size, options.tensor_parallel_size
+            self.root_device, cast(int | None, options.shard_size), options.tensor_parallel_size
         )
         return mesh
 
@@ -134,15 +134,15 @@ class ShardedFabric(_Sharded, FabricStrategy, private.ShardedFabricBase):
         return module
 
     def setup_module_and_optimizers(
-        self, module: nn.Module, optimizers: list[Optimizer], *args: object
-    ) -> object:
+        self, module: nn.Module, optimizers: list[Optimizer], *args: Any, **kwargs: Any
+    ) -> Any:
         """Sharding replaces the parameters, and an optimizer would go on with the old ones."""
         places = {
             id(each): (owner, name)
             for owner in module.modules()
             for name, each in owner.named_parameters(recurse=False)
         }
-        results = super().setup_module_and_optimizers(module, optimizers, *args)
+        results = super().setup_module_and_optimizers(module, optimizers, *args, **kwargs)
         for optimizer in optimizers:
             if optimizer.state:
                 raise ValueError(

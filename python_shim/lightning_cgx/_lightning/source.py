@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -37,7 +38,9 @@ class Source:
 
     def start(self) -> None:
         self._epoch: Place = {"generators at start": self.generators.save(), "first batch": None}
-        self._batches: Iterator[Any] = (batch for batch, _, _ in _each_of(iter(self._combined)))
+        with loaders.drawing_one_order(self._whole):
+            draw = iter(self._combined).__next__  # to loop over a CombinedLoader would start it again
+        self._batches: Iterator[Any] = map(operator.itemgetter(0), iter(draw, None))
         self._drawn, self._extra, self._has_ended, self.has_started = 0, 0, False, True
         self._ahead: tuple[Place, object] | None = (
             None  # a batch that has been drawn early, with the place before
@@ -68,7 +71,8 @@ class Source:
             return batch, Supply.NOTHING
         if self._limit == math.inf:  # only the next batch can tell whether this is the last
             self._draw_ahead()
-        return batch, Supply.BATCH if self._ahead or self._has_more() else Supply.LAST_BATCH
+        is_last = not self._ahead and (self._has_ended or self._drawn >= self._limit)
+        return batch, Supply.LAST_BATCH if is_last else Supply.BATCH
 
     def place(self) -> Place:
         """Is before the next batch that `take` gives. It holds nothing that will change."""
@@ -78,10 +82,14 @@ class Source:
             **(self._ahead[0] if self._ahead else self._position()),
         }
 
-    def go_to(self, place: Mapping[str, Any], count: int, *, needs_last: bool) -> str:
+    def go_to(self, place: Mapping[str, Any], count: int, *, needs_last: bool, is_over: bool) -> str:
         """Makes `take` go on after `count` batches. Returns how it has got there, or "" if it cannot tell."""
-        how = self._skip(place, count, needs_last)
-        if count and self._limit == math.inf and not self._ahead:  # as `take` had done
+        how = "skips" if is_over and not (needs_last or self._whole) else self._skip(place, count, needs_last)
+        if is_over and not self._whole:  # whatever has been drawn is only for the last batch's hooks
+            self.last = self._ahead[1] if self._ahead and self.last is END else self.last
+            self._drawn, self._has_ended, self._ahead = place.get("drawn", count), True, None
+            self._load(place)
+        elif count and self._limit == math.inf and not self._ahead:  # as `take` had done
             self.generators.restore(place.get("generators before draw"))
             self._draw_ahead()
         return how
@@ -125,7 +133,7 @@ class Source:
 
     def load_for_next_epoch(self, place: Mapping[str, Any]) -> None:
         """A loader's state may outlast an epoch. It takes effect when the loader is started."""
-        if self._whole and self._load(place):
+        if self._load(place) and self._whole:
             self.start()
 
     def _load(self, place: Mapping[str, Any]) -> bool:
@@ -133,8 +141,8 @@ class Source:
             return False
         if len(states) != len(self.holders):
             raise ValueError(
-                f"The checkpoint has the states of {len(states)} loaders, samplers or streams, and this fit has "
-                f"{len(self.holders)} that take one. Resume with the same kind of loader"
+                f"The checkpoint has the states of {len(states)} loaders, samplers or streams, "
+                f"and this fit has {len(self.holders)} that take one. Resume with the same kind of loader"
             )
         for holder, state in zip(self.holders, states, strict=True):
             holder.load_state_dict(copy.deepcopy(state))
@@ -189,11 +197,8 @@ class Source:
         if (batch := self._draw()) is not END:
             self._ahead = position, batch
 
-    def _has_more(self) -> bool:
-        return not self._has_ended and self._drawn < self._limit
-
     def _draw(self) -> object:
-        if not self._has_more():
+        if self._has_ended or self._drawn >= self._limit:
             return END
         if self._drawn == 0:
             self._epoch["generators at first batch"] = self.generators.save()
@@ -203,8 +208,3 @@ class Source:
             self._epoch["first batch"] = digest_of(batch)
         self._drawn += batch is not END
         return batch
-
-
-def _each_of(iterator: Iterator[Any]) -> Iterator[Any]:
-    """To loop over a CombinedLoader would start it again."""
-    return iter(iterator.__next__, None)

@@ -113,7 +113,7 @@ class Strategy(Launch):
             self._run.synchronize()
 
     def full_state_dict(self) -> dict[str, torch.Tensor]:
-        """Returns the whole model's weights on rank 0, on the CPU, and {} elsewhere. Call it on every rank."""
+        """Returns the whole model's weights on rank 0, on the CPU, and {} elsewhere. All ranks must call."""
         self.synchronize()
         is_trainers = isinstance(self, private.TrainerBase)
         return sharding.full_state_dict(self.lightning_module if is_trainers else self._latest_module())
@@ -121,7 +121,9 @@ class Strategy(Launch):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() if isinstance(self, private.TrainerBase) else vars(self)
         return {
-            name: value for name, value in state.items() if name not in ("_run", "_trainer_run", "backward")
+            name: value
+            for name, value in state.items()
+            if name not in ("_run", "_trainer_run", "_training", "backward")
         }
 
     def _take(self, options: Options, *facts: str) -> None:

@@ -14,12 +14,14 @@ from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._lightning import checkpoints, private
 from lightning_cgx._lightning.strategy import Strategy
 from lightning_cgx._lightning.trainer_run import TrainerRun
+from lightning_cgx._lightning.training import Training
 from lightning_cgx._run import ENTRY, Run
 from lightning_cgx._torch.hook import DdpModel
 
 
 class TrainerStrategy(Strategy, private.TrainerBase):
     _trainer_run: TrainerRun | None = None
+    _training: Training  # of that run
     _spawned_stats: dict[str, Any] | None = None  # from the process that ran the fit, if this one did not
     _last_entry: dict[str, object] | None = None  # for a checkpoint after the fit
 
@@ -38,6 +40,7 @@ class TrainerStrategy(Strategy, private.TrainerBase):
             self._spawned_stats = self._last_entry = None
         self._run = Run(self._compression, self._group_timeout, self.root_device)
         self._trainer_run = TrainerRun(module.trainer, self._run)
+        self._training = self._trainer_run.training
         self._trainer_run.begin()
 
     def setup_optimizers(self, trainer: Any) -> None:
@@ -60,15 +63,15 @@ class TrainerStrategy(Strategy, private.TrainerBase):
         super().on_train_start()
         self._running().begin_training()
 
-    def training_step(self, *args: object, **kwargs: object) -> object:
-        return self._running().training.step(super().training_step, args, kwargs)
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._training.step(super().training_step, args, kwargs)
 
     def backward(
         self, closure_loss: torch.Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
         """As Lightning's, with the weights around the pass itself, where no hook sees them."""
-        training, precision, module = self._running().training, self.precision_plugin, self.lightning_module
-        loss = training.prepare_backward(closure_loss)
+        training, precision, module = self._training, self.precision_plugin, self.lightning_module
+        loss = training.prepare_backward(closure_loss) if training.needs_preparing else closure_loss
         self.pre_backward(loss)
         loss = precision.pre_backward(loss, module)
         training.backward(lambda scaled: precision.backward(scaled, module, optimizer, *args, **kwargs), loss)
@@ -79,8 +82,8 @@ class TrainerStrategy(Strategy, private.TrainerBase):
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> object:
-        step, running = super().optimizer_step, self._running()
-        return running.run.commit(lambda checked: step(optimizer, checked, *args, **kwargs), closure)
+        step = super().optimizer_step
+        return self._training.run.commit(lambda checked: step(optimizer, checked, *args, **kwargs), closure)
 
     def on_validation_start(self) -> None:
         super().on_validation_start()
@@ -124,6 +127,7 @@ class TrainerStrategy(Strategy, private.TrainerBase):
     def _end_run(self) -> None:
         if self._trainer_run:
             self._trainer_run.close()
+            del self._training
         self._trainer_run = self._run = None
 
 

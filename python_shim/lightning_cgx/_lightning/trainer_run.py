@@ -1,4 +1,4 @@
-"""One run of a Trainer: wraps the seams of its loops, each once, and says in which order its parts act there."""
+"""One run of a Trainer: wraps each seam of its loops once, and says in which order its parts act there."""
 
 import contextlib
 import functools
@@ -36,6 +36,7 @@ class TrainerRun:
         self.evaluation = Evaluation(trainer, run)
         self.ending = Ending(trainer, run, self.training)
         self.rescue: Rescue | None = None
+        self._interval = private.validation_interval(trainer)
         self._stand_in = contextlib.ExitStack()
         run.extra_weights = functools.partial(weights_of_callbacks, trainer)
         self._patches.enter_context(torchmetrics.syncing_any_lengths())
@@ -57,8 +58,8 @@ class TrainerRun:
             private.ON_SIGTERM: self.ending.on_sigterm,
             private.ON_REQUEUE_SIGNAL: self.ending.on_requeue_signal,
         }
-        if private.broadcasts_sigterm(trainer):  # a wish does that
-            seams[private.BROADCAST_SIGTERM] = lambda _broadcast: None
+        if private.broadcasts_sigterm(trainer):  # a wish does that, so this is never called
+            seams[private.BROADCAST_SIGTERM] = bool
         for path, wrapper in seams.items():
             self._patches.wrap(trainer, path, wrapper)
         for loop in private.evaluation_loops(trainer):
@@ -185,30 +186,40 @@ class TrainerRun:
             are_in_touch = run.end_step(run.models, run.step.take_work())
             if self.rescue and are_in_touch and run.options.sync_every > 1:
                 self.rescue.follow_outer_step()
-        interval, last_time = private.validation_clock(trainer)
-        if interval is not None and time.monotonic() - last_time >= interval:
+        if (
+            self._interval is not None
+            and time.monotonic() - private.last_validation(trainer) >= self._interval
+        ):
             run.step.wish(Wish.VALIDATE)
         if trainer.should_stop:
             run.step.wish(Wish.STOP)
         granted = run.step.end_batch(has_stepped, are_in_touch)
         trainer.should_stop = bool(granted & Wish.STOP.value)
-        if (
-            interval is not None
-        ):  # each rank has its own clock, so Lightning is shown one that gives the answer
-            private.set_last_validation(trainer, -math.inf if granted & Wish.VALIDATE else math.inf)
-        validate_if_due(fetcher)
-        if interval is not None and math.isinf(private.validation_clock(trainer)[1]):
-            private.set_last_validation(trainer, last_time)
+        if self._interval is None:
+            validate_if_due(fetcher)
+        else:
+            self._validate_by_clock(
+                functools.partial(validate_if_due, fetcher), is_due=bool(granted & Wish.VALIDATE)
+            )
         run.step.forget_weight()
         if not private.is_epoch_done(trainer):
             self._between_steps(has_stepped=has_stepped)
+
+    def _validate_by_clock(self, validate_if_due: Callable[[], None], *, is_due: bool) -> None:
+        """Each rank has its own clock, so Lightning is shown one that gives the answer of all."""
+        last_time = private.last_validation(self._trainer)
+        private.set_last_validation(self._trainer, -math.inf if is_due else math.inf)
+        validate_if_due()
+        if math.isinf(private.last_validation(self._trainer)):
+            private.set_last_validation(self._trainer, last_time)
 
     def _between_steps(self, *, has_stepped: bool) -> None:
         if has_stepped:
             self._places.begin_step()
             if self.rescue:
                 self.rescue.begin_step()
-        self._act(has_stepped=has_stepped)
+        if actions := self.run.step.take_actions(has_stepped):
+            self._act(actions)
 
     def _validate(self, validate: Callable[[], object]) -> object:
         self.run.synchronize()  # this counts as a part of the step
@@ -220,7 +231,7 @@ class TrainerRun:
                 self._boundary("before validation")
             if self.rescue and has_stepped:
                 self.rescue.begin_validation()
-            self._act(has_stepped=has_stepped, may_end=False)
+            self._act(self.run.step.take_actions(has_stepped) & ~Wish.TERMINATE)
             with self.ending.validating(ends_at_once=self.rescue is not None):
                 return self._evaluate(validate)
 
@@ -247,7 +258,7 @@ class TrainerRun:
         end()
 
     def _end_hooks_of_epoch(self, publish: Callable[[], None]) -> None:
-        self._trainer.callback_metrics  # noqa: B018 - another rank may have posted its own, and waits for these
+        self._trainer.callback_metrics  # noqa: B018 - another rank may be waiting for these
         self._share_metrics(f"after an epoch of {'training' if self._trainer.training else 'evaluation'}")
         self._places.has_validated = not self._trainer.training
         publish()
@@ -264,7 +275,7 @@ class TrainerRun:
         end()
         if self.rescue:
             self.rescue.end_epoch()
-        self._act(has_stepped=True)
+        self._act(self.run.step.take_actions(True))
 
     def _end_fit(self, end: Callable[[], None]) -> None:
         self.run.synchronize()
@@ -286,12 +297,10 @@ class TrainerRun:
         if not self.rescue:  # which keeps those of its marks
             step.keep_places()
 
-    def _act(self, *, has_stepped: bool, may_end: bool = True) -> None:
-        if not (actions := self.run.step.take_actions(has_stepped)):
-            return
+    def _act(self, actions: int) -> None:
         if actions & Wish.RESCUE and self.rescue:
             self.rescue.save_in_background()
         if actions & Wish.REQUEUE:
             self.ending.requeue()
-        if actions & Wish.TERMINATE and may_end:
+        if actions & Wish.TERMINATE:
             self.ending.terminate()

@@ -18,15 +18,18 @@ from lightning_cgx._torch.patches import Patches, lookup
 
 class Training:
     def __init__(self, trainer: Any, run: Run, metrics: SyncedMetrics, places: Places) -> None:
-        self._trainer, self._run, self._metrics, self._places = trainer, run, metrics, places
+        self._trainer, self.run, self._metrics, self._places = trainer, run, metrics, places
         self._module = trainer.lightning_module
         self._outputs: object = None  # of its last step, for the hooks of a stand-in
-        self.has_left_out_step = False
+        self.has_left_out_step = self.needs_preparing = False
 
     def step(
         self, step: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
-        run, model = self._run, self._run.models[0]
+        run, model = self.run, self.run.models[0]
+        self.needs_preparing = isinstance(model, DdpModel) and (
+            bool(model.frozen) or not self._module.automatic_optimization
+        )
         self.has_left_out_step = (
             run.share == 0 and isinstance(model, DdpModel) and not self._must_replay(model)
         )
@@ -43,7 +46,7 @@ class Training:
         self._places.outputs = outputs if self._places.needs_outputs else None
         if not (self._module.automatic_optimization and isinstance(model, DdpModel)):
             return outputs
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if not (
             outputs is None or (isinstance(loss, torch.Tensor) and not stand_in.reaches_parameters(loss))
         ):
@@ -52,15 +55,15 @@ class Training:
         return {**outputs, "loss": loss} if isinstance(outputs, Mapping) else loss
 
     def prepare_backward(self, loss: torch.Tensor) -> torch.Tensor:
-        if isinstance(model := self._run.models[0], DdpModel):
+        if isinstance(model := self.run.models[0], DdpModel):
             is_automatic = self._module.automatic_optimization
             model.follow_unfreezing(loss if is_automatic else None)
             if not (is_automatic or stand_in.reaches_parameters(loss)):
-                return self._run.loss_for(loss, [model.wrapper()])
+                return self.run.loss_for(loss, [model.wrapper()])
         return loss
 
     def backward(self, backward: Callable[[torch.Tensor], object], loss: torch.Tensor) -> None:
-        run, trainer = self._run, self._trainer
+        run, trainer = self.run, self._trainer
         if trainer.should_stop:  # the step's record carries it, so it needs no further step
             run.step.wish(Wish.STOP)
         if self._places.are_shared:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torch.utils.data import Subset
 
 from lightning_cgx._lightning.feed import Feed
 from lightning_cgx._options import Options
@@ -58,7 +59,7 @@ def of_data(trainer: Any, options: Options, feed: Feed) -> Traits:
     ):  # its data may change from epoch to epoch
         return {}
     datasets = [getattr(each, "dataset", each) for each in feed.source.loaders]
-    subsets = [digest_of(each.indices[:1000]) for each in datasets if hasattr(each, "indices")]
+    subsets = [digest_of(each.indices[:1000]) for each in datasets if isinstance(each, Subset)]
     return {
         "the dataset's size": ", ".join(str(len(each)) for each in datasets if hasattr(each, "__len__")),
         "the digest of the subset's indices": ", ".join(map(str, subsets)),

@@ -15,7 +15,8 @@ class Awaited(torch.Tensor):
         return like.as_subclass(cls)
 
     def __init__(self, like: torch.Tensor, read: Callable[[], float | None]) -> None:
-        self._like, self._read, self._value = like, read, None
+        self._like, self._read = like, read
+        self._value: torch.Tensor | None = None
 
     def resolve(self) -> torch.Tensor:
         if self._value is None:

@@ -1,6 +1,6 @@
 """What the hook needs of DistributedDataParallel that has no public name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -76,7 +76,7 @@ def may_go_unused(model: DistributedDataParallel) -> list[torch.Tensor]:
 
 def calls_so_far() -> int:
     """Counts the collectives of all this process's groups."""
-    groups = dist.distributed_c10d._world.pg_map
+    groups: Iterable[Any] = dist.distributed_c10d._world.pg_map
     return sum(each._get_backend(each._device_types[0])._get_sequence_number_for_group() for each in groups)
 
 

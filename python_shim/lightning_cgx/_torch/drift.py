@@ -28,7 +28,7 @@ class Drift:
         processor = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
         if rows and rows[0][1].is_cuda:
             processor = torch.cuda.get_device_name(rows[0][1].device)
-        self.is_found = False
+        self.is_found = self._has_started = False
         self.native = torch.classes.cgx._DriftCheck(group.boxed(), processor, rows)
 
     def see_batch(self, batch: object) -> None:
@@ -37,7 +37,8 @@ class Drift:
 
     def end_step(self) -> None:
         """Starts a comparison if one is due. Its verdict comes a step later, so nothing waits for it."""
-        self._finish()
+        if self._has_started:
+            self._finish()
         if self.native.count_step():
             self._start("after a step")
 
@@ -49,8 +50,10 @@ class Drift:
     def _start(self, occasion: str) -> None:
         if rows := self._rows():
             self.native.start(rows, occasion)
+            self._has_started = True
 
     def _finish(self) -> None:
+        self._has_started = False
         try:
             warning = self.native.finish()
         except RuntimeError as error:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 
 class Gather(torch.autograd.Function):
-    """`rows` has how many each rank adds. One that adds none has a stand-in, whose gradients count nothing."""
+    """`rows` has how many each rank adds. One that adds none has a stand-in, which has no gradient."""
 
     @staticmethod
     def forward(ctx: Any, own: torch.Tensor, rows: list[int], group: dist.ProcessGroup) -> torch.Tensor:

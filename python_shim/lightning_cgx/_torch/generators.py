@@ -31,8 +31,8 @@ class Generators:
         for name in self._torch.keys() & states.keys():
             self._torch[name].set_state(_tensor_of(states[name]))
         random.setstate(states["python"])
-        name, keys, *rest = states["numpy"]
-        numpy.random.set_state((name, numpy.frombuffer(keys, numpy.uint32), *rest))
+        name, keys, position, has_spare, spare = states["numpy"]
+        numpy.random.set_state((name, numpy.frombuffer(keys, numpy.uint32), position, has_spare, spare))
         if self._module and self._device.type in states:
             self._module.set_rng_state(_tensor_of(states[self._device.type]), self._device)
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_cgx._backend.collectives import future_of
+from lightning_cgx._backend.native import Native
 from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._compression import Compression
 from lightning_cgx._team import cgx_group
@@ -24,13 +25,13 @@ class DdpModel(Model):
         # DDP hides a hook's state from the garbage collector, so a cycle through it would leak.
         self.reference = weakref.ref(wrapper)
         self.compression, self.group = compression, cgx_group(wrapper.process_group)
-        self._optimizers = parameters.Optimizers(weakref.WeakMethod(compression._find_optimizers))
+        self._optimizers = parameters.Optimizers(compression._optimizers)
         self._backward_pass: int | None = None
         self._bind(None)
         self._check_drift_over(self.group)
 
     def attach(self, on_forward: Callable[["DdpModel", object], None] | None = None) -> None:
-        """`on_forward` gets this and the arguments of each forward pass that may be followed by a backward."""
+        """`on_forward` gets this and the arguments of each forward pass that records a graph."""
         self._on_forward = on_forward
         self.wrapper().register_comm_hook(self, _REDUCE)
         self.wrapper().register_forward_pre_hook(self._before_forward, with_kwargs=True)
@@ -54,7 +55,7 @@ class DdpModel(Model):
 
     def follow_unfreezing(self, loss: torch.Tensor | None = None) -> None:
         """DDP reduces only what required a gradient when it was made. `loss` is of a pass that it awaits."""
-        if not (self.frozen and any(each.requires_grad for each in self.frozen)):
+        if not any(each.requires_grad for each in self.frozen):
             return
         wrapper = self.wrapper()
         # Where DDP can leave parameters out, it keeps those that are frozen for a while, as a GAN's are.
@@ -89,12 +90,13 @@ class DdpModel(Model):
 
     @torch.compiler.disable
     def _begin_batch(self, batch: object) -> None:
-        self.follow_unfreezing()
+        if self.frozen:
+            self.follow_unfreezing()
         if self._on_forward:
             self._on_forward(self, batch)
         self.drift.see_batch(batch)
 
-    def _bind(self, earlier: torch.ScriptObject | None) -> None:
+    def _bind(self, earlier: Native | None) -> None:
         wrapper = self.wrapper()
         wrapping = ddp.buffer_bytes(wrapper), 1, False
         self.replica = self.compression._native.bind(

@@ -1,5 +1,6 @@
 """Says what can be known of a loader, and makes copies of it that draw other indices."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -19,6 +20,7 @@ from torch.utils.data import (
 )
 
 from lightning_cgx._team import Team
+from lightning_cgx._torch.patches import Patches
 
 Loader = DataLoader[Any]
 
@@ -74,6 +76,15 @@ def _parts_of(loader: object) -> list[Any]:
 def generators_in(loader: object) -> list[torch.Generator]:
     found = (getattr(each, "generator", None) for each in (loader, *_parts_of(loader)))
     return [each for each in found if isinstance(each, torch.Generator)]
+
+
+@contextlib.contextmanager
+def drawing_one_order(loaders: Iterable[object]) -> Iterator[None]:
+    """torchdata starts a sampler again when it loads a state, and a random one would draw anew."""
+    with Patches() as patches:
+        for sampler in (each for each in map(sampler_of, loaders) if _wrapped_sampler(each) is not None):
+            patches.wrap(sampler.dataset, "reset", functools.cache(lambda reset: reset()))
+        yield
 
 
 def has_state(part: object) -> bool:
@@ -176,7 +187,10 @@ class GlobalBatches:
         indices: Any = range(len(self.sampler.dataset))
         if (own := _wrapped_sampler(self.sampler)) is not None:
             with torch.random.fork_rng(devices=[]):  # the ranks' generators differ, and their draws must not
-                torch.default_generator.manual_seed(self.sampler.seed + self.sampler.epoch)
+                generator = torch.default_generator.manual_seed(self.sampler.seed + self.sampler.epoch)
+                if isinstance(getattr(own, "generator", None), torch.Generator):
+                    own = copy.copy(own)
+                    own.generator = generator
                 indices = list(own)
         for batch in range(len(self)):
             yield [indices[each] for each in self.shares.draw(batch)]
@@ -244,7 +258,7 @@ def _is_padded(loader: object) -> bool:
 def with_only(loader: Loader, is_wanted: Callable[[int], bool]) -> Iterable[Any]:
     """Loads only the batches whose numbers are wanted.
 
-    Its workers get other seeds than the loader's, so if a batch is still the same, it needs no random numbers.
+    Its workers get other seeds than the loader's, so a batch that stays the same needs no random numbers.
     """
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
 

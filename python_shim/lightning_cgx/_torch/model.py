@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_cgx._backend.native import Native
 from lightning_cgx._torch.apart import Apart
 from lightning_cgx._torch.drift import Drift
 
@@ -18,7 +19,7 @@ class Model(abc.ABC):
     """Holds its module weakly, as a Fabric program may drop one and set up another."""
 
     reference: "weakref.ref[Any]"
-    replica: torch.ScriptObject
+    replica: Native
     drift: Drift
     apart: Apart | None = None  # under sync_every
     trained: list[torch.Tensor]  # the parameters whose gradients are averaged

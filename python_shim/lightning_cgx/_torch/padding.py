@@ -7,6 +7,7 @@ from collections.abc import MutableMapping
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from lightning_cgx._backend.native import Native
 from lightning_cgx._team import Team
 
 END = object()
@@ -23,7 +24,7 @@ class Supply(enum.IntEnum):
 class Padding:
     """Serves one loader. A stand-in is a true batch, since hooks expect one, but it carries no weight."""
 
-    def __init__(self, step: torch.ScriptObject, team: Team) -> None:
+    def __init__(self, step: Native, team: Team) -> None:
         self._step, self._team = step, team
         self._spare, self._is_first = END, True
 

@@ -62,20 +62,22 @@ def has_sharded_state(optimizer: Optimizer) -> bool:
 class Optimizers:
     """Tells a C++ Replica which optimizer updates each of its parameters."""
 
-    def __init__(self, find_announced: weakref.WeakMethod[Callable[[], Iterable[Optimizer]]]) -> None:
-        """The announced optimizers are those that every rank has given to the strategy."""
-        self._find_announced, self.watched = find_announced, watch_optimizers()
-        self._group_counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+    def __init__(self, announced: list[weakref.ref[Optimizer]]) -> None:
+        """The announced optimizers are those that every rank has given to the strategy. The list may grow."""
+        self._announced, self.watched = announced, watch_optimizers()
+        self._group_counts: dict[weakref.ref[Optimizer], int] = {}
 
     def tell(self, replica: Any, bound_as: Callable[[], Mapping[int, torch.Tensor]] = dict) -> None:
         """Call it on all ranks, before each backward pass's first bucket.
 
         `bound_as` gives, by a parameter's id, the tensor that stands for it in the replica.
         """
-        announced = list(find()) if (find := self._find_announced()) else []
-        counts = {each: len(each.param_groups) for each in announced}
-        are_new = any(self._group_counts.get(each) != count for each, count in counts.items())
-        self._group_counts.update(counts)
+        announced, are_new = [], False
+        for reference in self._announced:
+            if (optimizer := reference()) is not None:
+                announced.append(optimizer)
+                are_new |= self._group_counts.get(reference) != len(optimizer.param_groups)
+                self._group_counts[reference] = len(optimizer.param_groups)
         if not replica.needs_optimizers(are_new):
             return
         bound, names = bound_as(), {each: _algorithm_of(each) for each in (*announced, *self.watched)}

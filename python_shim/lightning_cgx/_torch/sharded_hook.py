@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from lightning_cgx._backend.groups import NAME
 from lightning_cgx._compression import Activity, Compression, spending
-from lightning_cgx._team import cgx_group
+from lightning_cgx._team import cgx_group, new_group
 from lightning_cgx._torch import ddp, fsdp, parameters, routing
 from lightning_cgx._torch.sharding import unsharded_parameters
 
@@ -29,7 +27,7 @@ class ShardedHook:
     def __init__(self, model: torch.nn.Module, compression: Compression) -> None:
         fsdp.check_release()
         self._native = compression._native
-        self._optimizers = parameters.Optimizers(weakref.WeakMethod(compression._find_optimizers))
+        self._optimizers = parameters.Optimizers(compression._optimizers)
         groups = fsdp.groups_in(model)
         info = _one_mesh(model, [*groups])
         replicas = _replicas_in(info)
@@ -168,7 +166,7 @@ def _finish_sum(
 def _group_of(ranks: list[int]) -> dist.ProcessGroup:
     if len(ranks) == dist.get_world_size():
         return cgx_group()
-    return cgx_group(dist.new_group(ranks, backend=NAME, use_local_synchronization=True))
+    return new_group(ranks, None)
 
 
 def _one_mesh(model: torch.nn.Module, groups: list[fsdp.Group]) -> fsdp.MeshInfo:

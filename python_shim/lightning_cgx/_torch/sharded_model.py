@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_cgx._backend.native import Native
 from lightning_cgx._compression import Compression
 from lightning_cgx._team import cgx_group
 from lightning_cgx._torch import fsdp, parameters, stand_in
@@ -26,7 +27,7 @@ class ShardedModel(Model):
         self.drift = Drift(cgx_group(replicas), weakref.WeakMethod(self._compared), compression)
 
     @property
-    def replica(self) -> torch.ScriptObject:  # type: ignore[override]
+    def replica(self) -> Native:  # type: ignore[override]
         return self.hook.replica
 
     def module(self) -> nn.Module:
@@ -38,7 +39,7 @@ class ShardedModel(Model):
         return cgx_group()
 
     def begin_backward(self) -> bool:
-        """The ranks of a replica mix their gradients in every pass, and the replicas only in a step's last."""
+        """The ranks of a replica mix gradients in every pass, and the replicas only in a step's last."""
         self.has_reduced = self._groups[0].reduce_grads and self._groups[0].all_reduce_grads
         self.drift.native.count_reduction()
         return True

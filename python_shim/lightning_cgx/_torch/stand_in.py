@@ -47,9 +47,9 @@ def empty_loss(model: DistributedDataParallel, value: torch.Tensor | None) -> to
 
 def reaches_parameters(loss: torch.Tensor) -> bool:
     """A loss does not if it has no graph, or is made of fresh numbers, as a zero that requires a gradient."""
-    nodes, seen = [loss.grad_fn], {None}
+    nodes, seen = [loss.grad_fn], set()
     for node in nodes:  # which grows
-        if node in seen:
+        if node is None or node in seen:
             continue
         seen.add(node)
         leaf = getattr(node, "variable", None)

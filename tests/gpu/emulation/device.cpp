@@ -315,8 +315,8 @@ std::vector<std::string> take_operators() {
   return std::exchange(operators, {});
 }
 
-at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
-  count_operator("aten::copy_");
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  count_operator(to.is_cpu() && !non_blocking ? "aten::copy_ that the host waits for" : "aten::copy_");
   if (to.is_cpu()) {
     note("the host read a tensor");
     run_to(end_of(thread_stream));

@@ -1,0 +1,84 @@
+"""A sharded fit takes weights, unequal shards and global batches as a replicated one does."""
+
+import time
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.fabric import Fabric
+from torch.utils.data import DataLoader
+
+from lightning_cgx import CgxShardedStrategy, fabric
+from sharded.blocks import needs_custom_collectives, whole
+from support.regression import Model, Net, assert_close, global_steps, plain, shard, steps_of, streamed
+from support.small_fit import QUIET, launch
+
+pytestmark = needs_custom_collectives
+
+LENGTHS = 4, 0, 1, 3
+
+
+class Weighing(Model):
+    def training_step(self, samples):
+        self.trainer.strategy.set_batch_weight(len(samples))
+        return self(samples)
+
+
+class Dawdling(Model):
+    def training_step(self, samples):
+        time.sleep(0.005 * len(samples) * (self.global_rank == 0))
+        return super().training_step(samples)
+
+
+class Drifting(Model):
+    def on_train_batch_end(self, *_):
+        self.layers[0].weight.data.mul_(1 + 0.1 * (self.global_rank >= 2))
+
+
+def _fit(model, loader, accumulation=1, **arguments):
+    strategy = CgxShardedStrategy(**{"bits": 32, "shard_size": 2, **arguments})
+    trainer = pl.Trainer(
+        strategy=strategy, devices=4, max_epochs=2, accumulate_grad_batches=accumulation, **QUIET
+    )
+    trainer.fit(model, loader)
+    return whole(model)
+
+
+def _fit_unevenly(rank):
+    shards = [shard(each, length, 1 + each) for each, length in enumerate(LENGTHS)]
+    for size, accumulation in [(2, 1), (4, 2), (2, 3)]:
+        weights = _fit(Model(), streamed(shards[rank]), accumulation, shard_size=size)
+        assert_close(weights, plain(steps_of(shards, accumulation) * 2))
+    assert_close(_fit(Weighing(), streamed(shards[rank]), 2), plain(steps_of(shards, 2) * 2, len))
+    weights = _fit(
+        model := Dawdling(), DataLoader(range(200), shuffle=True), global_batch_size=21, balance=True
+    )
+    assert_close(weights, plain(global_steps(200, 21, 2)))
+    with pytest.raises(RuntimeError, match=r"layers\.0\.weight"):
+        _fit(Drifting(), streamed(shard(rank, 3)))
+    return len(model.seen[-2])
+
+
+@pytest.mark.slow
+def test_the_trainer_gives_the_weights_of_one_process_and_finds_drift():
+    assert sum(launch(_fit_unevenly, 4)) == 21
+
+
+def _train_in_fabric(rank):
+    runner = Fabric(accelerator="cpu", devices=4, strategy=fabric.CgxShardedStrategy(bits=32, shard_size=2))
+    runner.launch()
+    model = runner.setup_module(net := Net())
+    [optimizer], [config] = net.configure_optimizers()
+    optimizer = runner.setup_optimizers(optimizer)
+    shards = [shard(each, length, 1 + each) for each, length in enumerate(LENGTHS)]
+    for samples in runner.setup_dataloaders(streamed(shards[rank])):
+        runner.strategy.set_batch_weight(torch.tensor(len(samples)))
+        runner.backward(model(samples))
+        optimizer.step()
+        optimizer.zero_grad()
+        config["scheduler"].step()
+    assert_close(whole(net), plain(steps_of(shards), len))
+
+
+def test_so_does_fabric():
+    launch(_train_in_fabric, 4)
