@@ -1,6 +1,6 @@
 #pragma once
 
-// The CGX_ environment variables. All are parsed here; docs/configuration.md describes them. A malformed one
+// The CGX_ environment variables. All are parsed here; docs/reference.md describes them. A malformed one
 // throws std::invalid_argument with its name, its value and what is allowed.
 
 #include <chrono>
