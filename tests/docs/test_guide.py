@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -10,8 +11,10 @@ import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from support.mpirun import run_to_end
+from support.slurm import batch
 
-PAGE = (Path(__file__).parents[2] / "docs" / "guide.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "guide.md").read_text()
 PROGRAM, *STRATEGIES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 PLAIN = "strategy = CgxStrategy()\n"
 RESCUED = next(each for each in STRATEGIES if "rescue_dir" in each)
@@ -62,3 +65,30 @@ def test_it_goes_on_after_a_lost_host_as_the_page_says(start, tmp_path):
     job = start(_follow, [2, 1], RESCUED, tmp_path, backend=None, env=ON_CPUS)
     assert max(job.values()) < UNTRAINED_LOSS / 3
     assert re.search(r"/data/run(/rescue.*)", PAGE)[1] in job.outcome(0).log
+
+
+STRIKE = """
+import os
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+def strike(*_):
+    if trainer.global_rank == 1 and trainer.global_step == 20 and "SLURM_RESTART_COUNT" not in os.environ:
+        os.kill(os.getpid(), {})
+
+register_optimizer_step_post_hook(strike)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP", "SIGTERM"])
+def test_the_job_script_for_slurm_restarts_it(login, tmp_path, name):
+    script = re.search(r"### Slurm\n+```sh\n(.*?)```", (DOCS / "checkpoints.md").read_text(), re.DOTALL)[1]
+    options = " ".join(each for each in re.findall(r"#SBATCH (.*)", script) if "per-node" not in each)
+    python = f"env CUDA_VISIBLE_DEVICES= CGX_LIVENESS_TIMEOUT=5 {shlex.quote(sys.executable)}"
+    (tmp_path / "train.py").write_text(
+        STRIKE.format(signal.Signals[name].value) + PROGRAM.replace(PLAIN, RESCUED)
+    )
+    options += " --ntasks=2 --output=/dev/null --error=slurm-%j.out"  # Slurm cuts a progress bar's characters
+    done = login(batch(options, script.replace("python", python)))
+    assert re.search(r"going on from the rescue .*, at step 2[0-2] ", done.stderr), done.stderr
+    assert "`max_epochs=3` reached" in done.stderr
