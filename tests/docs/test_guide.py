@@ -67,6 +67,8 @@ def test_it_goes_on_after_a_lost_host_as_the_page_says(start, tmp_path):
     assert re.search(r"/data/run(/rescue.*)", PAGE)[1] in job.outcome(0).log
 
 
+# Slurm refuses a job that is released in the very second of its requeue: "Job credential revoked".
+PATIENT = 'scontrol() { sleep 2; command scontrol "$@"; }; '
 STRIKE = """
 import os
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -89,6 +91,6 @@ def test_the_job_script_for_slurm_restarts_it(login, tmp_path, name):
         STRIKE.format(signal.Signals[name].value) + PROGRAM.replace(PLAIN, RESCUED)
     )
     options += " --ntasks=2 --output=/dev/null --error=slurm-%j.out"  # Slurm cuts a progress bar's characters
-    done = login(batch(options, script.replace("python", python)))
+    done = login(PATIENT + batch(options, script.replace("python", python)))
     assert re.search(r"going on from the rescue .*, at step 2[0-2] ", done.stderr), done.stderr
     assert "`max_epochs=3` reached" in done.stderr
