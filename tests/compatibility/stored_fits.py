@@ -1,5 +1,7 @@
 """The fits whose checkpoints are in stored/, and the script that wrote those with release 0.2.0.
 
+Those in stored/0.3.0/ are the two whose formats that release has changed.
+
     PYTHONPATH=tests python tests/compatibility/stored_fits.py NEW_FOLDER
 
 The stored files stand for what users have on their disks, so neither they nor these fits may change.

@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from compatibility.stored_fits import BATCHES, FITS, run, weights
+from compatibility.stored_fits import BATCHES, FITS, run, weights, write
 from support.small_fit import launch
 
 STORED = Path(__file__).with_name("stored")
@@ -42,6 +42,27 @@ def test_they_resume(names, tmp_path):
     (tmp_path / "rescue").mkdir()
     shutil.move(tmp_path / "rescue.ckpt", tmp_path / "rescue")
     launch(resume, 2, names, tmp_path)
+
+
+def form(entry):
+    """Its keys at every depth, with the types of the values."""
+    if isinstance(entry, dict):
+        return {name: form(each) for name, each in entry.items()}
+    return [form(each) for each in entry] if isinstance(entry, list) else type(entry)
+
+
+@pytest.mark.smoke
+def test_the_newest_versions_resume_and_are_what_is_written(tmp_path):
+    (tmp_path / "rescue").mkdir()
+    for name, path in [("trainer-mid-epoch", tmp_path), ("rescue", tmp_path / "rescue")]:
+        launch(write, 2, name, tmp_path)
+        stored, written = load(f"0.3.0/{name}.ckpt"), torch.load(path / f"{name}.ckpt")
+        for entry, version in {"lightning_cgx": 3, "lightning_cgx_rescue": 2}.items():
+            assert entry not in written or written[entry]["version"] == stored[entry]["version"] == version
+            assert written.get(entry, {}).keys() == stored.get(entry, {}).keys()
+        assert form(written["lightning_cgx"]["places"]) == form(stored["lightning_cgx"]["places"])
+        shutil.copy(STORED / "0.3.0" / f"{name}.ckpt", path)
+    launch(resume, 2, ["trainer-mid-epoch", "rescue"], tmp_path)
 
 
 def test_they_have_every_released_version_of_the_entries():

@@ -215,36 +215,6 @@ def test_a_rescue_of_another_model_or_run_is_refused_and_kept_and_is_an_ordinary
     assert launch(_resume_as_a_checkpoint, 1, tmp_path / "rescue" / "rescue.ckpt") == [1]
 
 
-VERSION_2 = {
-    "version": 2,
-    "ranks": 1,
-    "first ranks": 1,
-    "global batch": 7,
-    "order": [1, 21],
-    "loggers": [],
-    "traits": {},
-}
-
-
-def _write_and_read_version_2(_rank, directory):
-    sys.modules["__main__"].__file__ = "somewhere/train.py"
-    with pytest.raises(ZeroDivisionError):
-        fit(directory, _fail_at(8))
-    saved = torch.load(directory / "rescue" / "rescue.ckpt")
-    print(
-        saved["lightning_cgx_rescue"],
-        {k: v if k != "places" else [list(x) for x in v] for k, v in saved["lightning_cgx"].items()},
-    )
-    assert saved["lightning_cgx_rescue"] == VERSION_2
-    assert len(fit(directory).lightning_module.seen) == len(steps()) - 8
-
-
-@pytest.mark.smoke
-def test_the_entry_is_version_2(tmp_path):
-    launch(_write_and_read_version_2, 1, tmp_path)
-    check_result(tmp_path)
-
-
 @pytest.mark.slow
 def test_torchrun_restarts_from_the_rescue(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

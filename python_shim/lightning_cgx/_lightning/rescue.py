@@ -110,8 +110,9 @@ class Rescue:
             self._run.step.wish(Wish.RESCUE)
 
     def begin_validation(self) -> None:
-        """Callbacks may swap the weights while they validate, as for an average."""
-        self._mark(Debt.VALIDATION, copies_all=True, learns=False)
+        """Callbacks may swap the weights while they validate, as for an average, so this saves first."""
+        self._mark(Debt.VALIDATION, learns=False)
+        self._save_now(in_background=False)
 
     def follow_outer_step(self) -> None:
         if self._marks:
@@ -149,7 +150,8 @@ class Rescue:
             if mark := self._marks.roll_back():
                 self._file.write_last(self._trainer.global_step, mark.number, lambda: self._dump(mark, False))
                 return
-            log.warning("cgx: rank %d saves no rescue, as its step is half applied", rank)
+            if self._marks.latest.debt != Debt.VALIDATION:
+                log.warning("cgx: rank %d saves no rescue, as its step is half applied", rank)
             self._file.await_others()
         except Exception:  # it must not hide the exception that ends the fit
             log.exception("cgx: rank %d could not save the rescue %s", rank, self._file.path)

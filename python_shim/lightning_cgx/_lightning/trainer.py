@@ -1,6 +1,7 @@
 """The Trainer's strategies: their public hooks, each of which hands over to the run."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -80,10 +81,10 @@ class TrainerStrategy(Strategy, private.TrainerBase):
         return loss
 
     def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> object:
-        step = super().optimizer_step
-        return self._training.run.commit(lambda checked: step(optimizer, checked, *args, **kwargs), closure)
+        step = functools.partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        return self._training.run.commit(step, closure)
 
     def on_validation_start(self) -> None:
         super().on_validation_start()

@@ -44,7 +44,7 @@ def of_run(trainer: Any, options: Options) -> Traits:
     return {
         "the optimizer": ", ".join(type(each).__name__ for each in optimizers),
         "the learning rate": ", ".join(str(each.defaults.get("lr")) for each in optimizers),
-        **{name: text for name, text in _flat(rest, "optimizer ") if text not in ("None", "False")},
+        **{name: text for name, text in _flat(rest, "the optimizer's ") if text not in ("None", "False")},
         "the scheduler": ", ".join(type(each.scheduler).__name__ for each in trainer.lr_scheduler_configs),
         "the seed": os.environ.get("PL_GLOBAL_SEED", ""),
         "global_batch_size": str(options.global_batch_size or ""),

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -70,7 +71,8 @@ class DdpModel(Model):
             wrapper.reducer.prepare_for_backward([loss] if wrapper.find_unused_parameters else [])
 
     def begin_backward(self) -> bool:
-        self.has_reduced, wrapper = False, self.wrapper()
+        self.has_reduced = False
+        wrapper: Any = self.reference()
         # The forward pass decides, and a program may have left no_sync() since.
         awaits = wrapper.require_backward_grad_sync or wrapper.require_forward_param_sync
         return awaits and not ddp.has_joined(wrapper)
