@@ -59,6 +59,10 @@ class Run:
         self.compression, self.native, self.options = compression, compression._native, compression._options
         self.team, self.device = Team(timeout, trains_apart=self.options.sync_every > 1), device
         self.step = torch.classes.cgx._Step(self.team.native)
+        options = self.options
+        self.native.note_options(
+            bool(options.global_batch_size), options.balance, options.sync_every, options.sync_warmup
+        )
         self.models: list[Model] = []
         self.share: int | None = None  # the batch's samples under global_batch_size, or 0 for a stand-in
         self.is_apart = False  # in this batch
@@ -72,17 +76,9 @@ class Run:
     def add(self, model: Model) -> str:
         """Returns a summary of what will be sent."""
         self.models = [*self.living_models(), model]
-        summary, options = model.replica.summary(), self.options
-        if not (isinstance(model, DdpModel) and options.sync_every > 1 and self.team.world.size() > 1):
-            return summary
-        model.apart = Apart(model, self.team, options)
-        who = (
-            "hosts"
-            if len(torch.ops.cgx._hosts(self.team.world.boxed())) > 1
-            else "the ranks of this one host"
-        )
-        rule = f"after step {options.sync_warmup}, {who} send that once in {options.sync_every} steps"
-        return f"{summary}\n  {rule}"
+        if isinstance(model, DdpModel) and self.options.sync_every > 1 and self.team.world.size() > 1:
+            model.apart = Apart(model, self.team, self.options)
+        return model.replica.summary()
 
     def living_models(self) -> list[Model]:
         return [each for each in self.models if each.reference() is not None]

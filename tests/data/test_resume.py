@@ -110,9 +110,9 @@ def resume_in_fabric(rank, folder):
     fabric_run(strategy(), range(4, 6), load=folder / "stock")
 
     if rank == 0:
-        torch.save({**torch.load(folder / "ours"), "lightning_cgx": {"version": 3}}, folder / "newer")
+        torch.save({**torch.load(folder / "ours"), "lightning_cgx": {"version": 4}}, folder / "newer")
     dist.barrier()
-    with pytest.raises(ValueError, match="has version 3"):
+    with pytest.raises(ValueError, match="has version 4"):
         fabric_run(strategy(), [], load=folder / "newer")
 
 

@@ -1,6 +1,6 @@
 """A fit with a rescue_dir, which leaves its progress and its result in a directory.
 
-python rescued_fit.py DIRECTORY: rank 0 is lost in the first attempt, or Slurm takes the job back.
+python rescued_fit.py DIRECTORY: Slurm takes the job back, or the signal in MISHAP strikes this torchrun node.
 """
 
 import os
@@ -84,14 +84,18 @@ def main():
     directory = Path(sys.argv[1])
 
     def strike(*now):
-        if now != ("forward", 9) or torch.distributed.get_rank() > 0 or (directory / "struck").exists():
+        if now != ("forward", 9) or (directory / "struck").exists():
             return
-        (directory / "struck").touch()
-        if "SLURM_JOB_ID" in os.environ:
+        if torch.distributed.get_world_size() == 1:
+            time.sleep(60)  # torchrun starts anew when the other node has come
+        elif "SLURM_JOB_ID" in os.environ and torch.distributed.get_rank() == 0:
+            (directory / "struck").touch()
             subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=True)
             time.sleep(3)
-        else:
-            os.kill(os.getpid(), signal.SIGKILL)
+        elif name := os.environ.get("MISHAP"):
+            (directory / "struck").write_text(str(os.getpid()))
+            for process in (os.getppid(), os.getpid()):
+                os.kill(process, signal.Signals[name])
 
     fit(directory, strike)
 

@@ -4,6 +4,7 @@ import os
 import random
 import shlex
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from faults.jobs import QUICK
 from rescue import rescued_fit
 from rescue.rescued_fit import Manual, Struck, fit, steps
 from support.mpirun import run_to_end
+from support.ranks import free_port
 from support.regression import Model, Net, assert_close, listed, plain
 from support.slurm import batch
 from support.small_fit import QUIET, launch
@@ -216,10 +218,23 @@ def test_a_rescue_of_another_model_or_run_is_refused_and_kept_and_is_an_ordinary
 
 
 @pytest.mark.slow
-def test_torchrun_restarts_from_the_rescue(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    done = run_to_end([*torchrun, "--max-restarts=1", *SCRIPT, tmp_path], env=PATH)
-    assert done.returncode == 0 and "at step 9 in epoch 1" in done.stderr, done.stderr
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP", "SIGTERM"])
+def test_torchrun_with_a_range_of_nodes_goes_on_without_a_lost_one(tmp_path, name):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2", "--max-restarts=3"]
+    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    patience = "--rdzv-conf=last_call_timeout=4,keep_alive_interval=2,keep_alive_max_attempt=3"
+    variables = {**os.environ, **PATH, "CGX_LIVENESS_TIMEOUT": "5", "MISHAP": name}
+    lost = subprocess.Popen([*command, f"{patience},is_host=0", *SCRIPT, tmp_path], env=variables)
+    try:
+        done = run_to_end(
+            [*command, f"{patience},is_host=1", *SCRIPT, tmp_path], env=variables | {"MISHAP": ""}
+        )
+    finally:
+        lost.kill()
+        lost.wait(30)
+        if name == "SIGSTOP" and (tmp_path / "struck").exists():
+            os.kill(int((tmp_path / "struck").read_text()), signal.SIGKILL)
+    assert done.returncode == 0 and "on 1 ranks where there were 2" in done.stderr, done.stderr
     check_result(tmp_path)
 
 

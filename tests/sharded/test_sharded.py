@@ -257,6 +257,9 @@ def overlap(rank, directory):
     for module in (*net.blocks, net):
         fully_shard(module, mesh=mesh)
     lightning_cgx.register_hook(net)
+    for _ in range(2):  # in which the ranks agree on their optimizers
+        net(TEXT[rank::2]).backward()
+    net.zero_grad()
     net.table.register_forward_hook(
         lambda *call: call[2].register_hook(lambda _: mark(f"done-{rank}")) and None
     )
@@ -333,10 +336,10 @@ def refuse(_rank):
 def test_what_cannot_work_is_refused_with_the_fix():
     launch(refuse, 2)
     for strategy in CgxShardedStrategy, fabric.CgxShardedStrategy:
-        for name in "global_batch_size", "balance", "rescue_dir", "sync_every", "find_unused_parameters":
+        for name in "rescue_dir", "sync_every", "find_unused_parameters":
             with pytest.raises(ValueError, match=f"cannot take {name}"):
                 strategy(**{name: 2})
-        with pytest.raises(ValueError, match='cannot take bits="auto"'):
+        with pytest.raises(ValueError, match='bits="auto" cannot be used with a sharded model'):
             strategy(bits="auto")
         with pytest.raises(ValueError, match="shard_size must be at least 1, got 0"):
             strategy(shard_size=0)

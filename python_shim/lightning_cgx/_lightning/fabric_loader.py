@@ -18,7 +18,7 @@ from lightning_cgx._torch.hook import DdpModel
 from lightning_cgx._torch.padding import END, Padding, Supply
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Drawn:
     iteration: "_Iteration"
     tensors: list[weakref.ref[torch.Tensor]]

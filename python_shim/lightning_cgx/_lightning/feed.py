@@ -102,7 +102,8 @@ class Feed(private.Fetcher):
         self._padding = Padding(self._run.step, self._run.team)
 
     def teardown(self) -> None:
-        self.source.close()
+        if self.is_in_use:
+            self.source.close()
 
     def measure(self) -> float:
         """Returns the epoch's length. A loader may have another in each epoch. This is a collective."""

@@ -1,0 +1,67 @@
+"""What rescue_dir adds to a step in which nothing fails. Two ranks on this host take turns with and without it."""
+
+import argparse
+import itertools
+import statistics
+import tempfile
+import time
+
+import lightning.pytorch as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_cgx import CgxStrategy
+
+WORDS, WIDTH, CONTEXT, WARM_UP_STEPS = 256, 256, 64, 10
+
+
+class Model(pl.LightningModule):
+    """A transformer with 3.3 M parameters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        blocks = [nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True) for _ in range(4)]
+        self.layers = nn.Sequential(nn.Embedding(WORDS, WIDTH), *blocks, nn.Linear(WIDTH, WORDS))
+        self.starts: list[float] = []
+
+    def training_step(self, words: torch.Tensor) -> torch.Tensor:
+        self.starts.append(time.perf_counter())
+        return nn.functional.cross_entropy(self.layers(words).flatten(0, 1), words.flatten())
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters())
+
+
+def median_step(rescue_dir: str | None, steps: int) -> float:
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    strategy = CgxStrategy(rescue_dir=rescue_dir)
+    trainer = pl.Trainer(
+        strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, enable_model_summary=False, **quiet
+    )
+    words = torch.arange(8 * (WARM_UP_STEPS + steps + 1) * CONTEXT).view(-1, CONTEXT) % WORDS
+    trainer.fit(model := Model(), DataLoader(words, batch_size=4))
+    return statistics.median(end - start for start, end in itertools.pairwise(model.starts[WARM_UP_STEPS:]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=25)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as directory:
+        pairs = [
+            [median_step(each, options.steps) for each in (None, directory)] for _ in range(options.pairs)
+        ]
+    if torch.distributed.get_rank() == 0:
+        ratios = sorted(rescued / plain for plain, rescued in pairs)
+        step = statistics.median(plain for plain, _ in pairs)
+        print(
+            f"a step takes {1000 * step:.0f} ms, and {statistics.median(ratios):.3f}x that with rescue_dir",
+            end=" ",
+        )
+        print(f"({ratios[0]:.3f} to {ratios[-1]:.3f})")
+
+
+if __name__ == "__main__":
+    main()
