@@ -44,8 +44,8 @@ std::optional<double> median_of(const std::vector<double>& sorted) {
 // The figures are those of docs/accuracy.md.
 std::string cost_of(int bits) {
   if (bits >= kDefault) return "";
-  return concat(". That costs accuracy: in our runs up to ", bits == 2 ? "1.3" : "0.5",
-                " % of held-out loss, where the default costs up to 0.3 %");
+  return ". That costs accuracy: in our runs, 2 bits cost up to 1.3 % of held-out loss, and 4 bits up to 0.3 "
+         "%";
 }
 
 }  // namespace
