@@ -4,6 +4,7 @@
 # make wheel [TORCH="X Y"]       writes a wheel for any recent Linux and those releases of torch to dist/
 # make lint                      checks format, style and types
 # make benchmark [ARGS=...]      measures speed on simulated hosts, and rewrites docs/performance.md
+# make accuracy [ARGS=...]       repeats the paired training runs, and rewrites docs/accuracy.md
 # make gpu-check [ARGS=stages]   builds, tests and measures on this machine's GPUs, and installs nothing
 #
 # The others install what they need into VENV. CMAKE_ARGS goes to CMake.
@@ -19,7 +20,7 @@ export PYTHONPATH := $(CURDIR)/python_shim$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: build configure demo test benchmark gpu-check wheel lint clean needs-run needs-test needs-lint needs-benchmark
+.PHONY: build configure demo test benchmark accuracy gpu-check wheel lint clean needs-run needs-test needs-lint needs-benchmark
 
 build: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries
@@ -41,6 +42,9 @@ test: needs-test $(VENV)/optional $(if $(WITH_SLOW),$(VENV)/frameworks) configur
 
 benchmark: needs-benchmark $(VENV)/optional build
 	$(PYTHON) benchmarks/run.py $(ARGS)
+
+accuracy: needs-benchmark build
+	$(PYTHON) benchmarks/accuracy/run.py $(ARGS)
 
 gpu-check:
 	tests/tools/gpu-check $(ARGS)

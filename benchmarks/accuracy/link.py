@@ -19,7 +19,7 @@ from typing import Any
 import lightning
 import torch._dynamo
 import torch.distributed as dist
-from tasks import TASKS
+from tasks import SMALL_TASKS, TASKS
 from training import ALL_METHODS, METHODS, ROUND, train
 
 UNMEASURED_STEPS = 12  # DDP rebuilds its buckets, and PowerSGD starts exact
@@ -59,7 +59,7 @@ def measure(task: str, method: str, steps: int, pipe: Connection) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=SMALL_TASKS)
     parser.add_argument("--methods", nargs="+", choices=ALL_METHODS, default=[*METHODS])
     parser.add_argument("--steps", type=int, default=UNMEASURED_STEPS + 51)
     arguments = parser.parse_args()

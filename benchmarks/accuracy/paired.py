@@ -17,18 +17,19 @@ from typing import Any
 import lightning
 import torch._dynamo
 import torch.distributed as dist
-from tasks import TASKS
+from tasks import SMALL_TASKS, TASKS
 from training import ALL_METHODS, METHODS, train
-
-EVALUATED_FIFTHS = (2, 3, 4, 5)  # of a run
 
 
 class Evaluation(lightning.Callback):
     def __init__(self) -> None:
         self.curve: list[dict[str, float]] = []
 
+    def on_train_start(self, trainer: lightning.Trainer, task: Any) -> None:
+        self.on_train_batch_end(trainer, task)
+
     def on_train_batch_end(self, trainer: lightning.Trainer, task: Any, *_: Any) -> None:
-        steps = [trainer.max_steps * fifths // 5 for fifths in EVALUATED_FIFTHS]
+        steps = [trainer.max_steps * fifths // 5 for fifths in task.evaluated_fifths]
         if trainer.global_step not in steps[len(self.curve) :]:
             return
         if hasattr(trainer.strategy, "synchronize"):
@@ -80,7 +81,7 @@ def run(task: str, method: str, seed: int, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=SMALL_TASKS)
     parser.add_argument("--methods", nargs="+", choices=ALL_METHODS, default=[*METHODS])
     parser.add_argument("--seeds", type=int, default=12)
     parser.add_argument("--ranks", type=int, default=2)

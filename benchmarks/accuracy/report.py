@@ -1,11 +1,5 @@
-"""Prints the tables of docs/accuracy.md and draws its plots, from what paired.py and link.py have written.
+"""Makes tables and plots of what paired.py and link.py have written."""
 
-    python benchmarks/accuracy/report.py RESULTS docs/images
-
-The long runs are those in RESULTS/long, and the sharded ones those in RESULTS/sharded.
-"""
-
-import argparse
 import itertools
 import json
 import math
@@ -15,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+from wire.page import table
 
 Curve = list[dict[str, float]]
 Runs = dict[str, dict[int, Curve]]  # by method and seed
@@ -50,7 +45,12 @@ def loss_changes(runs: Runs, method: str, index: int = -1) -> list[float]:
 
 
 def mean_and_error(values: list[float]) -> tuple[float, float]:
-    return statistics.mean(values), statistics.stdev(values) / math.sqrt(len(values))
+    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return statistics.mean(values), error
+
+
+def plus_minus(values: list[float]) -> str:
+    return "{:+.2f} ± {:.2f}".format(*mean_and_error(values)) if len(values) > 1 else f"{values[0]:+.2f}"
 
 
 def relative_curve(runs: Runs, method: str) -> list[tuple[float, float]]:
@@ -69,40 +69,47 @@ def steps_to_target(curve: list[tuple[float, float]], target: float = TARGET) ->
     return None
 
 
-def print_table(task: str, runs: Runs, link: dict[str, Any]) -> None:
+def short_table(runs: Runs, link: dict[str, Any]) -> str:
     final = [curve[-1] for curve in runs["ddp"].values()]
     loss, accuracy = (statistics.mean(point[key] for point in final) for key in ("loss", "accuracy"))
-    print(f"\n{TITLES[task]}: stock DDP ends at a loss of {loss:.4f}, with {100 * accuracy:.2f} % right\n")
-    print("| Method | Seeds | Loss, % | Right answers, points | Fewer bytes | Step, ms | To the target, s |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    rows = []
     for method in runs:
         both, seconds = pairs(runs, method), link[method]["seconds"]
         answers = [100 * (ours[-1]["accuracy"] - stock[-1]["accuracy"]) for ours, stock in both]
         changes = [
-            "" if method == "ddp" else "{:+.2f} ± {:.2f}".format(*mean_and_error(values))
-            for values in (loss_changes(runs, method), answers)
+            "" if method == "ddp" else plus_minus(each) for each in (loss_changes(runs, method), answers)
         ]
         steps = steps_to_target(relative_curve(runs, method))
         ratio = link["ddp"]["bytes"] / link[method]["bytes"]
         arrival = f"{steps * seconds:.1f}" if steps else "not reached"
-        cells = [LABELS[method], str(len(both)), *changes, f"{ratio:.1f}x", f"{1000 * seconds:.0f}", arrival]
-        print("|", " | ".join(cells), "|")
+        rows.append([LABELS[method], len(both), *changes, f"{ratio:.1f}x", f"{1000 * seconds:.0f}", arrival])
+    header = [
+        "Method",
+        "Seeds",
+        "Loss, %",
+        "Right answers, points",
+        "Fewer bytes",
+        "Step, ms",
+        "To the target, s",
+    ]
+    return (
+        f"Stock DDP ends at a loss of {loss:.4f}, with {100 * accuracy:.2f} % right.\n\n{table(header, rows)}"
+    )
 
 
-def print_long_table(task: str, runs: Runs) -> None:
+def table_by_step(runs: Runs) -> str:
     """Shows whether the distance from stock DDP grows as training goes on."""
     steps = [point["step"] for point in next(iter(runs["ddp"].values()))]
-    print(f"\n{TITLES[task]}, the long runs\n")
-    print("| Method | Seeds |", " | ".join(f"Step {step}" for step in steps), "|")
-    print("|---|--:|" + "--:|" * len(steps))
+    rows = []
     for method, curves in runs.items():
         cells = [
             f"{statistics.mean(curve[index]['loss'] for curve in curves.values()):.4f}"
             if method == "ddp"
-            else "{:+.2f} ± {:.2f} %".format(*mean_and_error(loss_changes(runs, method, index)))
+            else f"{plus_minus(loss_changes(runs, method, index))} %"
             for index in range(len(steps))
         ]
-        print("|", " | ".join([LABELS[method], str(len(curves)), *cells]), "|")
+        rows.append([LABELS[method], len(curves), *cells])
+    return table(["Method", "Seeds", *(f"Step {step}" for step in steps)], rows)
 
 
 def plot_changes(axes: Any, runs: Runs) -> None:
@@ -128,27 +135,21 @@ def plot_times(axes: Any, runs: Runs, link: dict[str, Any]) -> None:
     axes.legend(fontsize=7)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("images", type=Path)
-    arguments = parser.parse_args()
-    link = json.loads((arguments.results / "link.json").read_text())
+def short_runs(results: Path, images: Path) -> str:
+    link = json.loads((results / "link.json").read_text())
     changes, times = (plt.figure(figsize=(11, 3.6), layout="constrained") for _ in range(2))
+    parts = []
     for column, (task, title) in enumerate(TITLES.items(), 1):
-        runs = load(arguments.results, task)
-        print_table(task, runs, link[task])
-        if long_runs := load(arguments.results / "long", task):
-            print_long_table(task, long_runs)
+        runs = load(results, task)
+        parts.append(f"### {title}\n\n{short_table(runs, link[task])}")
         plot_changes(changes.add_subplot(1, 2, column, title=title), runs)
         plot_times(times.add_subplot(1, 2, column, title=title), runs, link[task])
-    if sharded := load(arguments.results / "sharded", "gpt", {"hsdp": "", "cgx-sharded": ""}):
-        change = mean_and_error(loss_changes({**sharded, "ddp": sharded["hsdp"]}, "cgx-sharded"))
-        print("\nSharded, against stock HSDP: {:+.2f} ± {:.2f} %".format(*change))
-    arguments.images.mkdir(exist_ok=True)
-    changes.savefig(arguments.images / "accuracy-loss.png", dpi=90)
-    times.savefig(arguments.images / "accuracy-time.png", dpi=90)
+    changes.savefig(images / "accuracy-loss.png", dpi=90)
+    times.savefig(images / "accuracy-time.png", dpi=90)
+    return "\n\n".join(parts)
 
 
-if __name__ == "__main__":
-    main()
+def sharded_runs(results: Path) -> str:
+    runs = load(results, "gpt", {"hsdp": "", "cgx-sharded": ""})
+    changes = loss_changes({**runs, "ddp": runs["hsdp"]}, "cgx-sharded")
+    return table(["Seeds", "Loss against stock HSDP, %"], [[len(changes), plus_minus(changes)]])

@@ -1,4 +1,4 @@
-"""The two models and their data. A seed fixes the initial weights and the order of the data."""
+"""The models and their data. A seed fixes the initial weights and the order of the data."""
 
 import functools
 import gzip
@@ -7,6 +7,7 @@ import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import lightning
@@ -25,6 +26,7 @@ class Task(lightning.LightningModule):
     batch_size: int  # of one rank
     clip: float | None = None
     rate_factor = 1.0  # on the optimizer's learning rate
+    evaluated_fifths: tuple[int, ...] = (2, 3, 4, 5)  # of a run
 
     @staticmethod
     def data() -> tuple[Batch, Batch]:
@@ -86,6 +88,7 @@ class Gpt(Task):
 
     batch_size, clip = 8, 1.0
     context, characters, width = 32, 128, 80
+    held_out_windows = 512
 
     def __init__(self) -> None:
         super().__init__()
@@ -97,24 +100,37 @@ class Gpt(Task):
             nn.init.normal_(table.weight, std=0.2)
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
-        return self.head(self.blocks(self.tokens(text.long()) + self.positions.weight))
+        places = torch.arange(self.context).expand_as(text)
+        return self.head(self.blocks(self.tokens(text.long()) + self.positions(places)))
 
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=4e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
-    @staticmethod
+    @classmethod
     @functools.cache
-    def data() -> tuple[Batch, Batch]:
+    def data(cls) -> tuple[Batch, Batch]:
         def windows(files: list[Path]) -> torch.Tensor:
             text = bytearray(b"".join(file.read_bytes() for file in files))
-            values = torch.frombuffer(text, dtype=torch.uint8).clamp(max=Gpt.characters - 1)
-            return values.unfold(0, Gpt.context + 1, Gpt.context)
+            values = torch.frombuffer(text, dtype=torch.uint8).clamp(max=cls.characters - 1)
+            return values.unfold(0, cls.context + 1, cls.context)
 
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         training = windows([file for number, file in enumerate(files) if number % 10])
         held_out = windows(files[::10])
-        held_out = held_out[:: len(held_out) // 512][:512]
+        held_out = held_out[:: len(held_out) // cls.held_out_windows][: cls.held_out_windows]
         return (training[:, :-1], training[:, 1:]), (held_out[:, :-1], held_out[:, 1:])
+
+
+class SmallGpt(Gpt):
+    """The one that settings are tuned on."""
+
+    width, held_out_windows = 64, 1024
+
+
+class WideGpt(Gpt):
+    """No setting is tuned on this one."""
+
+    width, held_out_windows = 128, 1024
 
 
 class ConvNet(Task):
@@ -153,4 +169,39 @@ class ConvNet(Task):
         return part("train", 60000), part("t10k", 4096)
 
 
-TASKS: dict[str, type[Task]] = {"gpt": Gpt, "convnet": ConvNet}
+class Pretrained(Task):
+    """Fine-tunes distilgpt2 on Python's language reference, with AdamW."""
+
+    batch_size, clip = 1, 1.0
+    evaluated_fifths = (0, 5)
+    name, context = "distilbert/distilgpt2", 64
+
+    def __init__(self) -> None:
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        self.model = AutoModelForCausalLM.from_pretrained(self.name).train()
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens, use_cache=False).logits
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
+
+    @classmethod
+    @functools.cache
+    def data(cls) -> tuple[Batch, Batch]:
+        from transformers import AutoTokenizer
+
+        # Topics repeat each other's paragraphs, and none may be both trained on and held out.
+        paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
+        text = "\n".join(" ".join(each.split()) for each in paragraphs)
+        tokens = torch.tensor(AutoTokenizer.from_pretrained(cls.name)(text, verbose=False).input_ids)
+        windows = tokens.unfold(0, cls.context + 1, cls.context)
+        is_held_out = torch.arange(len(windows)) % (len(windows) // 32) == 0
+        training, held_out = windows[~is_held_out], windows[is_held_out][:32]
+        return (training[:, :-1], training[:, 1:]), (held_out[:, :-1], held_out[:, 1:])
+
+
+TASKS: dict[str, type[Task]] = {"gpt": Gpt, "convnet": ConvNet, "distilgpt2": Pretrained}
+SMALL_TASKS = ["gpt", "convnet"]

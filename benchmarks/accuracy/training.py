@@ -74,7 +74,6 @@ METHODS: dict[str, Callable[[], DDPStrategy]] = {
 }
 RARE_METHODS: dict[str, Callable[[], DDPStrategy]] = {
     "sync": lambda: CgxStrategy(sync_every=ROUND, sync_warmup=WARM_UP),
-    "sync-momentum": lambda: CgxStrategy(sync_every=ROUND, sync_warmup=WARM_UP, outer_momentum=0.65),
     "sync-warm": lambda: CgxStrategy(sync_every=ROUND, sync_warmup=0),  # to measure a step after the warm-up
     "post-local": PostLocalSgd,
     "accumulate": Stock,

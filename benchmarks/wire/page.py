@@ -1,4 +1,4 @@
-"""Writes tables and plots into docs/performance.md."""
+"""Writes tables and plots into docs/."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -56,8 +56,7 @@ def save(figure: Figure, name: str) -> None:
     figure.savefig(DOCS / "images" / f"{name}.png", dpi=90, bbox_inches="tight")
 
 
-def replace_section(name: str, text: str) -> None:
-    page = DOCS / "performance.md"
+def replace_section(name: str, text: str, page: Path = DOCS / "performance.md") -> None:
     between_markers = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     content, found = between_markers.subn(lambda _: text + "\n", page.read_text(), count=1)
     if not found:
