@@ -92,6 +92,7 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
     std::tie(round_, step_changes_, seed_, host_, is_step_open_) = std::tie(
         earlier->round_, earlier->step_changes_, earlier->seed_, earlier->host_, earlier->is_step_open_);
     host_listener_ = earlier->host_listener_;
+    has_missed_optimizers_ = true;
   }
   follow_rules();
   if (layers_.empty()) return;
@@ -149,6 +150,7 @@ bool Replica::follow_rules() {
 
 void Replica::keep_gradients_within(std::shared_ptr<group::Group> host,
                                     std::weak_ptr<std::function<void()>> listener) {
+  has_missed_optimizers_ |= host_ != nullptr;
   host_ = std::move(host);
   host_listener_ = std::move(listener);
   follow_rules();
@@ -161,7 +163,7 @@ bool Replica::needs_optimizers(bool are_new) const {
   const auto is_unclaimed = [](const Layer& each) { return each.optimizer.update == Update::kNone; };
   // bits="auto" may be exact for a while.
   if (host_ || !(compresses() || run_->chooser)) return false;
-  return are_new || !knows_optimizers_ || next % kRoundsBetweenProbes == 0 ||
+  return are_new || has_missed_optimizers_ || (next > 0 && next % kRoundsBetweenProbes == 0) ||
          (std::has_single_bit(static_cast<std::uint64_t>(next)) &&
           std::ranges::any_of(layers_, is_unclaimed));
 }
@@ -183,7 +185,7 @@ std::string Replica::assign_optimizers(const std::vector<std::tuple<at::Tensor, 
   group_->all_reduce_exactly({table}, {.reduceOp = c10d::ReduceOp::MAX})->wait();
   for (std::size_t i = 0; i < layers_.size(); ++i)
     layers_[i].optimizer = own[i].update == updates[i] ? std::move(own[i]) : Optimizer{updates[i]};
-  knows_optimizers_ = true;
+  has_missed_optimizers_ = false;
   const bool has_changed = follow_rules();
   return has_changed && membership().members[membership().rank].global_rank == 0
              ? "cgx: with the optimizers known, " + describe_bytes()

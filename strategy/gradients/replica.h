@@ -107,7 +107,7 @@ class Replica final : public torch::CustomClassHolder {
   codec::Settings usual_;  // as the rules had them when the layers were last set
   std::shared_ptr<group::Group> host_;
   std::weak_ptr<std::function<void()>> host_listener_;
-  bool knows_optimizers_ = false;
+  bool has_missed_optimizers_ = false;  // that were announced to an earlier replica, or while apart
   bool hosts_differ_ = false;
   bool is_step_open_ = false;  // in the account
   std::unordered_map<const c10::TensorImpl*, Layer*> by_parameter_;

@@ -89,6 +89,12 @@ def fit_with_each(rank):
         assert bits_of(strategy) == [bits] * 4, optimizer
     assert ("as Novel has not been measured" in heard()) == (rank == 0)
 
+    thawing = Model(lambda _: Novel(thawing.parameters()))
+    thawing.head.requires_grad_(False)
+    thawing.on_train_batch_start = lambda *_: thawing.head.requires_grad_(thawing.global_step >= 3) and None
+    fit(strategy := CgxStrategy(), thawing, max_steps=4)
+    assert bits_of(strategy) == [6] * 4
+
     fit(strategy := CgxStrategy(sync_every=2, sync_warmup=2), Model(ToyShampoo), max_steps=4)
     assert bits_of(strategy) == [4] * 4  # the changes go to the outer optimizer
 
