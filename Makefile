@@ -20,7 +20,7 @@ export PYTHONPATH := $(CURDIR)/python_shim$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: build configure demo test benchmark gpu-check gpu-figures wheel lint clean needs-run needs-test needs-lint needs-benchmark
+.PHONY: build configure demo test benchmark accuracy gpu-check gpu-figures wheel lint clean needs-run needs-test needs-lint needs-benchmark
 
 build: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries
@@ -42,6 +42,9 @@ test: needs-test $(VENV)/optional $(if $(WITH_SLOW),$(VENV)/frameworks) configur
 
 benchmark: needs-benchmark $(VENV)/optional build
 	$(PYTHON) benchmarks/run.py $(ARGS)
+
+accuracy: needs-benchmark build
+	$(PYTHON) benchmarks/accuracy/run.py $(ARGS)
 
 gpu-check:
 	tests/tools/gpu-check $(ARGS)

@@ -35,7 +35,8 @@ def rename(monkeypatch, owner, name):
     for each in getattr(owner, "__mro__", [owner]):  # or a module
         if name in vars(each):
             monkeypatch.delattr(each, name)
-        for _, method in inspect.getmembers(each, inspect.isfunction):
+        members = (getattr(member, "fget", member) for _, member in inspect.getmembers(each))
+        for method in filter(inspect.isfunction, members):
             code = inspect.unwrap(method).__code__
             if name in code.co_names:
                 names = tuple(f"{used}_renamed" if used == name else used for used in code.co_names)
@@ -150,3 +151,13 @@ def test_a_trainer_can_be_pickled_and_copied_with_its_launcher(start_method):
         assert type(clone.strategy.launcher) is type(trainer.strategy.launcher)
         assert vars(clone.strategy.launcher).keys() == vars(trainer.strategy.launcher).keys()
         assert clone.strategy.stats()["steps"] == 0
+
+
+def test_an_untested_release_draws_one_warning_and_a_feature_checks_only_its_own_names(monkeypatch):
+    monkeypatch.setattr("lightning.__version__", "2.99.0")
+    rename(monkeypatch, pkgutil.resolve_name("lightning.pytorch.plugins.Precision"), "_after_closure")
+    with pytest.warns(UserWarning, match=r"tested with lightning up to .* this is 2\.99\.0") as caught:
+        CgxStrategy(), CgxStrategy()
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match="_after_closure"):
+        CgxStrategy(rescue_dir="rescue")

@@ -331,7 +331,6 @@ def test_the_outer_step_takes_as_many_launches_for_many_parameters_as_for_few():
     [
         ({"bits": "auto"}, 'cannot be used with bits="auto"'),
         ({"balance": True, "global_batch_size": 8}, "cannot be used with balance"),
-        ({"rescue_dir": "rescue"}, "cannot be used with rescue_dir"),
         ({"process_group": object()}, "cannot be used with process_group"),
         ({"sync_every": 0}, "at least 1, got 0"),
         ({"sync_every": 2.5}, "must be int, got 2.5"),

@@ -44,7 +44,7 @@ class TrainerRun:
         seams: dict[str, Callable[..., Any]] = {
             private.RESTORE_MODEL: self._restore,
             private.RESTORE_LOOPS: self._resume.restore_loops,
-            private.RUN_STAGE: self._run_stage,
+            private.RUN_STAGE: self._run_loops,
             private.SET_UP_LOADER: self._set_up_loader,
             private.START_EPOCH: self._resume.start_epoch,
             private.BEGIN_EPOCH: self._begin_epoch,
@@ -115,7 +115,7 @@ class TrainerRun:
         """Lightning passes `weights_only` from 2.6 on."""
         self._resume.restore_model(restore, path, weights_only, self.rescue.choose if self.rescue else None)
 
-    def _run_stage(self, run: Callable[[], object]) -> object:
+    def _run_loops(self, run: Callable[[], object]) -> object:
         try:
             with self.rescue.armed() if self.rescue else contextlib.nullcontext():
                 result = run()
