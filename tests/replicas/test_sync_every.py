@@ -123,6 +123,7 @@ def resume_under_stock_lightning(_rank, path):
     return trainer.global_step
 
 
+@pytest.mark.smoke
 def test_uneven_hosts_get_the_plain_result_and_one_model_is_validated_and_saved(tmp_path):
     assert_identical(run_on_hosts(train_with_the_trainer, [2, 1], tmp_path, backend=None))
     entry = torch.load(tmp_path / "step=13.ckpt", weights_only=True)["lightning_cgx"]

@@ -51,6 +51,7 @@ def evaluate(rank):
     return run(1), run(2)
 
 
+@pytest.mark.smoke
 def test_an_epochs_metrics_are_those_of_all_samples_whatever_the_order_and_the_shards():
     expected = {"low": 1, "high": 100, "mean": 5, "sum": 55, "min": 0, "max": 10, "rare": 8}
     expected |= {"ones": 6, "hundreds": 600}

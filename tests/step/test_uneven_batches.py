@@ -143,6 +143,7 @@ def _weigh_batches(rank):
         assert_close(model, plain(steps_of(shards, accumulation) * 2, len))
 
 
+@pytest.mark.smoke
 def test_weights_give_the_true_mean_over_ranks_and_accumulated_batches():
     launch(_weigh_batches, 2)
 
@@ -270,6 +271,7 @@ def _log_unevenly(rank, directory):
     return weights(model)
 
 
+@pytest.mark.smoke
 def test_metrics_validation_and_checkpoints_stay_in_step(tmp_path):
     assert_identical(launch(_log_unevenly, 3, tmp_path))
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 from lightning.fabric import Fabric
 from torch.utils.data import DataLoader
+from torchmetrics import CatMetric
 
 from lightning_cgx.fabric import CgxStrategy
 from support.regression import Net, assert_close, global_steps, listed, plain, shard, steps_of, streamed
-from support.small_fit import launch
+from support.small_fit import assert_identical, launch, weights
 
 
 def _set_up(net=None, **arguments):
@@ -59,6 +60,43 @@ def _train_unevenly(rank):
 @pytest.mark.slow
 def test_unequal_shards_weights_and_global_batches_give_the_plain_result():
     launch(_train_unevenly, 3)
+
+
+def _draw_ahead(rank):
+    shards = [shard(each, length, 1 + each) for each, length in enumerate((4, 2))]
+    fabric, model, optimizer, scheduler = _set_up()
+    batches = iter(fabric.setup_dataloaders(streamed(shards[rank])))
+    ahead = next(batches)
+    while (samples := ahead) is not None:
+        ahead = next(batches, None)
+        fabric.strategy.set_batch_weight(len(samples))
+        fabric.backward(model(samples))
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    assert_close(model, plain(steps_of(shards), len))
+
+    fabric, model, optimizer, scheduler = _set_up(global_batch_size=7, balance=True)
+    loader = fabric.setup_dataloaders(DataLoader(range(60), shuffle=True))
+    model.eval()
+    for samples in loader:
+        fabric.backward(model.train()(samples))
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    assert_close(model, plain(global_steps(60, 7, 1)))
+
+    shards = [shard(each, 3) for each in range(2)]
+    assert_identical(fabric.all_gather(weights(_train(listed(shards[rank]), sync_every=4, sync_warmup=0))))
+
+    everything = CatMetric()
+    if rank == 0:
+        everything.update(torch.tensor([[1, 2], [3, 4]]))
+    assert everything.compute().tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_loop_may_draw_ahead_call_train_late_and_leave_the_last_synchronisation_to_us():
+    launch(_draw_ahead, 2)
 
 
 def _evaluate(_rank):

@@ -15,7 +15,7 @@ from lightning_cgx._lightning import checkpoints, private
 from lightning_cgx._lightning.fabric_loader import Loaders
 from lightning_cgx._lightning.strategy import Strategy
 from lightning_cgx._run import ENTRY, Run
-from lightning_cgx._torch import stand_in
+from lightning_cgx._torch import stand_in, torchmetrics
 from lightning_cgx._torch.hook import DdpModel
 from lightning_cgx._torch.model import Model
 
@@ -29,6 +29,7 @@ class FabricStrategy(Strategy, private.FabricBase):
     def setup_environment(self) -> None:
         super().setup_environment()
         self._run = Run(self._compression, self._group_timeout, self.root_device)
+        torchmetrics.sync_any_lengths_from_now_on()
         self._loaders = Loaders(self._run)
         self._reached: list[Model] = []  # by the forward passes since the last backward pass
         self._has_gone_backward = True

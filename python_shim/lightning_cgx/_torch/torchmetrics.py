@@ -130,6 +130,14 @@ def syncing_any_lengths() -> Iterator[None]:
         yield
 
 
+@functools.cache
+def sync_any_lengths_from_now_on() -> contextlib.ExitStack:
+    """For a Fabric, whose run has no end."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(syncing_any_lengths())
+    return stack
+
+
 def _sync(
     sync: Callable[..., None],
     metric: Metric,
