@@ -1,4 +1,4 @@
-"""What rescue_dir adds to a step in which nothing fails. Two ranks on this host take turns with and without it."""
+"""What rescue_dir adds to a step in which nothing fails. Two ranks take turns with and without it."""
 
 import argparse
 import itertools
