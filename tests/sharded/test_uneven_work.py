@@ -35,6 +35,20 @@ class Drifting(Model):
         self.layers[0].weight.data.mul_(1 + 0.1 * (self.global_rank >= 2))
 
 
+class TwoHeads(Model):
+    """Only rank 0's first batch uses the spare head, and it is lent to the rank that has none."""
+
+    def __init__(self):
+        super().__init__()
+        self.spare = torch.nn.Linear(4, 4)
+
+    def training_step(self, samples):
+        return self(samples) + (self.spare(torch.ones(4)).sum() if samples[0] == 0 else 0)
+
+    def on_train_batch_end(self, *_):
+        self.seen.append(whole(self.spare).tolist())
+
+
 def _fit(model, loader, accumulation=1, **arguments):
     strategy = CgxShardedStrategy(**{"bits": 32, "shard_size": 2, **arguments})
     trainer = pl.Trainer(
@@ -50,6 +64,8 @@ def _fit_unevenly(rank):
         weights = _fit(Model(), streamed(shards[rank]), accumulation, shard_size=size)
         assert_close(weights, plain(steps_of(shards, accumulation) * 2))
     assert_close(_fit(Weighing(), streamed(shards[rank]), 2), plain(steps_of(shards, 2) * 2, len))
+    _fit(model := TwoHeads(), streamed(shard(rank, (1, 0, 3, 3)[rank])))
+    assert model.seen[0] == model.seen[2] != model.seen[3]
     weights = _fit(
         model := Dawdling(), DataLoader(range(200), shuffle=True), global_batch_size=21, balance=True
     )

@@ -79,12 +79,13 @@ class FabricStrategy(Strategy, private.FabricBase):
         return result
 
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        run = self._running()
-        run.synchronize()
-        modules = [each for each in state.values() if isinstance(each, nn.Module)]
-        run.compare_replicas(f"in fabric.save at {users_call()[0]}", modules)
+        if run := self._run:
+            run.synchronize()
+            modules = [each for each in state.values() if isinstance(each, nn.Module)]
+            run.compare_replicas(f"in fabric.save at {users_call()[0]}", modules)
+            state = {**state, ENTRY: run.entry(run.native.step())}
         with checkpoints.saving(self, path, self._way_to_save) as target:
-            super().save_checkpoint(target, {**state, ENTRY: run.entry(run.native.step())}, *args, **kwargs)
+            super().save_checkpoint(target, state, *args, **kwargs)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         remainder = super().load_checkpoint(*args, **kwargs)

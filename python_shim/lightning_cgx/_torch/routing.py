@@ -5,8 +5,9 @@ FSDP matches the ranks' calls only by their order, so it would join shards and g
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -40,6 +41,7 @@ class Routing:
         self._has_run: set[fsdp.Group] = set()  # since the last backward pass
         self._used: set[fsdp.Member] = set()  # since the replicas last averaged
         self._zeroed: set[fsdp.Member] = set()  # likewise, if they had no gradient before
+        self._is_void = False
 
     def see_forward(self, group: fsdp.Group) -> None:
         if torch.is_grad_enabled():
@@ -53,12 +55,23 @@ class Routing:
 
     def fill(self, group: fsdp.Group) -> None:
         """Before the group's gradients are reduced."""
-        self._used.update(used := [each for each in group.fsdp_params if fsdp.has_gradient(each)])
-        for member in _trained(group) if used or group in self._has_run else ():
+        reached = [each for each in group.fsdp_params if fsdp.has_gradient(each)]
+        self._used.update(() if self._is_void else reached)
+        for member in _trained(group) if reached or group in self._has_run else ():
+            if member not in self._used and member.sharded_param.grad is None and ddp.is_in_backward():
+                self._zeroed.add(member)
             if not fsdp.has_gradient(member):
-                if member.sharded_param.grad is None and ddp.is_in_backward():
-                    self._zeroed.add(member)
                 fsdp.give_zero_gradient(member)
+
+    @contextlib.contextmanager
+    def using_nothing(self) -> Iterator[None]:
+        """For the backward pass of a batch that does not count."""
+        self._used.update(filter(fsdp.has_gradient, self._members))  # from passes that were not reduced
+        self._is_void = True
+        try:
+            yield
+        finally:
+            self._is_void = False
 
     def end_backward(self) -> None:
         """Once the gradients have arrived. Only a rank with unused parameters waits for the others' word."""

@@ -39,7 +39,7 @@ class ShardedHook:
         self._group = everyone if self.takes_reduce_scatter else cgx_group(info.mesh.get_group(0))
         self._describe(model, [*groups])
         self._bind()
-        self._routing = routing.Routing(groups, everyone)
+        self.routing = routing.Routing(groups, everyone)
         self._pending: list[dist.Work] = []
         self._is_in_backward = False
         self._calls = 0  # in this backward pass
@@ -88,7 +88,7 @@ class ShardedHook:
 
     def _forward(self, group: fsdp.Group, pre_forward: Callable[..., object], *args: object) -> object:
         self._is_in_backward &= ddp.is_in_backward()  # one that raised has had no end
-        self._routing.see_forward(group)
+        self.routing.see_forward(group)
         return pre_forward(*args)
 
     def _begin_backward(self) -> None:
@@ -100,7 +100,7 @@ class ShardedHook:
 
     def _reduce(self, group: fsdp.Group, post_backward: Callable[..., None], *args: object) -> None:
         if group.reduce_grads:
-            self._routing.fill(group)
+            self.routing.fill(group)
             self._members = fsdp.members_to_reduce(group)
         post_backward(*args)
 
@@ -132,7 +132,7 @@ class ShardedHook:
 
     def _start(self, tensor: torch.Tensor, copies: int) -> dist.Work:
         if self._calls == 0 and self._has_replicas:
-            self._routing.check_replicas(self._group)
+            self.routing.check_replicas(self._group)
         self._calls += 1
         shapes = [self._shapes[each] for each in self._members] * copies
         if not all(each.requires_grad for each in shapes):  # it has been unfrozen
@@ -150,7 +150,7 @@ class ShardedHook:
     def _end_backward(self) -> None:
         pending, self._pending, self._is_in_backward = self._pending, [], False
         self._wait(pending, bool(pending))
-        self._routing.end_backward()
+        self.routing.end_backward()
         if self._calls:
             self.replica.end_round()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -44,12 +45,13 @@ class ShardedModel(Model):
         self.drift.native.count_reduction()
         return True
 
-    def discarding_gradients(
-        self, is_void: torch.Tensor | None = None
-    ) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def discarding_gradients(self, is_void: torch.Tensor | None = None) -> Iterator[None]:
         members = (member for group in self._groups for member in group.fsdp_params)
         gathered = [each._unsharded_param for each in members if hasattr(each, "_unsharded_param")]
-        return stand_in.discarding_gradients(gathered, is_void, [])
+        uses = self.hook.routing.using_nothing() if is_void is None else contextlib.nullcontext()
+        with uses, stand_in.discarding_gradients(gathered, is_void, []):
+            yield
 
     def take_buffers_from(self, rank: int) -> None:
         """FSDP leaves each rank its own buffers."""
