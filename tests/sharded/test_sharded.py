@@ -257,9 +257,6 @@ def overlap(rank, directory):
     for module in (*net.blocks, net):
         fully_shard(module, mesh=mesh)
     lightning_cgx.register_hook(net)
-    for _ in range(2):  # in which the ranks agree on their optimizers
-        net(TEXT[rank::2]).backward()
-    net.zero_grad()
     net.table.register_forward_hook(
         lambda *call: call[2].register_hook(lambda _: mark(f"done-{rank}")) and None
     )

@@ -2,8 +2,8 @@
 
 import contextlib
 import enum
+import inspect
 import pickle
-import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -129,7 +129,7 @@ class Places:
         """Lightning's counters show the other debts."""
         if self._is_validating:
             return Debt.END_OF_VALIDATION if self.has_validated else Debt.VALIDATION
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         owners = [each.f_locals.get("self") for each in frames if each.f_code.co_name == "on_train_batch_end"]
         is_before_module = owners and owners[-1] is not self._trainer.lightning_module
         is_owed = self._has_last_hook and is_before_module and is_plain(self.outputs)
