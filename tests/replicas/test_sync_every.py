@@ -123,7 +123,6 @@ def resume_under_stock_lightning(_rank, path):
     return trainer.global_step
 
 
-@pytest.mark.smoke
 def test_uneven_hosts_get_the_plain_result_and_one_model_is_validated_and_saved(tmp_path):
     assert_identical(run_on_hosts(train_with_the_trainer, [2, 1], tmp_path, backend=None))
     entry = torch.load(tmp_path / "step=13.ckpt", weights_only=True)["lightning_cgx"]
@@ -215,6 +214,7 @@ def stop_and_run_out(rank):
     return torch.stack(results)
 
 
+@pytest.mark.smoke
 def test_wishes_wait_for_the_next_contact_and_shards_may_be_unequal():
     assert_identical(run_on_hosts(stop_and_run_out, [2, 1], backend=None))
 
@@ -272,6 +272,7 @@ def walk_unevenly(rank):
     assert walker.walked == 4  # the round's end, at which nobody has worked, loses nothing
 
 
+@pytest.mark.smoke
 def test_a_host_counts_by_its_work():
     launch(walk_unevenly, 2)
 

@@ -112,7 +112,18 @@ class Constant(Model):
         return torch.zeros((), **self.options) if self.global_rank in self.ranks else self(samples)
 
 
+class ByHand(Model):
+    def training_step(self, samples):
+        self.loss = self(samples)
+        return self.loss.detach()
+
+    def backward(self, _loss):
+        self.loss.backward()
+
+
 def _skip(rank):
+    fit(model := ByHand(), streamed(shard(rank, 3)))
+    assert_close(model, plain(steps_of([shard(0, 3), shard(1, 3)]) * 2))
     for options in ({}, {"requires_grad": True}):
         trainer = fit(model := Constant([1], **options), streamed(shard(rank, 3)))
         assert_close(model, plain(steps_of([shard(0, 3)]) * 2))

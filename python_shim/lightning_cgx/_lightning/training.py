@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from lightning_utilities.core.overrides import is_overridden
 from torch import nn
 
 from lightning_cgx._lightning import private
@@ -20,6 +21,10 @@ class Training:
     def __init__(self, trainer: Any, run: Run, metrics: SyncedMetrics, places: Places) -> None:
         self._trainer, self.run, self._metrics, self._places = trainer, run, metrics, places
         self._module = trainer.lightning_module
+        # A model's own backward() may make gradients from any loss.
+        self._trusts_loss = is_overridden(
+            "backward", self._module, trainer.strategy._lightning_class("LightningModule")
+        )
         self._outputs: object = None  # of its last step, for the hooks of a stand-in
         self.has_left_out_step = self.needs_preparing = False
 
@@ -47,9 +52,8 @@ class Training:
         if not (self._module.automatic_optimization and isinstance(model, DdpModel)):
             return outputs
         loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if not (
-            outputs is None or (isinstance(loss, torch.Tensor) and not stand_in.reaches_parameters(loss))
-        ):
+        is_judged = isinstance(loss, torch.Tensor) and not self._trusts_loss
+        if not (outputs is None or (is_judged and not stand_in.reaches_parameters(loss))):
             return outputs
         loss = run.loss_for(loss, [model.wrapper()])
         return {**outputs, "loss": loss} if isinstance(outputs, Mapping) else loss
@@ -58,7 +62,7 @@ class Training:
         if isinstance(model := self.run.models[0], DdpModel):
             is_automatic = self._module.automatic_optimization
             model.follow_unfreezing(loss if is_automatic else None)
-            if not (is_automatic or stand_in.reaches_parameters(loss)):
+            if not (is_automatic or self._trusts_loss or stand_in.reaches_parameters(loss)):
                 return self.run.loss_for(loss, [model.wrapper()])
         return loss
 
