@@ -15,7 +15,7 @@ from lightning_cgx import CgxStrategy, fabric
 from support.small_fit import QUIET, Layers, assert_identical, launch, own_batches, weights
 from support.timing import Delayed, listen, on_a_slow_link
 
-SLOW, FAST = "10mbit", "10gbit"
+SLOW, FAST = "5mbit", "10gbit"
 
 
 class Throttled(Delayed):
