@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from lightning_cgx import CgxStrategy
 
-WORDS, WIDTH, CONTEXT, WARM_UP_STEPS = 256, 256, 64, 10
+WORDS, WIDTH, CONTEXT, WARM_UP_STEPS = 256, 256, 64, 5
 
 
 class Model(pl.LightningModule):
@@ -33,7 +33,8 @@ class Model(pl.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def median_step(rescue_dir: str | None, steps: int) -> float:
+def fastest_step(rescue_dir: str | None, steps: int) -> float:
+    """Noise only adds time, and every step pays for the rescue."""
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     strategy = CgxStrategy(rescue_dir=rescue_dir)
     trainer = pl.Trainer(
@@ -41,26 +42,23 @@ def median_step(rescue_dir: str | None, steps: int) -> float:
     )
     words = torch.arange(8 * (WARM_UP_STEPS + steps + 1) * CONTEXT).view(-1, CONTEXT) % WORDS
     trainer.fit(model := Model(), DataLoader(words, batch_size=4))
-    return statistics.median(end - start for start, end in itertools.pairwise(model.starts[WARM_UP_STEPS:]))
+    return min(end - start for start, end in itertools.pairwise(model.starts[WARM_UP_STEPS:]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--pairs", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=8)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
         pairs = [
-            [median_step(each, options.steps) for each in (None, directory)] for _ in range(options.pairs)
+            [fastest_step(each, options.steps) for each in (None, directory)] for _ in range(options.pairs)
         ]
     if torch.distributed.get_rank() == 0:
-        ratios = sorted(rescued / plain for plain, rescued in pairs)
+        low, ratio, high = statistics.quantiles(rescued / plain for plain, rescued in pairs)
         step = statistics.median(plain for plain, _ in pairs)
-        print(
-            f"a step takes {1000 * step:.0f} ms, and {statistics.median(ratios):.3f}x that with rescue_dir",
-            end=" ",
-        )
-        print(f"({ratios[0]:.3f} to {ratios[-1]:.3f})")
+        print(f"a step takes {1000 * step:.0f} ms, and {ratio:.3f}x that with rescue_dir")
+        print(f"the quartiles of the ratio are {low:.3f} and {high:.3f}")
 
 
 if __name__ == "__main__":

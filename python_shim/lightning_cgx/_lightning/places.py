@@ -50,6 +50,7 @@ class Places:
         self.before_hooks: object = None  # the generators as this epoch began
         self.has_validated = self._is_validating = False
         self._before_step: Place = {}
+        self._packed: dict[str, tuple[object, torch.Tensor]] = {}  # each part, with its bytes
 
     def now(self) -> Place:
         """Returns all that this rank alone knows of how far it has got."""
@@ -87,10 +88,10 @@ class Places:
             for name in place.keys() - parts.keys()
             for each in place[name]
         }
-        packed = {name: bytearray(pickle.dumps(part)) for name, part in parts.items()}
-        self._run.step.offer_place(
-            {name: torch.frombuffer(each, dtype=torch.uint8) for name, each in packed.items()}
-        )
+        for name, part in parts.items():
+            if name not in self._packed or self._packed[name][0] is not part:  # most last for an epoch
+                self._packed[name] = part, torch.frombuffer(bytearray(pickle.dumps(part)), dtype=torch.uint8)
+        self._run.step.offer_place({name: self._packed[name][1] for name in parts})
 
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:
