@@ -128,7 +128,7 @@ class FabricStrategy(Strategy, private.FabricBase):
         elif model in self._reached:
             self._loaders.begin_batch(arguments, only_if_seen=True)
         if model not in self._reached:
-            self._reached = [*self._reached, model]
+            self._reached.append(model)
 
     def _count_step(self, model: Model, optimizer: Optimizer) -> None:
         """A model's step ends when all its optimizers have stepped, or one does so for the second time."""

@@ -56,7 +56,7 @@ class Marks:
 
     def mark(
         self, debt: Debt, *, copies_all: bool = False, is_deep: bool = False, learns: bool = True
-    ) -> Mark:
+    ) -> None:
         if learns and not self.has_moved:
             self.learn()
         trainer, number = self._trainer, self.latest.number + 1 if self.latest else 1
@@ -79,7 +79,6 @@ class Marks:
             _sums(watched) if has_sums else None,
         )
         self.has_moved = False
-        return self.latest
 
     def learn(self) -> None:
         if self.latest and (changed := _changed_since(self.latest)):

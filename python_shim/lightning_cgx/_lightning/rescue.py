@@ -121,8 +121,8 @@ class Rescue:
     def end_batches(self) -> None:
         self._mark(Debt.NOTHING, copies_all=True, learns=False)
         timers = [each for each in self._trainer.callbacks if hasattr(each, "time_remaining")]
-        is_late = any((left := each.time_remaining()) is not None and left <= 0 for each in timers)
         if self._marks and self._marks.latest and timers and self._trainer.should_stop:
+            is_late = any((left := each.time_remaining()) is not None and left <= 0 for each in timers)
             # max_time has stopped the fit, and a start with more time goes on.
             self._is_cut_short = any(
                 each for (each,) in self._run.step.poll("at the end of the time", [is_late])
