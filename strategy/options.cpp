@@ -56,7 +56,6 @@ struct Conflict {
 };
 
 constexpr std::string_view kAuto = "bits=\"auto\"";
-constexpr std::string_view kSharded = "a sharded model";
 constexpr std::string_view kNeedsAllRanks = "which needs all ranks in every step";
 constexpr std::string_view kHasNoLoop = "which does not know where a step begins. It needs the Trainer";
 
@@ -72,7 +71,6 @@ constexpr std::array kConflicts = {
     Conflict{"rescue_dir", "ZeroRedundancyOptimizer", "as a lost rank takes its part of that state along"},
     Conflict{"global_batch_size", "dataloader_iter",
              "as a step that draws its own batches cannot be weighed"},
-    Conflict{kAuto, kSharded, "whose bits are fixed when it is set up"},
     Conflict{"parallelize_fn", "the Trainer", "where the model shards itself in configure_model"},
 };
 

@@ -57,13 +57,14 @@ void Strategy::restart() {
 }
 
 c10::intrusive_ptr<Replica> Strategy::bind(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
+                                           const c10::intrusive_ptr<c10d::ProcessGroup>& timed_group,
                                            const std::vector<Use>& uses,
                                            const std::tuple<std::int64_t, std::int64_t, bool>& wrapping,
                                            const std::optional<c10::intrusive_ptr<Replica>>& earlier) {
   std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
   if (run_->asks_for_mpi) group->start_mpi();
   return c10::make_intrusive<Replica>(
-      run_, std::move(group), merge_tied(uses),
+      run_, std::move(group), adapter::group_of(*timed_group), merge_tied(uses),
       Wrapping{std::get<0>(wrapping), std::get<1>(wrapping), std::get<2>(wrapping)},
       earlier ? earlier->get() : nullptr);
 }

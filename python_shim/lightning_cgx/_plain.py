@@ -32,8 +32,7 @@ def register_hook(
     options = Options.among(locals())
     compression = Compression(options)
     if isinstance(ddp_model, torch.nn.Module) and fsdp.sharded_modules(ddp_model):
-        options.check("a sharded model")
-        hook = ShardedHook(ddp_model, compression)
+        hook = ShardedHook(ddp_model, compression, lambda: _give_notices(compression, dist.get_rank()))
         compression._native.check_patterns()
         if not hook.is_in_use and bits != 32 and dist.get_rank() == 0:
             log.warning(hook.summary())
@@ -52,5 +51,9 @@ def _begin_batch(model: DdpModel, _batch: object) -> None:
     if model.has_reduced:
         model.has_reduced = False
         model.end_step(1)
-        for notice in model.compression._native.take_notices() if model.group.rank() == 0 else ():
-            log.warning(notice)
+        _give_notices(model.compression, model.group.rank())
+
+
+def _give_notices(compression: Compression, rank: int) -> None:
+    for notice in compression._native.take_notices() if rank == 0 else ():
+        log.warning(notice)

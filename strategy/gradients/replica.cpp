@@ -69,8 +69,8 @@ std::size_t bytes_in(const at::Tensor& bucket) {
 }  // namespace
 
 Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
-                 const std::vector<NamedParameter>& parameters, const Wrapping& wrapping,
-                 const Replica* earlier)
+                 const std::shared_ptr<group::Group>& timed, const std::vector<NamedParameter>& parameters,
+                 const Wrapping& wrapping, const Replica* earlier)
     : run_(std::move(run)),
       group_(std::move(group)),
       model_(earlier != nullptr ? earlier->model_ : run_->models++),
@@ -96,10 +96,10 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
   rehearsal_ = group::rehearse(*group_, device, buckets, run_->asks_for_mpi);
 
   if (run_->account) return;
-  const control::Membership& membership = group_->membership();
   if (run_->chooses_bits && !buckets.empty())
-    run_->chooser = std::make_shared<BitChooser>(membership.hosts().size() == 1);
-  run_->account = std::make_shared<Account>(std::make_shared<GroupTeam>(group_, group_), device,
+    run_->chooser = std::make_shared<BitChooser>(membership().hosts().size() == 1);
+  run_->account = std::make_shared<Account>(std::make_shared<GroupTeam>(timed, timed),
+                                            membership().members[0].global_rank, device,
                                             [chooser = run_->chooser](int bits, const auto& times) {
                                               if (chooser) chooser->observe(bits, times);
                                             });

@@ -41,8 +41,10 @@ struct Wrapping {
 class Replica final : public torch::CustomClassHolder {
  public:
   // If `earlier` is given, this takes its place, as the same model with other parameters to reduce.
+  // The ranks of `timed` share their times, and so choose the same bits. They include those of other shards.
   Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
-          const std::vector<NamedParameter>& parameters, const Wrapping& wrapping, const Replica* earlier);
+          const std::shared_ptr<group::Group>& timed, const std::vector<NamedParameter>& parameters,
+          const Wrapping& wrapping, const Replica* earlier);
 
   group::WorkPtr reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                         std::int64_t bucket_index, bool is_last);

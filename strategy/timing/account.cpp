@@ -10,8 +10,9 @@ constexpr double kNotYetKnown = -1;  // in place of the steps, while a GPU has y
 
 }  // namespace
 
-Account::Account(std::shared_ptr<GroupTeam> team, at::Device device, Listener listener)
+Account::Account(std::shared_ptr<GroupTeam> team, int shard, at::Device device, Listener listener)
     : team_(std::move(team)),
+      shard_(shard),
       device_(device),
       stream_(device.is_cpu() ? std::nullopt : std::optional(group::current_stream(device))),
       listener_(std::move(listener)),
@@ -86,6 +87,7 @@ void Account::read_marks() {
     if (!is_first && end.samples > 0) pace_ = work / static_cast<double>(end.samples);
     open_.steps = is_first ? 0 : static_cast<double>(end.ends_steps);
     open_.bits = end.bits;
+    open_.shard = shard_;
     *(unsent_.end() - unread_) = open_;
     --unread_;
     open_ = {};

@@ -21,7 +21,8 @@ class Account final : public group::WaitObserver {
   enum class Activity : std::uint8_t { kCompute, kData, kGradientWait, kOtherWait, kEvaluation };
   using Listener = std::function<void(int bits, const std::optional<Breakdown::Seconds>&)>;
 
-  Account(std::shared_ptr<GroupTeam> team, at::Device device, Listener listener);
+  // `shard` is as in StepTimes.
+  Account(std::shared_ptr<GroupTeam> team, int shard, at::Device device, Listener listener);
 
   // Returns the activity before.
   Activity turn_to(Activity activity);
@@ -56,6 +57,7 @@ class Account final : public group::WaitObserver {
   void receive();
 
   const std::shared_ptr<GroupTeam> team_;
+  const int shard_;
   const at::Device device_;
   const std::optional<c10::Stream> stream_;
   const Listener listener_;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <limits>
+#include <map>
 #include <numeric>
 
 #include "base/text.h"
@@ -19,16 +21,28 @@ void add_to(Breakdown::Seconds& sum, const Breakdown::Seconds& part, double fact
          sum.wait + factor * part.wait};
 }
 
+// A shard whose gradients come early waits for the others' in its next gather, so each is taken by itself.
+double seconds_on_link(std::span<const StepTimes> ranks) {
+  std::map<int, StepTimes> least;
+  for (const StepTimes& own : ranks) {
+    StepTimes& of_shard = least.try_emplace(own.shard, own).first->second;
+    of_shard.gradient_wait = std::min(of_shard.gradient_wait, own.gradient_wait);
+    of_shard.other_waits = std::min(of_shard.other_waits, own.other_waits);
+  }
+  double seconds = std::numeric_limits<double>::infinity();
+  for (const auto& [_, each] : least) seconds = std::min(seconds, each.gradient_wait + each.other_waits);
+  return seconds;
+}
+
 }  // namespace
 
 Breakdown::Breakdown(control::Membership membership)
     : membership_(std::move(membership)), totals_(membership_.size()), slow_steps_(membership_.size()) {}
 
 std::optional<Breakdown::Seconds> Breakdown::add(std::span<const StepTimes> ranks) {
-  const auto least = [&](auto field) { return std::ranges::min(ranks, {}, field).*field; };
-  const double steps = least(&StepTimes::steps);
+  const double steps = std::ranges::min(ranks, {}, &StepTimes::steps).steps;
   if (steps == 0) return std::nullopt;
-  const double link = least(&StepTimes::gradient_wait) + least(&StepTimes::other_waits);
+  const double link = seconds_on_link(ranks);
   Seconds mean;
   std::vector<double> work;
   for (const StepTimes& own : ranks) {

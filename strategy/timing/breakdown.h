@@ -12,7 +12,7 @@
 namespace cgx::strategy {
 
 // What one rank tells the others of a step, in seconds. It ends when its gradients have arrived, which is
-// the same moment on all ranks, so no clocks need to agree.
+// the same moment on all ranks of a shard, so no clocks need to agree.
 struct StepTimes {
   double steps = 0;  // more than 1 while hosts train apart; 0 for a step that does not count
   int bits = 0;
@@ -20,8 +20,9 @@ struct StepTimes {
   double data = 0;
   double gradient_wait = 0;
   double other_waits = 0;  // for buffers, metrics, records and the program's own collectives
+  int shard = 0;           // the same for ranks that average their gradients together
 
-  auto fields() { return std::tie(steps, bits, total, data, gradient_wait, other_waits); }
+  auto fields() { return std::tie(steps, bits, total, data, gradient_wait, other_waits, shard); }
 };
 
 // Where each rank's time has gone. A rank cannot tell a slow link from a slow peer, but all together can:

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -248,6 +249,34 @@ def test_the_hook_serves_plain_pytorch_on_any_mesh_and_an_inf_reaches_all():
     run_on_hosts(train_with_the_hook, [2, 2], backend="gloo")
 
 
+def choose_bits(rank):
+    """Returns the bits of each step, and the times that they were chosen by."""
+    heard, strategy = listen(), CgxShardedStrategy(bits="auto")
+    runner = Fabric(accelerator="cpu", strategy=fabric.CgxShardedStrategy(bits="auto"))
+    seen = []
+
+    def note(source):
+        seen.append(source.stats()["parameters"]["blocks.0.up.weight"]["bits"])
+
+    model, options = Model(), {"max_epochs": 5, "limit_val_batches": 0}
+    fit(strategy, model, callbacks=LambdaCallback(on_train_batch_end=lambda *_: note(strategy)), **options)
+    assert rank > 0 or 'bits="auto" chose' in heard()
+    runner.launch()
+    module = runner.setup_module(Net())
+    for words in TEXT.split(8) * 2:
+        runner.backward(module(words[rank::4]))
+        note(runner.strategy)
+    return seen, strategy.stats()["ranks"], runner.strategy.stats()["ranks"], shards(model)
+
+
+def test_the_ranks_of_all_shards_choose_the_same_bits():
+    results = run_on_hosts(choose_bits, [2, 2], backend=None)
+    bits, *times, _ = results[0]
+    assert all(each[:3] == results[0][:3] for each in results) and [*map(len, times)] == [4, 4]
+    assert {4, 8} <= set(bits[: 5 * STEPS]) & set(bits[5 * STEPS :])
+    assert_replicas_agree([each[3] for each in results], 2)
+
+
 def overlap(rank, directory):
     """Rank 0 gets to the first block's backward pass, though rank 1 has yet to begin its own."""
     from faults.jobs import await_marks, mark
@@ -336,7 +365,5 @@ def test_what_cannot_work_is_refused_with_the_fix():
         for name in "rescue_dir", "sync_every", "find_unused_parameters":
             with pytest.raises(ValueError, match=f"cannot take {name}"):
                 strategy(**{name: 2})
-        with pytest.raises(ValueError, match='bits="auto" cannot be used with a sharded model'):
-            strategy(bits="auto")
         with pytest.raises(ValueError, match="shard_size must be at least 1, got 0"):
             strategy(shard_size=0)

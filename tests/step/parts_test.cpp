@@ -84,7 +84,7 @@ TEST(Options, TakeWhatIsInRangeAndWhatIsOff) {
                                  integer("layers['head.*']", 8),
                                  kRescueDir,
                                  {"bits", "None", "None"}},
-                                {"a sharded model"}));
+                                {"the Trainer"}));
   EXPECT_NO_THROW(
       check_options({integer("sync_every", 1), {"rescue_dir", "None", "None"}, {"balance", "bool", "False"}},
                     {"Fabric", "SyncBatchNorm"}));

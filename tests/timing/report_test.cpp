@@ -28,6 +28,15 @@ std::string advice(const Breakdown& breakdown, const Traffic& traffic) {
   return report.substr(report.find("trying: ") + 8);
 }
 
+TEST(Breakdown, ShardsThatWaitForTheLinkInDifferentPlacesAreNotStragglers) {
+  Breakdown breakdown({"0", true, 0, {{0, "a"}, {1, "a"}, {2, "b"}, {3, "b"}}});
+  const StepTimes early{.steps = 1, .total = 4, .gradient_wait = 1, .other_waits = 2, .shard = 0};
+  const StepTimes late{.steps = 1, .total = 4, .gradient_wait = 3, .shard = 1};
+  breakdown.add(std::vector{early, late, early, late});
+  EXPECT_EQ(breakdown.mean().link, 3);
+  EXPECT_EQ(breakdown.mean().wait, 0);
+}
+
 TEST(Summary, BeginsWithTheWholeSaving) {
   EXPECT_EQ(describe_saving(kPlain, {}), "each step's 7 MB of gradients travel as 1 MB, 7.0x fewer bytes");
   EXPECT_EQ(describe_saving(kPlain, {.sync_every = 32, .sync_warmup = 100}),

@@ -31,7 +31,7 @@ class _Sharded(Strategy):
     def __init__(
         self,
         *,
-        bits: int | None = None,
+        bits: int | Literal["auto"] | None = None,
         codec: str = "hadamard",
         block_size: int | None = None,
         layer_min_size: int = 1024,
@@ -61,7 +61,7 @@ class _Sharded(Strategy):
             raise ValueError(
                 f"CgxShardedStrategy cannot take {next(iter(refused))}. Remove it, or use CgxStrategy"
             )
-        self._take(Options.among(locals()), "a sharded model", *["parallelize_fn"] * bool(parallelize_fn))
+        self._take(Options.among(locals()), *["parallelize_fn"] * bool(parallelize_fn))
         self._users_way = parallelize_fn
         whole: Literal["plugin", "file"] = "plugin" if isinstance(self, TrainerStrategy) else "file"
         self._way_to_save = "shards" if save_distributed_checkpoint else whole

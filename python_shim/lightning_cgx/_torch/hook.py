@@ -102,7 +102,7 @@ class DdpModel(Model):
         wrapper = self.wrapper()
         wrapping = ddp.buffer_bytes(wrapper), 1, False
         self.replica = self.compression._native.bind(
-            self.group.boxed(), parameters.uses(wrapper), wrapping, earlier
+            self.group.boxed(), self.group.boxed(), parameters.uses(wrapper), wrapping, earlier
         )
         self._last_index = sys.maxsize
         own = [each for _, each in ddp.own_parameters(wrapper)]

@@ -24,8 +24,11 @@ class ShardedHook:
 
     replica: Any = None
 
-    def __init__(self, model: torch.nn.Module, compression: Compression) -> None:
+    def __init__(
+        self, model: torch.nn.Module, compression: Compression, on_round: Callable[[], None] | None = None
+    ) -> None:
         fsdp.check_release()
+        self._on_round = on_round
         self._native = compression._native
         self._optimizers = parameters.Optimizers(compression._optimizers)
         groups = fsdp.groups_in(model)
@@ -37,6 +40,8 @@ class ShardedHook:
         self._shards, self._has_replicas = len(replicas[0]), len(replicas) > 1
         everyone = _group_of([rank for each in replicas for rank in each])
         self._group = everyone if self.takes_reduce_scatter else cgx_group(info.mesh.get_group(0))
+        # Tensor-parallel ranks hold copies of some weights, which would drift apart under different bits.
+        self._timed = cgx_group() if compression._options.chooses_bits else everyone
         self._describe(model, [*groups])
         self._bind()
         self.routing = routing.Routing(groups, everyone)
@@ -84,7 +89,8 @@ class ShardedHook:
     def _bind(self) -> None:
         for member, shape in self._shapes.items():
             shape.requires_grad_(shape.requires_grad or member.sharded_param.requires_grad)
-        self.replica = self._native.bind(self._group.boxed(), self._uses, self._wrapping, self.replica)
+        groups = self._group.boxed(), self._timed.boxed()
+        self.replica = self._native.bind(*groups, self._uses, self._wrapping, self.replica)
 
     def _forward(self, group: fsdp.Group, pre_forward: Callable[..., object], *args: object) -> object:
         self._is_in_backward &= ddp.is_in_backward()  # one that raised has had no end
@@ -95,14 +101,19 @@ class ShardedHook:
         """A reentrant checkpoint runs a pass of its own within this one, whose end is not the round's."""
         if not self._is_in_backward:
             self._is_in_backward, self._calls = True, 0
-            # FSDP reduces the root's gradients in a callback of its own, so ours must come last.
-            ddp.at_end_of_backward(lambda: ddp.at_end_of_backward(self._end_backward))
+            ddp.at_end_of_backward(self._await_gradients)
+
+    def _await_gradients(self) -> None:
+        """FSDP's own callback comes next. It reduces the root's gradients, and has a GPU wait for all."""
+        self._native.turn_to(Activity.GRADIENT_WAIT)
+        ddp.at_end_of_backward(self._end_backward)
 
     def _reduce(self, group: fsdp.Group, post_backward: Callable[..., None], *args: object) -> None:
         if group.reduce_grads:
             self.routing.fill(group)
             self._members = fsdp.members_to_reduce(group)
-        post_backward(*args)
+        with spending(self._native, Activity.GRADIENT_WAIT):  # a GPU waits here for the previous module's
+            post_backward(*args)
 
     def _all_reduce(
         self, owner: fsdp.Group, tensor: torch.Tensor, group: dist.ProcessGroup, op: dist.ReduceOp
@@ -113,7 +124,7 @@ class ShardedHook:
         if is_later and fsdp.is_unread_until_backward_ends(owner, self._members, tensor.dtype):
             self._pending.append(work)
             return
-        self._wait([work], tensor.is_cpu)
+        _wait(work)
         _finish_sum(owner, tensor, group, op)
 
     def _reduce_scatter(
@@ -124,7 +135,7 @@ class ShardedHook:
         group: dist.ProcessGroup,
         op: dist.ReduceOp,
     ) -> None:
-        self._wait([self._start(input_tensor, self._shards)], input_tensor.is_cpu)
+        _wait(self._start(input_tensor, self._shards))
         output_tensor.copy_(input_tensor.view(self._shards, -1)[group.rank()])
         if op != dist.ReduceOp.AVG:
             factor = None if op == dist.ReduceOp.SUM else owner.gradient_divide_factor
@@ -141,18 +152,21 @@ class ShardedHook:
             self._optimizers.tell(self.replica, self._shapes_by_parameter)
         return dist.Work.unbox(self.replica.reduce(tensor, shapes, self._calls - 1, False))
 
-    def _wait(self, works: list[dist.Work], holds_up: bool) -> None:
-        with spending(self._native, Activity.GRADIENT_WAIT if holds_up else Activity.COMPUTE):
-            for work in works:
-                work.wait()
-                work.get_future().wait()  # which raises its fault
-
     def _end_backward(self) -> None:
         pending, self._pending, self._is_in_backward = self._pending, [], False
-        self._wait(pending, bool(pending))
+        _wait(*pending)
+        self._native.turn_to(Activity.COMPUTE)
         self.routing.end_backward()
         if self._calls:
             self.replica.end_round()
+            if self._on_round:
+                self._on_round()
+
+
+def _wait(*works: dist.Work) -> None:
+    for work in works:
+        work.wait()
+        work.get_future().wait()  # which raises its fault
 
 
 def _finish_sum(
