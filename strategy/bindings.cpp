@@ -14,6 +14,7 @@
 #include "strategy/replicas/drift.h"
 #include "strategy/replicas/mesh.h"
 #include "strategy/replicas/outer_optimizer.h"
+#include "strategy/step/device_weights.h"
 #include "strategy/step/group_team.h"
 #include "strategy/step/metrics.h"
 #include "strategy/step/step.h"
@@ -97,6 +98,12 @@ void bind_places(torch::class_<Held<Step>>& step) {
 }
 
 void bind_step(torch::Library& library) {
+  library.class_<DeviceWeights>("_DeviceWeights")
+      .def(torch::init())
+      .def("add", [](Ref<DeviceWeights> self,
+                     const at::Tensor& weight) { with_torch_errors([&] { self->add(weight); }); })
+      .def("check", [](Ref<DeviceWeights> self) { with_torch_errors([&] { self->check(true); }); });
+
   using Self = Ref<Held<Step>>;
   auto step = library.class_<Held<Step>>("_Step");
   bind_places(step);

@@ -72,6 +72,7 @@ class Run:
         self._gradients = Gradients()
         # Where a weight is on a GPU: that of the batch, and the sum of those of the step.
         self._weight = self._load = self._no_load = torch.zeros((), device=device)
+        self._device_weights = torch.classes.cgx._DeviceWeights()
 
     def add(self, model: Model) -> str:
         """Returns a summary of what will be sent."""
@@ -102,7 +103,10 @@ class Run:
     def weigh(self, weight: float | torch.Tensor) -> None:
         if isinstance(weight, torch.Tensor) and not weight.is_cpu and self.step.takes_weights_on_device():
             weight = weight.detach().reshape(()).float()
-            self._weight = weight.masked_fill(weight < 0, torch.nan)  # the host cannot see it to refuse it
+            self._device_weights.add(weight)
+            self._weight = weight.nan_to_num(0, 0, 0).clamp(
+                min=0
+            )  # a wrong one does no harm until it is refused
             self.step.weigh(None)
         else:
             self.step.weigh(float(weight))
@@ -202,6 +206,7 @@ class Run:
                 dist.all_reduce(each, dist.ReduceOp.AVG, self.team.world)
 
     def compare_replicas(self, occasion: str, modules: Iterable[nn.Module] | None = None) -> None:
+        self._device_weights.check()
         within = None if modules is None else {part for each in modules for part in each.modules()}
         for model in self.living_models():
             if within is None or model.module() in within:

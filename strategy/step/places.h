@@ -10,8 +10,8 @@
 namespace cgx::strategy {
 
 // What each rank has last told of its place in its data, so that a checkpoint can hold it although that rank
-// is lost. A rank sends only the parts that have changed. All ranks get them, so a large job or a large place
-// sends less often than in every step.
+// is lost. A rank sends only the bytes that have changed. All ranks get them, so a large change, such as that
+// of a loader's buffer, is sent less often than in every step. Each part must therefore be whole by itself.
 class Places {
  public:
   using Place = std::map<std::string, std::shared_ptr<const Blob>>;
@@ -20,7 +20,7 @@ class Places {
 
   // Replaces this rank's place.
   void offer(std::vector<PlacePart> parts) { offered_ = std::move(parts); }
-  // Returns the changes to send, or none if they would cost too much. `is_rare` allows far more.
+  // Returns the changes to send, without those that would cost too much. `is_rare` allows far more.
   std::vector<PlacePart> take_changes(bool is_rare);
   void count(const std::vector<Record>& records);
 

@@ -32,12 +32,16 @@ struct Load {
   auto fields() { return std::tie(weight, passes, skipped, without_graph, is_weighted, is_on_device); }
 };
 
-// A named part of a rank's place in its data, such as a generator's state.
+// A named part of a rank's place in its data, such as a generator's state. It is empty if the place no
+// longer has it.
 struct PlacePart {
   std::string name;
-  Blob contents;  // empty if the place no longer has it
+  Blob contents;
+  // How many of the part's earlier bytes stay, before the contents and after them.
+  std::size_t front = 0;
+  std::size_t back = 0;
 
-  auto fields() { return std::tie(name, contents); }
+  auto fields() { return std::tie(name, contents, front, back); }
 };
 
 // All that a rank tells the others about a step, apart from its gradients.

@@ -1,7 +1,6 @@
 #include "strategy/step/step.h"
 
 #include <algorithm>
-#include <cmath>
 #include <stdexcept>
 
 #include "base/hash.h"
@@ -34,9 +33,7 @@ void Step::begin_batch(std::optional<std::int64_t> share) {
 }
 
 void Step::weigh(std::optional<double> weight) {
-  if (weight && !(*weight >= 0 && std::isfinite(*weight)))
-    throw std::invalid_argument(
-        concat("set_batch_weight takes a finite number that is 0 or more, got ", *weight));
+  if (weight) check_weight(*weight);
   batch_ = {.weight = weight, .is_on_device = !weight};
   is_weight_used_ = false;
 }

@@ -23,6 +23,12 @@ std::optional<double> unit_for(const Load& load) {
 
 }  // namespace
 
+void check_weight(double weight) {
+  if (weight >= 0 && std::isfinite(weight)) return;
+  throw std::invalid_argument(
+      concat("set_batch_weight takes a finite number that is 0 or more, got ", weight));
+}
+
 void Weights::add(const Batch& batch) {
   const bool is_skipped = batch.weight == 0;
   add_to(unsent_, {.weight = batch.is_on_device ? 0 : batch.weight.value_or(1),

@@ -7,6 +7,9 @@
 
 namespace cgx::strategy {
 
+// Throws std::invalid_argument.
+void check_weight(double weight);
+
 // Makes a step's gradient sum(w * g) / sum(w), over the batches of all ranks, where DDP alone takes a plain
 // mean. A rank scales its loss by its own weight before the backward pass, and the averaged gradients by the
 // total after it. The weights travel meanwhile, so nothing waits for them.

@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -132,3 +133,34 @@ def test_any_loader(tmp_path, kind):
 @pytest.mark.smoke
 def test_a_random_stream_with_unequal_shards(tmp_path):
     launch(_resume, 2, tmp_path, ["random stream"])
+
+
+class Scored(Model):
+    """Has a metric of a few sums, one of lists and one of a large tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.all = torchmetrics.MeanMetric(), torchmetrics.CatMetric()
+        self.pairs = torchmetrics.ConfusionMatrix("multiclass", num_classes=70)
+
+    def training_step(self, samples):
+        self.mean.update(samples)
+        self.all.update(samples)
+        self.pairs.update(samples, samples // 2)
+        return super().training_step(samples)
+
+    def on_train_epoch_end(self):
+        self.scores = [each.compute().tolist() for each in (self.mean, self.all, self.pairs)]
+
+
+def _resume_with_metrics(_rank, directory):
+    data = DataLoader(range(20), batch_size=2, shuffle=True)
+    saver = ModelCheckpoint(directory, "{step}", every_n_train_steps=3, save_top_k=-1)
+    fit(unbroken := Scored(), data, max_epochs=1, callbacks=[saver], enable_checkpointing=True)
+    torch.load(directory / "step=3.ckpt", weights_only=True)
+    fit(resumed := Scored(), data, max_epochs=1, ckpt_path=directory / "step=3.ckpt")
+    assert len(resumed.seen) == 2 and resumed.scores == unbroken.scores
+
+
+def test_torchmetrics_of_any_kind_cover_the_whole_epoch(tmp_path):
+    launch(_resume_with_metrics, 2, tmp_path)

@@ -45,3 +45,19 @@ def test_only_a_rescue_waits_and_only_at_the_commit_point(tmp_path):
         assert [len(each) for each in found.pop("a program that reads its loss")] == [1] * 4
         assert all(len(each) <= 1 for each in found["rescue"]), found
         assert not any(any(steps) for name, steps in found.items() if name != "rescue"), found
+
+
+def fit_with_a_wrong_weight(rank, device, wrong):
+    def weigh_wrongly(model, rows, loss):
+        is_due = rank == 1 and model.global_step == 3
+        model.trainer.strategy.set_batch_weight(loss.new_full((), wrong if is_due else 2))
+        return loss
+
+    with pytest.raises((ValueError, RuntimeError), match=f"0 or more, got {wrong:g}"):
+        fit(device, CgxStrategy(), model := Model(weigh_wrongly), loader([*range(10)], 2))
+    assert all(each.cpu().isfinite().all() for each in model.parameters())
+
+
+@pytest.mark.parametrize("wrong", [-3.0, pytest.param(float("nan"), marks=pytest.mark.slow)])
+def test_a_wrong_weight_is_refused_on_every_rank_and_spoils_nothing(wrong):
+    run_on_gpus(EMULATED_LOOPBACK, fit_with_a_wrong_weight, wrong, backend=None)

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from support.regression import ROWS, Net, listed, make_trainer
 from support.small_fit import launch
 
+BULKY = 5  # a variant whose stream has a state that is too large to be shared in every step
 HOOKS = [
     "on_train_epoch_start",
     "on_train_batch_start",
@@ -82,8 +83,8 @@ class Student(Net, pl.LightningModule):
 class Tape(IterableDataset):
     """Goes on from epoch to epoch, and knows its place."""
 
-    def __init__(self):
-        self.place = 100 * dist.get_rank()
+    def __init__(self, ballast):
+        self.place, self.ballast = 100 * dist.get_rank(), ballast
 
     def __iter__(self):
         while True:
@@ -91,20 +92,20 @@ class Tape(IterableDataset):
             yield torch.tensor([self.place, self.place + 1])
 
     def state_dict(self):
-        return {"place": self.place}
+        return {"place": self.place, "buffer": random.Random(self.place).randbytes(self.ballast)}
 
     def load_state_dict(self, state):
         self.place = state["place"]
 
 
 class Data(pl.LightningDataModule):
-    def __init__(self, is_stream):
+    def __init__(self, is_stream, ballast):
         super().__init__()
-        self.is_stream = is_stream
+        self.is_stream, self.ballast = is_stream, ballast
 
     def train_dataloader(self):
         if self.is_stream:
-            return DataLoader(Tape(), batch_size=None)
+            return DataLoader(Tape(self.ballast), batch_size=None)
         return DataLoader(range(16), batch_size=2, shuffle=True)
 
     def val_dataloader(self):
@@ -127,9 +128,9 @@ def _fit(directory, fault, variant):
         enable_checkpointing=True,
         max_epochs=9,
         limit_train_batches=4,
-        accumulate_grad_batches=1 + variant // 2,
+        accumulate_grad_batches=1 + variant // 2 % 2,
     )
-    trainer.fit(model, Data(is_stream=variant % 2))
+    trainer.fit(model, Data(is_stream=variant % 2, ballast=1 << 20 if variant == BULKY else 0))
     assert not list((directory / "rescue").glob("*.ckpt"))
     return {
         "weights": {name: each.tolist() for name, each in model.state_dict().items()},
@@ -166,3 +167,7 @@ def test_a_fault_in_any_hook(tmp_path, variant):
 @pytest.mark.smoke
 def test_a_fault_after_a_batch_and_in_the_last_checkpoint(tmp_path):
     launch(_sweep, 2, tmp_path, 1, ["on_train_batch_end", "on_save_checkpoint"])
+
+
+def test_a_stream_whose_state_is_shared_only_now_and_then(tmp_path):
+    launch(_sweep, 2, tmp_path, BULKY, ["on_before_backward", "on_train_batch_end"])

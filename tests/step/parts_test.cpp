@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <random>
 
 #include "strategy/options.h"
 #include "strategy/step/metrics.h"
@@ -44,15 +45,35 @@ TEST(Places, StayAsTheyWereKept) {
   EXPECT_EQ(places.kept()[1], nullptr);
 }
 
-TEST(Places, ThatAreLargeTravelWholeAndSeldom) {
+TEST(Places, ArriveWholeWhereverTheyHaveChanged) {
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c, cert-msc51-cpp)
+  Places places(2);
+  for (int step = 0; step < 2000; ++step) {
+    Blob contents(random() % 6);
+    for (std::byte& each : contents) each = static_cast<std::byte>(random() % 2);
+    send(places, {{"a", contents}, {"step", to_blob(step)}});
+    places.keep();
+    const Places::Place& place = *places.kept()[0];
+    ASSERT_EQ(place.contains("a") ? *place.at("a") : Blob(), contents);
+  }
+}
+
+TEST(Places, OfAThousandRanksHaveTheirGeneratorsInEveryStep) {
+  Places places(1000);
+  for (int step = 1; step <= 12; ++step)
+    EXPECT_THAT(send(places, {{"torch", Blob(5056, static_cast<std::byte>(step))}}), ElementsAre("torch"));
+}
+
+TEST(Places, SendALargeChangeSeldom) {
   for (const bool is_rare : {false, true}) {
     Places places(2);
-    int sent = 0;
+    std::size_t sent = 0;
     for (int step = 1; step <= 12; ++step) {
       const Blob state(250 << 10, static_cast<std::byte>(step));
-      const std::size_t parts = send(places, {{"count", to_blob(step)}, {"state", state}}, is_rare).size();
-      EXPECT_NE(parts, 1);
-      sent += parts > 0 ? 1 : 0;
+      const std::vector<std::string> names =
+          send(places, {{"count", to_blob(step)}, {"state", state}}, is_rare);
+      ASSERT_THAT(names, testing::Contains("count"));
+      sent += names.size() - 1;
     }
     EXPECT_EQ(sent, is_rare ? 12 : 3);
   }

@@ -85,6 +85,11 @@ class Marks:
             self._restless[self.latest.debt] |= changed
             self._plans = {}
 
+    def accept_weights(self) -> None:
+        """Takes them, as they are now, for those of the latest mark."""
+        if self.latest:
+            self.latest.versions, self.latest.sums = _versions(self.latest.watched), None
+
     def roll_back(self) -> Mark | None:
         """Returns None if that cannot be done."""
         mark = self.latest

@@ -22,6 +22,9 @@ from lightning_cgx._torch import torchmetrics
 from lightning_cgx._torch.batches import is_plain
 from lightning_cgx._torch.patches import lookup
 
+# These travel together, as they are of one moment. That may be some steps ago, if a state is large.
+_POSITION = "epoch", "dealt", "drawn", "has ended", "states", "generators before draw", "data module"
+
 
 class Debt(enum.IntEnum):
     """What the unbroken fit did first after a checkpoint. The first three are those of Resumption::Debt."""
@@ -79,15 +82,16 @@ class Places:
         """Has the next record take this rank's place to all. `is_stepping` says that it is that of a step."""
         if not (self.are_shared and private.has_stepped(self._trainer) and (place := self.now())):
             return
-        may_read = self._run.device.type == "cpu" or not is_stepping  # the host would wait for a GPU
-        place["metrics"] = _as_numbers(place["metrics"]) if may_read else None
-        # Each generator is a part, as only the parts that have changed are sent.
-        parts = {name: part for name, part in place.items() if not (name.startswith("generators") and part)}
-        parts |= {
-            f"{name}/{each}": place[name][each]
-            for name in place.keys() - parts.keys()
-            for each in place[name]
-        }
+        metrics = place.pop("metrics")
+        parts = {"position": {name: place.pop(name) for name in _POSITION if name in place}}
+        if self._run.device.type == "cpu" or not is_stepping:  # the host would wait for a GPU
+            parts["metrics"] = _as_plain(
+                metrics | {"torchmetrics": torchmetrics.few_sums(metrics["torchmetrics"])}
+            )
+        # Each generator is a part, so that its changes lie close together.
+        for name, part in place.items():
+            is_split = name.startswith("generators") and part
+            parts |= {f"{name}/{each}": part[each] for each in part} if is_split else {name: part}
         for name, part in parts.items():
             if name not in self._packed or self._packed[name][0] is not part:  # most last for an epoch
                 self._packed[name] = part, torch.frombuffer(bytearray(pickle.dumps(part)), dtype=torch.uint8)
@@ -109,7 +113,7 @@ class Places:
         own = dict(own or (not is_whole and self._before_step) or self.now())
         debt = debt if debt is not None else self._debt() if is_whole else Debt.NOTHING
         if own:
-            own["metrics"] = _as_numbers(own["metrics"])
+            own["metrics"] = _as_plain(own["metrics"])
         if debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH):
             own["outputs"] = apply_to_collection(self.outputs, torch.Tensor, lambda each: each.detach().cpu())
         if are_all_here:
@@ -137,8 +141,13 @@ class Places:
         return Debt.MODULES_HOOK_OF_BATCH if is_owed else Debt.NOTHING
 
 
-def _as_numbers(metrics: Mapping[str, object]) -> object:
-    return apply_to_collection(metrics, torch.Tensor, lambda each: each.tolist())
+def _as_plain(metrics: Mapping[str, Any]) -> dict[str, object]:
+    """Numbers are quicker to pickle than tensors, but only a few."""
+    sums = torchmetrics.few_sums(metrics["torchmetrics"])
+    others = {name: each for name, each in metrics["torchmetrics"].items() if name not in sums}
+    plain = apply_to_collection({**metrics, "torchmetrics": sums}, torch.Tensor, torch.Tensor.tolist)
+    plain["torchmetrics"] |= apply_to_collection(others, torch.Tensor, lambda each: each.detach().cpu())
+    return plain
 
 
 def _unpack(parts: Mapping[str, torch.Tensor]) -> Place:
@@ -147,4 +156,4 @@ def _unpack(parts: Mapping[str, torch.Tensor]) -> Place:
         name, _, each = path.partition("/")
         part = pickle.loads(parts[path].numpy().tobytes())
         place[name] = {**(place.get(name) or {}), each: part} if each else part
-    return place
+    return place.pop("position", {}) | place

@@ -110,13 +110,17 @@ class Rescue:
             self._run.step.wish(Wish.RESCUE)
 
     def begin_validation(self) -> None:
-        """Callbacks may swap the weights while they validate, as for an average, so this saves first."""
-        self._mark(Debt.VALIDATION, learns=False)
-        self._save_now(in_background=False)
+        """Callbacks may swap the weights while they validate, as for an average."""
+        self._mark(Debt.VALIDATION, copies_all=True, learns=False)
 
-    def follow_outer_step(self) -> None:
-        if self._marks:
-            self._marks.has_moved = True
+    @contextlib.contextmanager
+    def meeting_hosts(self) -> Iterator[None]:
+        """Under sync_every that changes the weights, and they are sound wherever it is cut short."""
+        try:
+            yield
+        finally:
+            if self._marks:
+                self._marks.accept_weights()
 
     def end_batches(self) -> None:
         self._mark(Debt.NOTHING, copies_all=True, learns=False)
@@ -150,8 +154,7 @@ class Rescue:
             if mark := self._marks.roll_back():
                 self._file.write_last(self._trainer.global_step, mark.number, lambda: self._dump(mark, False))
                 return
-            if self._marks.latest.debt != Debt.VALIDATION:
-                log.warning("cgx: rank %d saves no rescue, as its step is half applied", rank)
+            log.warning("cgx: rank %d saves no rescue, as its step is half applied", rank)
             self._file.await_others()
         except Exception:  # it must not hide the exception that ends the fit
             log.exception("cgx: rank %d could not save the rescue %s", rank, self._file.path)

@@ -100,12 +100,18 @@ class Source:
         return self._ahead and self._ahead[1]
 
     def _skip(self, place: Mapping[str, Any], count: int, needs_last: bool) -> str:
+        # A lost rank may have told of its state some batches ago.
+        since = (
+            max(0, count - place.get("dealt", count))
+            if place.get("states") or place.get("data module")
+            else 0
+        )
         if self._load(place) and self._whole:
             self._start_as(place)
             self._epoch["first batch"] = place.get("first batch")
             self._drawn, self._has_ended = place.get("drawn", count), place.get("has ended", False)
             self.generators.restore(place.get("generators before draw"))
-            self._drop(count - place.get("dealt", count))
+            self._drop(since)
             return "goes on from its loader's state after"
         if place.get("has ended") and not place["drawn"]:  # it has had no batch
             self._has_ended = True
@@ -122,11 +128,12 @@ class Source:
             self._draw_ahead() if count else None
         if count and not (is_same or self._has_begun_as(place)):
             # The program has moved it on. A length that is shorter for that leaves out what has been drawn.
-            self._extra = count if self._length != place.get("length", self._length) else 0
-            self._drawn += count
+            self._extra = count - since if self._length != place.get("length", self._length) else 0
+            self._drawn += count - since
             self._epoch["first batch"] = place.get("first batch")
             if self._ahead:
-                self._ahead[0]["drawn"] = count
+                self._ahead[0]["drawn"] = count - since
+            self._drop(since)
             return ""
         self._drop(count)
         return "reads and skips"

@@ -96,7 +96,7 @@ class TrainerStrategy(Strategy, private.TrainerBase):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._trainer_run and self._trainer_run.ending.are_all_here():
-            self.synchronize()
+            self._trainer_run.synchronize()
         return super().lightning_module_state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:

@@ -38,6 +38,7 @@ class TrainerRun:
         self.rescue: Rescue | None = None
         self._interval = private.validation_interval(trainer)
         self._stand_in = contextlib.ExitStack()
+        self._meeting_hosts: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         run.extra_weights = functools.partial(weights_of_callbacks, trainer)
         self._patches.enter_context(torchmetrics.syncing_any_lengths())
         self._patches.enter_context(self._stand_in)
@@ -75,6 +76,8 @@ class TrainerRun:
         ):
             self.rescue = Rescue(self._trainer, self.run, self._feed, self._places)
             self.rescue.begin(self._patches)
+            if self.run.options.sync_every > 1:
+                self._meeting_hosts = self.rescue.meeting_hosts
 
     def close(self) -> None:
         self._metrics.close()
@@ -110,6 +113,10 @@ class TrainerRun:
         if "optimizer_states" not in checkpoint:
             return None
         return self._places.entry(are_all_here=are_all_here)
+
+    def synchronize(self) -> None:
+        with self._meeting_hosts():
+            self.run.synchronize()
 
     def _restore(self, restore: Callable[..., None], path: object, *weights_only: bool | None) -> None:
         """Lightning passes `weights_only` from 2.6 on."""
@@ -183,9 +190,8 @@ class TrainerRun:
         if run.is_apart:
             run.set_apart(False)
         if has_stepped:
-            are_in_touch = run.end_step(run.models, run.step.take_work())
-            if self.rescue and are_in_touch and run.options.sync_every > 1:
-                self.rescue.follow_outer_step()
+            with self._meeting_hosts():
+                are_in_touch = run.end_step(run.models, run.step.take_work())
         if (
             self._interval is not None
             and time.monotonic() - private.last_validation(trainer) >= self._interval
@@ -222,7 +228,7 @@ class TrainerRun:
             self._act(actions)
 
     def _validate(self, validate: Callable[[], object]) -> object:
-        self.run.synchronize()  # this counts as a part of the step
+        self.synchronize()  # this counts as a part of the step
         if self._trainer.sanity_checking:
             return self._evaluate(validate)
         has_stepped = private.has_stepped(self._trainer)
@@ -278,7 +284,7 @@ class TrainerRun:
         self._act(self.run.step.take_actions(True))
 
     def _end_fit(self, end: Callable[[], None]) -> None:
-        self.run.synchronize()
+        self.synchronize()
         end()
 
     def _share_metrics(self, place: str) -> None:

@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
@@ -16,6 +17,8 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from lightning_cgx._backend.purpose import purpose
 
 _T = TypeVar("_T")
+
+States = dict[str, dict[str, Any]]  # by the metric's name
 
 # Lightning keeps each logged value in a Metric of its own, and those are the caller's concern.
 _FRAMEWORKS = ("lightning", "pytorch_lightning")
@@ -38,27 +41,34 @@ def metrics_in(root: nn.Module) -> dict[str, Metric]:
     return {name: each for name, each in root.named_modules() if isinstance(each, Metric)}
 
 
-def states_of(metrics: Mapping[str, Metric]) -> dict[str, dict[str, object]]:
-    """Returns copies, of those metrics that have been updated and whose states are a few sums."""
-    found = {name: {key: getattr(each, key) for key in each._defaults} for name, each in metrics.items()}
+def states_of(metrics: Mapping[str, Metric]) -> States:
+    """Returns copies, of those metrics that have been updated."""
     return {
-        name: {key: each.clone() for key, each in states.items()}
-        | {"_update_count": metrics[name]._update_count}
-        for name, states in found.items()
-        if metrics[name]._update_count and all(map(_is_small, states.values()))
+        name: {key: _copy(key, getattr(each, key)) for key in (*each._defaults, "_update_count")}
+        for name, each in metrics.items()
+        if each._update_count
     }
 
 
-def _is_small(state: object) -> bool:
-    return isinstance(state, torch.Tensor) and state.numel() <= _MOST_VALUES
+def few_sums(states: States) -> States:
+    """Leaves out the metrics that keep lists or large tensors."""
+
+    def is_small(state: object) -> bool:
+        return state.numel() <= _MOST_VALUES if isinstance(state, torch.Tensor) else isinstance(state, int)
+
+    return {name: each for name, each in states.items() if all(map(is_small, each.values()))}
 
 
-def restore(metrics: Mapping[str, Metric], states: Mapping[str, Mapping[str, object]]) -> None:
-    """Takes what `states_of` has returned, with numbers and lists for its tensors."""
+def restore(metrics: Mapping[str, Metric], states: States) -> None:
+    """Takes what `states_of` has returned. A tensor may have become numbers, or be on the CPU."""
     for name in metrics.keys() & states.keys():
+        metric = metrics[name]
         for key, value in states[name].items():
-            old = getattr(metrics[name], key)
-            setattr(metrics[name], key, old.new_tensor(value) if isinstance(old, torch.Tensor) else value)
+            if isinstance(old := getattr(metric, key), torch.Tensor):
+                value = value.to(old.device, copy=True) if torch.is_tensor(value) else old.new_tensor(value)
+            elif not metric.compute_on_cpu:
+                value = apply_to_collection(value, torch.Tensor, torch.Tensor.to, metric.device)
+            setattr(metric, key, value)
 
 
 @contextlib.contextmanager
