@@ -100,8 +100,9 @@ class Ending:
                 has_left_out = self._training.has_left_out_step and self._run.share == 0
                 explanation = torch.ops.cgx._explain_mismatch(group, self._site_of(exception), has_left_out)
                 exception.args = (f"{exception}{explanation}",)
-            with contextlib.suppress(dist.DistBackendError):
-                torch.ops.cgx._announce_failure(group, describe(exception))
+            for each in (group, *(one.boxed() for model in self._run.models for one in model.subgroups)):
+                with contextlib.suppress(dist.DistBackendError):
+                    torch.ops.cgx._announce_failure(each, describe(exception))
         return torch.ops.cgx._fault() != "mismatch" and not any(
             each.drift.is_found for each in self._run.models
         )

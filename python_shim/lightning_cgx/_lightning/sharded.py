@@ -81,7 +81,7 @@ class _Sharded(Strategy):
 
     def _compress(self, module: nn.Module, run: Run) -> ShardedModel:
         sharding.share_first_weights(module, self.device_mesh)
-        model = ShardedModel(module, self._compression, self.device_mesh.get_group("replicate"))
+        model = ShardedModel(module, self._compression, self.device_mesh)
         run.add(model)
         rank_zero_info(f"{model.hook.summary()}\n  {self._layout}")
         return model

@@ -38,7 +38,7 @@ class ShardedHook:
         spans_hosts = any(len({host_of[rank] for rank in ranks}) > 1 for ranks in replicas)
         self.takes_reduce_scatter = spans_hosts or len(replicas) == 1
         self._shards, self._has_replicas = len(replicas[0]), len(replicas) > 1
-        everyone = _group_of([rank for each in replicas for rank in each])
+        self.everyone = everyone = _group_of([rank for each in replicas for rank in each])
         self._group = everyone if self.takes_reduce_scatter else cgx_group(info.mesh.get_group(0))
         # Tensor-parallel ranks hold copies of some weights, which would drift apart under different bits.
         self._timed = cgx_group() if compression._options.chooses_bits else everyone

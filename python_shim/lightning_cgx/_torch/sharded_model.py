@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_cgx._backend.groups import NAME
 from lightning_cgx._backend.native import Native
 from lightning_cgx._compression import Compression
 from lightning_cgx._team import cgx_group
@@ -18,14 +20,18 @@ from lightning_cgx._torch.sharded_hook import ShardedHook
 
 
 class ShardedModel(Model):
-    def __init__(self, module: nn.Module, compression: Compression, replicas: dist.ProcessGroup) -> None:
-        """`replicas` are the ranks that hold the same shards as this one."""
+    def __init__(self, module: nn.Module, compression: Compression, mesh: DeviceMesh) -> None:
         self.reference, self.hook = weakref.ref(module), ShardedHook(module, compression)
         self.trained = list(module.parameters())
         self._groups = list(fsdp.groups_in(module))
         self._named = list(module.named_parameters())
         self._exempt = parameters.renormalised(module)
-        self.drift = Drift(cgx_group(replicas), weakref.WeakMethod(self._compared), compression)
+        replicas = cgx_group(mesh.get_group("replicate"))
+        self.drift = Drift(replicas, weakref.WeakMethod(self._compared), compression)
+        groups = dict.fromkeys([*mesh.get_all_groups(), replicas, self.hook.everyone])
+        self.subgroups = tuple(
+            each for each in groups if NAME in dist.get_backend(each) and each is not cgx_group()
+        )
 
     @property
     def replica(self) -> Native:  # type: ignore[override]
