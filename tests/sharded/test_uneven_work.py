@@ -1,5 +1,7 @@
 """A sharded fit takes weights, unequal shards and global batches as a replicated one does."""
 
+import math
+import os
 import time
 
 import lightning.pytorch as pl
@@ -8,6 +10,7 @@ import torch
 from lightning.fabric import Fabric
 from torch.utils.data import DataLoader
 
+from faults.jobs import await_marks, mark
 from lightning_cgx import CgxShardedStrategy, fabric
 from sharded.blocks import needs_custom_collectives, whole
 from support.regression import Model, Net, assert_close, global_steps, plain, shard, steps_of, streamed
@@ -78,6 +81,37 @@ def _fit_unevenly(rank):
 @pytest.mark.slow
 def test_the_trainer_gives_the_weights_of_one_process_and_finds_drift():
     assert sum(launch(_fit_unevenly, 4)) == 21
+
+
+class Skipping(Model):
+    """Rank 1's first batch is bad, and so is every rank's second."""
+
+    def training_step(self, samples):
+        loss = self(samples) * (math.nan if samples[0] == 100 or samples[0] % 100 == 4 else 1)
+        self.trainer.strategy.set_batch_weight(loss.isfinite())
+        return loss
+
+
+class WithoutLoss(Model):
+    def training_step(self, samples):
+        return None if self.global_rank == 1 else self(samples)
+
+
+def _skip(rank, directory):
+    def weight(batch):
+        return batch[0] != 100 and batch[0] % 100 != 4
+
+    shards = [shard(each, 3) for each in range(4)]
+    assert_close(_fit(Skipping(), streamed(shards[rank])), plain(steps_of(shards) * 2, weight))
+    with pytest.raises(RuntimeError, match="training_step cannot return None"):
+        _fit(WithoutLoss(), streamed(shards[rank]))
+    os.chdir(directory)
+    mark(f"told-{rank}")  # although no rank has exited
+    await_marks(*(f"told-{each}" for each in range(4)))
+
+
+def test_a_batch_is_skipped_by_its_weight_and_not_by_none(tmp_path):
+    launch(_skip, 4, tmp_path)
 
 
 def _train_in_fabric(rank):

@@ -16,6 +16,12 @@ from lightning_cgx._torch import ddp, stand_in
 from lightning_cgx._torch.hook import DdpModel
 from lightning_cgx._torch.patches import Patches, lookup
 
+_NEEDS_A_LOSS = (
+    "training_step cannot return None when the model is sharded: the other ranks need this rank's shards in "
+    "both passes, and only the loss leads the backward pass through them. To skip a batch, return its loss "
+    "all the same, even a NaN, and call strategy.set_batch_weight(0), with 1 for every other batch"
+)
+
 
 class Training:
     def __init__(self, trainer: Any, run: Run, metrics: SyncedMetrics, places: Places) -> None:
@@ -49,7 +55,11 @@ class Training:
         else:
             outputs = step(*args, **kwargs)
         self._places.outputs = outputs if self._places.needs_outputs else None
-        if not (self._module.automatic_optimization and isinstance(model, DdpModel)):
+        if not self._module.automatic_optimization:
+            return outputs
+        if not isinstance(model, DdpModel):
+            if outputs is None and self._trainer.world_size > 1:
+                raise RuntimeError(_NEEDS_A_LOSS)
             return outputs
         loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         is_judged = isinstance(loss, torch.Tensor) and not self._trusts_loss
