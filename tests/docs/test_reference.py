@@ -6,10 +6,13 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
 
 import lightning_cgx
+from docs.unasked_features import try_all
 from lightning_cgx import fabric
 from lightning_cgx._compression import Compression
+from support.ranks import run_ranks
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
@@ -49,6 +52,17 @@ def test_what_works_where(column):
     head, *rows = rows_under("What works where")
     stated = {row[1]: row[head.index(column)] for row in rows if row[1]}
     assert stated and stated == {each: "Yes" if works(column, each) else "No" for each in stated}
+
+
+@pytest.mark.parametrize("column", [*STRATEGIES, "register_hook"])
+def test_what_works_without_being_asked_for(column, tmp_path):
+    if "Sharded" in column and torch.__version__ < "2.11.dev0":
+        pytest.skip("needs torch 2.11")
+    head, *rows = rows_under("What works where")
+    stated = {re.match(r"\[(.*)\]", row[0])[1]: row[head.index(column)] for row in rows if not row[1]}
+    strategy = STRATEGIES.get(column)
+    for found in run_ranks(try_all, 2, column, strategy, tmp_path, backend=None if strategy else "cgx"):
+        assert stated == {name: "Yes" if does_work else "No" for name, does_work in found.items()}
 
 
 def test_every_argument_is_listed_with_its_default():
