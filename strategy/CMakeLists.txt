@@ -7,6 +7,11 @@ add_library(cgx_strategy_core STATIC
   gradients/rules.cpp
   gradients/saving.cpp
   options.cpp
+  quorum/door.cpp
+  quorum/election.cpp
+  quorum/generation.cpp
+  quorum/quorum.cpp
+  quorum/voter.cpp
   step/metrics.cpp
   step/places.cpp
   step/step.cpp

@@ -5,12 +5,14 @@
 
 #include "ops/c10d/bindings.h"
 #include "ops/group/description.h"
+#include "ops/group/registry.h"
 #include "ops/group/work.h"
 #include "strategy/data/progress.h"
 #include "strategy/data/shares.h"
 #include "strategy/faults/failure.h"
 #include "strategy/faults/rescue.h"
 #include "strategy/options.h"
+#include "strategy/quorum/quorum.h"
 #include "strategy/replicas/drift.h"
 #include "strategy/replicas/mesh.h"
 #include "strategy/replicas/outer_optimizer.h"
@@ -302,6 +304,83 @@ void bind_rescue(torch::Library& library) {
   library.def("_warning_about_launcher(str launcher, float? rescue_every) -> str", warning_about_launcher);
 }
 
+void bind_quorum(torch::Library& library) {
+  using Self = Ref<Held<Quorum>>;
+  const auto duration = [](double seconds) { return Duration(std::llround(1000 * seconds)); };
+  library.class_<Held<Quorum>>("_Quorum")
+      .def(torch::init([](std::string job, Integer rank, Integer ranks, Integer min_ranks,
+                          std::string main_host, Integer main_port) {
+             return with_torch_errors([&] {
+               return hold(std::make_shared<Quorum>(
+                   Quorum::Options{std::move(job), static_cast<int>(rank), static_cast<int>(ranks), min_ranks,
+                                   std::move(main_host), static_cast<int>(main_port),
+                                   group::Config::read().liveness_timeout}));
+             });
+           }),
+           "", {arg("job"), arg("rank"), arg("ranks"), arg("min_ranks"), arg("main_host"), arg("main_port")})
+      .def("close", [](Self self) { self->it.reset(); })
+      .def("process", [](Self self) { return self->it->process(); })
+      .def("is_late", [=](Self self, double seconds) { return self->it->is_late(duration(seconds)); })
+      .def("begin",
+           [](Self self, const ProcessGroupPtr& world, const std::vector<Integer>& processes,
+              const std::string& greeting) {
+             const auto address = [](const control::Directory::Entry& each) { return each.endpoint.address; };
+             const auto bytes = std::as_bytes(std::span(greeting));
+             self->it->begin(c10::fmap(adapter::group_of(*world)->monitor()->directory().entries, address),
+                             processes, {bytes.begin(), bytes.end()});
+           },
+           "", {arg("world"), arg("processes"), arg("greeting")})
+      .def("greeting",
+           [](Self self) {
+             const Blob bytes = self->it->greeting();
+             return std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+           })
+      .def("ask_for_seat",
+           [=](Self self, double seconds) {
+             return static_cast<Integer>(self->it->ask_for_seat(duration(seconds)));
+           })
+      .def("watch_door",
+           [](Self self, Ref<Held<Step>> step) {
+             self->it->watch_door([it = step->it] { it->wish(kRegroup); });
+           })
+      // Returns whether this process has a seat, and why the fit cannot go on if it cannot.
+      .def("regroup",
+           [](Self self, const std::optional<ProcessGroupPtr>& world, bool admits) {
+             const std::vector<int> lost =
+                 world ? adapter::group_of(**world)->monitor()->lost_ranks() : std::vector<int>();
+             try {
+               return std::tuple(self->it->regroup(lost, admits), std::string());
+             } catch (const NoQuorum& error) {
+               return std::tuple(false, std::string(error.what()));
+             }
+           },
+           "", {arg("world"), arg("admits")})
+      .def("members", [](Self self) { return c10::fmap<Integer>(self->it->members()); })
+      .def("serve_store", [](Self self, Integer port) { self->it->serve_store(static_cast<int>(port)); })
+      .def("find_store",
+           [](Self self) {
+             const Endpoint store = self->it->find_store().value_or(Endpoint());
+             return std::tuple(store.address, Integer{store.port});
+           })
+      .def("find_obstacle",
+           [](Self self) {
+             std::optional<std::string> obstacle = self->it->find_obstacle();
+             if (obstacle) group::registry::abandon_creation(obstacle);
+             return obstacle;
+           })
+      .def("settle", [](Self self, const std::vector<std::string>& hosts) { return self->it->settle(hosts); })
+      .def("confirm_seat", [](Self self) { self->it->confirm_seat(); })
+      .def("leave", [](Self self) { self->it->leave(); })
+      .def("finish", [](Self self) { self->it->finish(); });
+  library.def("_plan_healing(int[] marks, bool are_alike) -> (int? source, bool is_needed)",
+              [](const std::vector<Integer>& marks, bool are_alike) {
+                const std::optional<Healing> plan = plan_healing(marks, are_alike);
+                return std::tuple(plan ? std::optional<Integer>(plan->source) : std::nullopt,
+                                  plan && plan->is_needed);
+              });
+  library.def("_why_not_to_regroup(str launcher) -> str", why_not_to_regroup);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(cgx, library) {
@@ -313,6 +392,7 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   bind_options(library);
   bind_data(library);
   bind_rescue(library);
+  bind_quorum(library);
 }
 
 }  // namespace cgx::strategy

@@ -37,6 +37,7 @@ constexpr std::array kOptions = {
     Option{"global_batch_size", "int", true, 1},
     Option{"balance", "bool"},
     Option{"exact_evaluation", "bool"},
+    Option{"min_ranks", "int", true, 1},
     Option{"rescue_dir", "str", true},
     Option{"rescue_every", "float", true, kAboveZero, kLargestCount, "None or a number of seconds above 0"},
     Option{.name = "sync_every", .type = "int", .least = 1, .off = 1},
@@ -58,6 +59,7 @@ struct Conflict {
 constexpr std::string_view kAuto = "bits=\"auto\"";
 constexpr std::string_view kSharded = "a sharded model";
 constexpr std::string_view kNeedsAllRanks = "which needs all ranks in every step";
+constexpr std::string_view kEndsWithRank = "as that ends with the first rank that is lost";
 constexpr std::string_view kHasNoLoop = "which does not know where a step begins. It needs the Trainer";
 
 constexpr std::array kConflicts = {
@@ -70,6 +72,13 @@ constexpr std::array kConflicts = {
     Conflict{"sync_every", "join()", kNeedsAllRanks},
     Conflict{"rescue_dir", "Fabric", kHasNoLoop},
     Conflict{"rescue_dir", "ZeroRedundancyOptimizer", "as a lost rank takes its part of that state along"},
+    Conflict{"min_ranks", "Fabric", kHasNoLoop},
+    Conflict{"min_ranks", "ZeroRedundancyOptimizer", "as a lost rank takes its part of that state along"},
+    Conflict{"min_ranks", "process_group", kEndsWithRank},
+    Conflict{"min_ranks", "device_mesh", kEndsWithRank},
+    Conflict{"min_ranks", "transport='mpi'", "as MPI cannot go on without a rank"},
+    Conflict{"min_ranks", "process_group_backend", "as only a cgx group tells a lost rank from an error"},
+    Conflict{"min_ranks", "dataloader_iter", "as a step that draws its own batches cannot be repeated"},
     Conflict{"global_batch_size", "dataloader_iter",
              "as a step that draws its own batches cannot be weighed"},
     Conflict{kAuto, kSharded, "whose bits are fixed when it is set up"},
@@ -104,6 +113,7 @@ void check_options(const std::vector<Argument>& arguments, const std::vector<std
     check_value(argument, *option);
     if (type == "str" || (type != "None" && number != option->off))
       used[name] = type == "int" ? concat(name, '=', text) : name;
+    if (name == "transport") used[concat(name, '=', text)] = concat(name, '=', text);
     if (name == "rescue_dir" && type == "str" &&
         (trim(text.substr(1, text.size() - 2)).empty() || text.find("://") != std::string::npos)) {
       throw std::invalid_argument("rescue_dir must be a directory on a mounted file system, got " + text);

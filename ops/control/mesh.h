@@ -52,6 +52,8 @@ class Mesh {
   Mesh& operator=(const Mesh&) = delete;
   ~Mesh();
 
+  const Directory& directory() const { return directory_; }
+
   // Returns the descriptors that `serve` has something to do for.
   std::vector<int> wait(Duration timeout) const;
   void wake() const;

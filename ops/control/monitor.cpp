@@ -239,10 +239,10 @@ void Monitor::settle(const Wait& wait, const std::string& error) {
   throw_if_broken(lock, wait.text);
 }
 
-void Monitor::raise(const std::string& cause) {
+void Monitor::raise(const std::string& cause, FaultKind kind) {
   const Lock lock(mutex_);
   catch_up();  // a fault that a peer has told of came first
-  break_group(Cause{FaultKind::kFailed, cause});
+  break_group(Cause{kind, cause});
 }
 
 bool Monitor::is_broken() const {

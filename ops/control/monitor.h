@@ -87,6 +87,7 @@ class Monitor {
   void leave();
 
   const Membership& membership() const { return membership_; }
+  const Directory& directory() const { return mesh_.directory(); }
   const Tree& tree() const { return tree_; }
   bool checks_agreement() const { return options_.check_agreement; }
 
@@ -123,7 +124,7 @@ class Monitor {
   void settle(const Wait& wait, const std::string& error);
 
   // Breaks the group because of an error on this rank.
-  void raise(const std::string& cause);
+  void raise(const std::string& cause, FaultKind kind = FaultKind::kFailed);
   bool is_broken() const;
   void throw_if_broken(const std::string& call) const;
 

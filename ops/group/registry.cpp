@@ -98,6 +98,14 @@ void shut_down_all(const std::optional<std::string>& error) {
   for (const auto& [name, group] : groups) shut_down(group);
 }
 
+void break_all_after_fault() {
+  if (!first_fault()) return;
+  const auto faults = shared_process()->faults();
+  for (const auto& [name, group] : live_groups()) {
+    if (!faults.empty()) group->monitor()->raise(faults[0].second.text, faults[0].second.kind);
+  }
+}
+
 void confirm_gpu_results(const std::string& purpose) {
   for (const auto& [name, group] : live_groups()) group->confirm_gpu_results(purpose);
 }

@@ -31,6 +31,9 @@ void shut_down(const std::shared_ptr<Group>& group);
 // With the error that ends the program, pending calls fail instead of being waited for.
 void shut_down_all(const std::optional<std::string>& error);
 
+// For a process that goes on in new groups. After a fault, a call on any of the old ones may never end.
+void break_all_after_fault();
+
 // Group::confirm_gpu_results, for every group.
 void confirm_gpu_results(const std::string& purpose);
 

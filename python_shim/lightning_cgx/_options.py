@@ -25,6 +25,7 @@ class Options:
     global_batch_size: int | None = None
     balance: bool = False
     exact_evaluation: bool = False
+    min_ranks: int | None = None
     rescue_dir: str | os.PathLike[str] | None = None
     rescue_every: float | None = None
     sync_every: int = 1
@@ -50,6 +51,11 @@ class Options:
             self.rescue_dir = os.fspath(self.rescue_dir)
         self.check()
         self.rescue_dir = self.rescue_dir and os.path.abspath(os.path.expanduser(self.rescue_dir))
+
+    @property
+    def marks_steps(self) -> bool:
+        """Whether a fit must be able to go back to its last whole step."""
+        return bool(self.rescue_dir or self.min_ranks)
 
     def check(self, *facts: str) -> None:
         """`facts` are what else is in use, by the names that the table of refusals has."""

@@ -40,6 +40,7 @@ class Wish(enum.IntFlag):
     HAS_REQUEUED = 8
     VALIDATE = 16
     RESCUE = 32
+    REGROUP = 64
 
 
 class _NoBatchError(Exception):

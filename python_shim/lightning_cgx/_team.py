@@ -40,6 +40,8 @@ class Team:
     def __init__(self, timeout: timedelta | None = None, *, trains_apart: bool = False) -> None:
         self.world = self.host = cgx_group()
         self.is_first = self.world.rank() == 0
+        # With min_ranks, these ranks may be only some of the launch. Each keeps its rank in that as its seat.
+        self.seats, self.launch_size = list(range(self.world.size())), self.world.size()
         if trains_apart and self.world not in _hosts:
             hosts, rank = torch.ops.cgx._hosts(self.world.boxed()), dist.get_rank()
             # On a single host each rank is alone.
@@ -48,6 +50,10 @@ class Team:
         if trains_apart:
             self.host = _hosts[self.world]
         self.native = torch.classes.cgx._Team(self.world.boxed(), self.host.boxed())
+
+    @property
+    def seat(self) -> int:
+        return self.seats[self.world.rank()]
 
     def gather(self, own: _T, what: str, *, within_host: bool = False) -> list[_T]:
         """`what` names the call in errors."""

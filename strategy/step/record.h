@@ -17,6 +17,7 @@ enum Wish : std::uint8_t {
   kHasRequeued = 8,  // rank 0 has done so alone, so a wish to requeue is void
   kValidate = 16,
   kRescue = 32,
+  kRegroup = 64,  // a rank that was lost waits for its seat
 };
 using Wishes = std::int64_t;
 

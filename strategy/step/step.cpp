@@ -112,9 +112,10 @@ Wishes Step::grant() {
 }
 
 Wishes Step::take_actions(bool has_stepped) {
+  constexpr Wishes kLasting = kTerminate | kRegroup;  // each ends this Step, where the program is able to
   if (!has_stepped) return granted_ & kTerminate;
-  const Wishes granted = std::exchange(granted_, granted_ & kTerminate);
-  return granted & ((granted & kHasRequeued) != 0 ? kTerminate | kRescue : kTerminate | kRescue | kRequeue);
+  const Wishes granted = std::exchange(granted_, granted_ & kLasting);
+  return granted & (kLasting | kRescue | ((granted & kHasRequeued) != 0 ? 0 : Wishes{kRequeue}));
 }
 
 void Step::send_step(double pace) {

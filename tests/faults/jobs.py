@@ -37,7 +37,7 @@ class Outcome:
 
 
 def _rank_main(rank, function, args, backend, host, variables, directory):
-    os.dup2(os.open(directory / f"{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
+    os.dup2(os.open(directory / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
     become_host(host)
@@ -65,16 +65,25 @@ class Job:
         require_namespaces()
         self.directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         self.hosts = [f"node{host}" for host, ranks in enumerate(layout) for _ in range(ranks)]
-        self.processes = []
+        self.processes, self._arguments = [], []
         cleanup.callback(self._kill)
         shared = {"WORLD_SIZE": len(self.hosts), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         for rank, host in enumerate(self.hosts):
             own = {"RANK": rank, "LOCAL_RANK": self.hosts[:rank].count(host)}
             own |= env(rank) if callable(env) else env or {}
             variables = {name: str(value) for name, value in (shared | own).items()}
-            arguments = (rank, function, args, backend, host, variables, self.directory)
-            self.processes.append(CONTEXT.Process(target=_rank_main, args=arguments))
-            self.processes[-1].start()
+            self._arguments.append((rank, function, args, backend, host, variables, self.directory))
+            self.processes.append(self._start(rank))
+
+    def _start(self, rank):
+        process = CONTEXT.Process(target=_rank_main, args=self._arguments[rank])
+        process.start()
+        return process
+
+    def restart(self, rank):
+        """Once its process has ended."""
+        self.outcome(rank)
+        self.processes[rank] = self._start(rank)
 
     def name(self, rank):
         return f"rank {rank} ({self.hosts[rank]})"

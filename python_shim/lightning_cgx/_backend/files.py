@@ -6,11 +6,19 @@ import errno
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES, errno.EXDEV)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def no_fence() -> None:
+    pass
+
+
+# Raises if this process may write no longer, as the other ranks have gone on without it.
+fence: Callable[[], None] = no_fence
 
 
 @contextlib.contextmanager
@@ -19,6 +27,7 @@ def whole_file(path: str | os.PathLike[str], writer: int = 0) -> Iterator[Path]:
 
     Processes that may write one path at the same time must give different numbers as `writer`.
     """
+    fence()
     path = Path(path)
     partial = beside(path, f"partial{writer or ''}")
     if not can_rename(partial):  # it is an object store's mount, which publishes a file when it is closed
@@ -27,6 +36,7 @@ def whole_file(path: str | os.PathLike[str], writer: int = 0) -> Iterator[Path]:
     try:
         yield partial
         flush(partial)
+        fence()
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch
 
 from lightning_cgx._backend import ending
+from lightning_cgx._launch import roll_call
 
 # For the others to print their own errors.
 _SECONDS_AFTER_A_FAULT = 10
@@ -25,6 +26,9 @@ def await_children(children: list[subprocess.Popen[bytes]], timeout: timedelta) 
         return
     deadline = time.monotonic() + (_SECONDS_AFTER_A_FAULT if is_fault else timeout.total_seconds())
     for local_rank, child in enumerate(children, 1):
+        if child.pid in roll_call.job.lost:
+            child.kill()
+            continue
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(max(0, deadline - time.monotonic()))
         if is_fault:

@@ -171,7 +171,7 @@ class Environment:
         # and a later Trainer with another strategy would otherwise start them again.
         os.environ.update(variables)
 
-    def _call_roll(self, gpus: Gpus, timeout: timedelta, **options: float) -> Place:
+    def _call_roll(self, gpus: Gpus, timeout: timedelta, **options: Any) -> Place:
         self._seat = None
         self._seat = roll_call.call_roll(self._read(), gpus, self._timeout or timeout, **options)
         return self._seat

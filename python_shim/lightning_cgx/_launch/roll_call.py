@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -28,6 +28,7 @@ class _Job:
     roll_call: Any = None  # the C++ Environment of the latest, until `starting_up` takes it
     library_variables: dict[str, str] = field(default_factory=dict)  # that it chose for Gloo and NCCL
     made_group: bool = False
+    lost: set[int] = field(default_factory=set)  # the processes of this host that a fit has gone on without
     run: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # what the end of a run undoes
 
     def export(self, values: Mapping[str, str]) -> None:
@@ -105,13 +106,16 @@ def place_in(launch: Any) -> Place:
     return Place(**launch.place())
 
 
-def call_roll(launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.5) -> Place:
+def call_roll(
+    launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.5, is_moot: Callable[[], bool] = bool
+) -> Place:
     """Meets the other processes, or raises a RuntimeError on all of them.
 
     Where ranks are set by hand, a full roll stays open `settle` seconds for a surplus process to spoil it.
     """
     group = dist.group.WORLD.boxed() if dist.group.WORLD else None
     nccl = _nccl_version() if gpus.uuids else []
+    _check(is_moot)
     launch.start_roll_call(list(gpus.uuids), list(gpus.chosen), nccl, timeout.total_seconds(), settle, group)
     try:
         done = False
@@ -119,11 +123,18 @@ def call_roll(launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.
             done, lines = launch.poll_roll_call()
             for line in lines:
                 log.warning(line)
+            if not done:
+                _check(is_moot)
     finally:
         launch.end_roll_call()
     job.roll_call = launch
     job.library_variables = {**launch.for_libraries(), **({} if group is None else job.library_variables)}
     return place_in(launch)
+
+
+def _check(is_moot: Callable[[], bool]) -> None:
+    if is_moot():
+        raise RuntimeError("The job is under way already")
 
 
 def starting_up() -> contextlib.AbstractContextManager[None]:

@@ -24,22 +24,35 @@ from lightning_cgx._torch.sharded_model import ShardedModel
 _HOOK = re.compile(r"on_\w+|(training|validation|test|predict)_step|\w+_dataloader|backward")
 
 
+class Regroup(Exception):
+    """Takes all ranks out of the loops at one step's boundary, for a rank that returns."""
+
+
 class Ending:
     """Lightning's signal handlers act there and then, in the midst of a step. These only make a wish."""
 
     def __init__(self, trainer: Any, run: Run, training: Training) -> None:
-        self._trainer, self._run, self._training = trainer, run, training
+        self._trainer = trainer
         self._process = os.getpid()  # a forked loader worker inherits the handlers
         self._requeue = lookup(trainer, private.ON_REQUEUE_SIGNAL)
         self._sigterm_exception = trainer.strategy._lightning_class("utilities.exceptions.SIGTERMException")
-        self._ends_at_once = trainer.state.fn != "fit"
-        self._has_failed = self.is_requeueing_alone = False
+        self.has_got_sigterm = self.is_requeueing_alone = False
+        self.follow(run, training)
+
+    def follow(self, run: Run, training: Training) -> "Ending":
+        """The signal handlers stay with this object, from one generation to the next."""
+        self._run, self._training = run, training
+        self._ends_at_once = self._trainer.state.fn != "fit"
+        self._has_failed = self.is_alone = False
+        assign(self._trainer, private.RECEIVED_SIGTERM, False)
+        return self
 
     def on_sigterm(self, _notify: object, number: int, _frame: object) -> None:
         if os.getpid() != self._process:
             return
         if self._trainer.strategy.launcher is not None:
             self._trainer.strategy.launcher.kill(number)
+        self.has_got_sigterm = True
         self._run.step.wish(Wish.TERMINATE)
         if self._ends_at_once or self._trainer.world_size == 1:
             assign(self._trainer, private.RECEIVED_SIGTERM, True)
@@ -70,6 +83,9 @@ class Ending:
         assign(self._trainer, private.RECEIVED_SIGTERM, True)
         raise self._sigterm_exception
 
+    def is_termination(self, exception: BaseException) -> bool:
+        return isinstance(exception, self._sigterm_exception)
+
     @contextlib.contextmanager
     def validating(self, *, ends_at_once: bool) -> Iterator[None]:
         """Validation may outlast the launcher's grace, and need not be finished if a rescue owes it."""
@@ -79,7 +95,7 @@ class Ending:
 
     def are_all_here(self) -> bool:
         """Whether the other ranks are making the same call."""
-        return not (self.is_requeueing_alone or self.is_failing())
+        return not (self.is_requeueing_alone or self.is_alone or self.is_failing())
 
     def is_failing(self) -> bool:
         if (exception := sys.exc_info()[1]) and self._trainer.interrupted:
@@ -88,11 +104,11 @@ class Ending:
 
     def fail(self, exception: BaseException) -> bool:
         """Tells the other ranks of the run's end, once. Returns whether the replicas can still be trusted."""
-        if isinstance(exception, self._sigterm_exception) and not exception.code:
+        if isinstance(exception, SystemExit) and self.is_termination(exception) and not exception.code:
             exception.code = (
                 128 + signal.SIGTERM
             )  # Lightning's 0 would tell the launcher that the fit is done
-        if not self._has_failed:
+        if not (self._has_failed or self.is_alone):
             self._has_failed = True
             group = self._run.team.world.boxed()
             # The library is asked, since DDP's backward pass does not keep the error's type.

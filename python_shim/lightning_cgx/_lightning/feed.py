@@ -1,6 +1,7 @@
 """Gives a Trainer its training batches, in the place of Lightning's fetcher."""
 
 import contextlib
+import functools
 import inspect
 import math
 import sys
@@ -10,11 +11,12 @@ from typing import Any
 
 from lightning_cgx._compression import Activity
 from lightning_cgx._lightning import private
+from lightning_cgx._lightning.lasting_source import LastingSource
 from lightning_cgx._lightning.source import Source
 from lightning_cgx._run import Run
 from lightning_cgx._torch import loaders
 from lightning_cgx._torch.padding import END, Padding, Supply
-from lightning_cgx._torch.patches import Patches, lookup
+from lightning_cgx._torch.patches import Patches, assign, lookup
 
 
 @contextlib.contextmanager
@@ -30,8 +32,13 @@ class Feed(private.Fetcher):
 
     source: Source  # once there is a loader
 
-    def __init__(self, trainer: Any, run: Run) -> None:
+    def __init__(self, trainer: Any, run: Run, before: "Feed | None" = None) -> None:
+        """`before` is that of the last generation, whose loader this goes on with."""
         super().__init__()
+        self.regroups = self.reshards = before is not None
+        self._given: list[Any] = []  # the loaders, as Lightning has prepared them
+        self._kept: tuple[Source, list[Any]] | None = before.loader_to_keep() if before else None
+        self.is_amid_epoch = False  # at the regrouping
         self._trainer, self._run = trainer, run
         self.global_batch_size = run.options.global_batch_size
         self.earlier: tuple[int, int | None] | None = (
@@ -47,15 +54,27 @@ class Feed(private.Fetcher):
         self._global_batches: loaders.GlobalBatches | None = None
         self._pads = False
 
+    def loader_to_keep(self) -> tuple[Source, list[Any]] | None:
+        return (self.source, self._given) if self.is_in_use else self._kept
+
     def set_up(self, set_up: Callable[[], None]) -> None:
         """Lightning calls this before each epoch, and it does nothing unless the loader is due."""
         trainer, self.is_setting_up = self._trainer, True
+        if self.is_amid_epoch and self.is_in_use and not self.waits:
+            self.is_amid_epoch = False
+            if not (self.global_batch_size or self.source.holders):  # the ranks that are there share it anew
+                self.source.close()
+                assign(trainer, private.TRAINING_LOADER, None)
         with allowing_no_batches(trainer), Patches() as patches:
             patches.callback(setattr, self, "is_setting_up", False)
             if self.takes_iterator():
                 self._run.options.check("dataloader_iter")
             else:
                 module = sys.modules[type(trainer.fit_loop).__module__]
+                if self._kept:
+                    patches.wrap(
+                        module, private.REQUEST_LOADER, functools.partial(self._request, *self._kept)
+                    )
                 patches.wrap(module, private.MAKE_FETCHER, lambda *_: self)
                 patches.wrap(
                     module,
@@ -70,9 +89,17 @@ class Feed(private.Fetcher):
 
     def prepare(self, loader: Any) -> Any:
         self.own_batch_size = getattr(loader, "batch_size", None)
-        if not (self.global_batch_size or self.earlier):
+        self._given = [loader]
+        if not (self.global_batch_size or self.earlier or self.regroups):
             return loader
         dealer = loaders.Dealer(loader, self._run.team, self._trainer.distributed_sampler_kwargs)
+        if self.regroups and not self.global_batch_size:
+            if dealer.obstacle or not self.own_batch_size:
+                return loader
+            raise ValueError(
+                "min_ranks needs global_batch_size with this loader, so that the others can take a lost "
+                f"rank's share. For the present batches, pass global_batch_size={self.samples_in_a_batch()}"
+            )
         if self.earlier:  # the same global batches keep the steps, and so every schedule
             ranks, size = self.earlier
             if dealer.obstacle or not self.own_batch_size:
@@ -98,7 +125,13 @@ class Feed(private.Fetcher):
                 "Join their datasets, as with ConcatDataset or StackDataset"
             )
         self._global_batches = combined.flattened[0].batch_sampler if self.global_batch_size else None
-        self.source, self.is_in_use = Source(combined, self._run.device, self.profiled), True
+        kept, self._kept, self.is_in_use = self._kept, None, True
+        if kept and self.is_amid_epoch and not self.global_batch_size:
+            self.source = kept[0]
+            self.source.fetch = self.profiled
+        else:
+            kind = LastingSource if self.regroups and not self.global_batch_size else Source
+            self.source = kind(combined, self._run.device, self.profiled)
         self._padding = Padding(self._run.step, self._run.team)
 
     def teardown(self) -> None:
@@ -120,6 +153,8 @@ class Feed(private.Fetcher):
         trainer = self._trainer
         if not self.is_in_use:
             return
+        if isinstance(self.source, LastingSource):
+            self.source.is_under_way, self.source.batches_in_a_step = True, trainer.accumulate_grad_batches
         if self.measure() != trainer.num_training_batches:
             trainer.fit_loop.max_batches = self.length
             if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
@@ -138,6 +173,18 @@ class Feed(private.Fetcher):
         is_missed = is_unannounced or self.fetched < self.length < math.inf
         is_due = trainer.val_check_batch == self.length and trainer.check_val_every_n_epoch is not None
         return is_missed and is_due and private.validates_in_this_epoch(trainer)
+
+    def _request(
+        self, source: Source, given: list[Any], request: Callable[[object], object], origin: object
+    ) -> object:
+        """The program may take long to make its loader, so it is not asked again for a regrouping."""
+        if self.is_amid_epoch and not self.global_batch_size:
+            return source.combined
+        source.close()
+        if not self.global_batch_size:
+            return request(origin)
+        source.combined.flattened = given
+        return source.combined
 
     def __iter__(self) -> "Feed":
         if not (self.waits and self.source.has_started):

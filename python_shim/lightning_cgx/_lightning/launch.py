@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import operator
 import os
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from lightning_cgx._backend import groups, variables
 from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._launch import roll_call
 from lightning_cgx._launch.environment import Environment, answers
+from lightning_cgx._launch.generations import Generations
 from lightning_cgx._launch.roll_call import Gpus, Place
 from lightning_cgx._lightning import ddp_arguments, private
 
@@ -32,6 +34,8 @@ class Launch(private.StrategyBase):
     _environment_has_counts = False
     _tells_rank = False
     _seat: Place | None = None  # from the roll call
+    _generations: Generations | None = None  # during a fit with min_ranks
+    _is_quiet = False  # it has no seat in that fit, and so is not its first rank, whatever its number
 
     def __init__(
         self,
@@ -71,6 +75,18 @@ class Launch(private.StrategyBase):
         super(Launch, type(self)).num_nodes.fset(self, num_nodes)
 
     @property
+    def global_rank(self) -> int:
+        return self._seat.global_rank if self._seat else super().global_rank
+
+    @property
+    def world_size(self) -> int:
+        return self._seat.world_size if self._seat else super().world_size
+
+    @property
+    def is_global_zero(self) -> bool:
+        return not self._is_quiet and (self._seat.global_rank if self._seat else super().global_rank) == 0
+
+    @property
     def num_processes(self) -> int:
         place = self._place()
         return place.local_world_size if place else super().num_processes
@@ -92,6 +108,7 @@ class Launch(private.StrategyBase):
     def setup_environment(self) -> None:
         if self._spawn_variables:
             os.environ.update(self._spawn_variables, MASTER_PORT=str(self.cluster_environment._chosen_port))
+        self._is_quiet = False
         if not (self._seat and dist.is_initialized() and dist.get_world_size() == self._seat.world_size):
             self._call_roll()
         self._export_library_variables()
@@ -124,7 +141,16 @@ class Launch(private.StrategyBase):
             self._environment_has_counts = True
             if environment._read().is_refused():
                 environment._call_roll(Gpus(), roll_call.DEFAULT_TIMEOUT)  # tells the others, and raises
-        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+        self._keep_quiet(self._is_quiet)
+
+    def _keep_quiet(self, is_quiet: bool) -> None:
+        self._is_quiet = is_quiet
+        rank_zero_only.rank = self.global_rank or int(is_quiet)  # type: ignore[attr-defined]
+
+    def _sit(self, seat: Place) -> None:
+        self._seat = seat
+        if isinstance(self.cluster_environment, Environment):
+            self.cluster_environment._seat = seat
 
     def _prepare_launch(self) -> str | None:
         """Returns multiprocessing's start method, or None if the processes are not to be spawned."""
@@ -154,8 +180,11 @@ class Launch(private.StrategyBase):
             self._requested_devices or self.parallel_devices
         )
         self._settle_ranks()
-        self._seat = seat = self._own_environment()._call_roll(self._gpus(devices), self._roll_call_timeout())
-        rank_zero_only.rank = seat.global_rank  # type: ignore[attr-defined]
+        call = functools.partial(
+            self._own_environment()._call_roll, self._gpus(devices), self._roll_call_timeout()
+        )
+        self._sit(seat := self._generations.find_place(call) if self._generations else call())
+        self._keep_quiet(bool(self._generations and self._generations.is_late))
         # One entry per process of this host, as Lightning expects. Each index is as its own process counts.
         self.parallel_devices = [
             devices[0] if index < 0 else torch.device(devices[0].type, index) for index in seat.local_devices

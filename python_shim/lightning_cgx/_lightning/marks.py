@@ -1,5 +1,6 @@
 """Marks the moments of a fit that a rescue can be made of, and rolls the fit back to the latest."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from lightning_cgx._torch.parameters import Slot, slots_in, version_of
 from lightning_cgx._torch.patches import assign, lookup
 
 _FIRST_MARKS = 8
+_PLAIN = int, float, list
 
 
 @dataclasses.dataclass
@@ -25,7 +27,8 @@ class Mark:
     snapshot: Snapshot
     is_deep: bool
     counters: list[dict[str, Any]]
-    numbers: dict[str, object]  # the model's attributes that are
+    attributes: dict[str, object]  # of the model, that are numbers or lists
+    switches: list[tuple[object, str, bool]]  # that validation and toggle_optimizer flip for a while
     logger_step: int
     # Of the parameters that it has no copy of.
     watched: list[Slot]
@@ -38,10 +41,11 @@ class Marks:
     that have been seen to change after a mark of its kind, as a teacher's do. It is void if any other has.
     """
 
-    def __init__(self, trainer: Any, places: Places) -> None:
+    def __init__(self, trainer: Any, places: Places, last_number: int) -> None:
         self._trainer, self._places, self._module = trainer, places, trainer.lightning_module
         self._counters = list(_counters_in(trainer.fit_loop))
         self.latest: Mark | None = None
+        self._last_number, self._count = last_number, 0  # of an earlier generation's marks, and of its own
         self.has_moved = False  # an optimizer, since then
         self._restless: dict[Debt, set[int]] = {debt: set() for debt in Debt}  # the ids of those parameters
         self.look_at_model()
@@ -59,26 +63,30 @@ class Marks:
     ) -> None:
         if learns and not self.has_moved:
             self.learn()
-        trainer, number = self._trainer, self.latest.number + 1 if self.latest else 1
+        trainer, count = self._trainer, self._count + 1
+        switches: list[tuple[object, str, bool]] = []
         copied, watched = self._plan(debt)
         if copies_all or is_deep:
             copied, watched = self._buffers + self._parameters + self._of_callbacks, []
-        has_sums = number <= _FIRST_MARKS or number.bit_count() == 1 or (number - 1).bit_count() == 1
+            switches += [(each, "training", each.training) for each in self._module.modules()]
+            switches += [(each, "requires_grad", each.requires_grad) for each in self._module.parameters()]
+        has_sums = count <= _FIRST_MARKS or count.bit_count() == 1 or (count - 1).bit_count() == 1
         self.latest = Mark(
-            number,
+            self._last_number + count,
             debt,
             self._places.now(),
             bool(trainer.should_stop),
             Snapshot(trainer, copied, on_cpu=copies_all, is_deep=is_deep),
             is_deep,
             [vars(each).copy() for each in self._counters],
-            {name: each for name, each in vars(self._module).items() if type(each) in (int, float)},
+            {name: copy.copy(each) for name, each in vars(self._module).items() if type(each) in _PLAIN},
+            switches,
             lookup(trainer, private.LOGGER_STEP),
             watched,
             _versions(watched),
             _sums(watched) if has_sums else None,
         )
-        self.has_moved = False
+        self.has_moved, self._count = False, count
 
     def learn(self) -> None:
         if self.latest and (changed := _changed_since(self.latest)):
@@ -98,7 +106,9 @@ class Marks:
         mark.snapshot.restore()
         for counter, values in zip(self._counters, mark.counters, strict=True):
             vars(counter).update(values)
-        vars(self._module).update(mark.numbers)
+        vars(self._module).update(mark.attributes)
+        for owner, name, value in mark.switches:
+            setattr(owner, name, value)
         assign(self._trainer, private.LOGGER_STEP, mark.logger_step)
         return mark
 

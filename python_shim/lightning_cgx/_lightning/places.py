@@ -45,13 +45,14 @@ class Places:
         self._has_last_hook = is_overridden("on_train_batch_end", trainer.lightning_module, base)
         can_requeue = getattr(trainer.strategy.cluster_environment, "auto_requeue", False)
         # A checkpoint may then be made when the other ranks cannot be asked.
-        self.are_shared = trainer.state.fn == "fit" and bool(run.options.rescue_dir or can_requeue)
-        self.needs_outputs = self._has_last_hook or bool(run.options.rescue_dir)
+        self.are_shared = trainer.state.fn == "fit" and (run.options.marks_steps or can_requeue)
+        self.needs_outputs = self._has_last_hook or run.options.marks_steps
         self.outputs: object = None  # of the latest training_step, for the hooks that a checkpoint owes
         self.makes_collectives: bool | None = None  # in training_step; unknown until that has been watched
         self.torchmetrics: dict[str, Any] = {}
         self.before_hooks: object = None  # the generators as this epoch began
         self.has_validated = self._is_validating = False
+        self.earlier: list[Place] = []  # by seat, from the checkpoint that the fit has gone on from
         self._before_step: Place = {}
         self._packed: dict[str, tuple[object, torch.Tensor]] = {}  # each part, with its bytes
 
@@ -119,9 +120,13 @@ class Places:
         if are_all_here:
             places = (run.team.gather if for_all else run.team.gather_on_first)(own, "the ranks' places")
         else:
-            places = [_unpack(each) for each in run.step.kept_places()] or [{}] * trainer.world_size
+            places = [_unpack(each) for each in run.step.kept_places()] or [{}] * len(run.team.seats)
             places = [each if each.get("epoch") == own.get("epoch") else {} for each in places]
-            places[trainer.global_rank] = own
+            places[run.team.world.rank()] = own
+        if places and len(places) < run.team.launch_size:
+            present = dict(zip(run.team.seats, places, strict=True))
+            absent = [each if each.get("epoch") == own.get("epoch") else {} for each in self.earlier]
+            places = [present.get(seat, each | {"absent": True}) for seat, each in enumerate(absent)]
         return run.entry(trainer.global_step) | {
             "places": places,
             "debt": int(debt),

@@ -121,8 +121,19 @@ RESCUE_NAMES = (
     "plugins.Precision._after_closure()",
     "callbacks.LearningRateFinder._early_exit",
     "loggers.CSVLogger._version",
+    "loggers.CSVLogger._experiment",
     f"{_CHECKPOINTS}.restore_training_state()",
     f"{_CHECKPOINTS}.dump_checkpoint()",
+)
+REGROUPING_NAMES = (
+    "loops.fit_loop._request_dataloader()",
+    "loops._EvaluationLoop._data_fetcher",
+    "loops._EvaluationLoop._combined_loader",
+    "callbacks.TQDMProgressBar._train_progress_bar",
+    f"{_LOGGING}.log_metrics()",
+    f"{_CHECKPOINTS}.restore_model()",
+    f"{_CHECKPOINTS}.restore_datamodule()",
+    f"{_CHECKPOINTS}.restore_callbacks()",
 )
 _SHARDED_NAMES = (
     "strategies.ModelParallelStrategy._configure_launcher()",
@@ -154,7 +165,9 @@ END_FIT = "fit_loop.on_run_end"
 RESTORE_MODEL = "_checkpoint_connector._restore_modules_and_callbacks"
 RESTORE_TRAINING = "_checkpoint_connector.restore_training_state"
 RESTORE_LOOPS = "fit_loop.load_state_dict"
-MAKE_FETCHER, MEASURE_LOADER = "_select_data_fetcher", "sized_len"  # in the module of the fit's loop
+LOG_METRICS = "_logger_connector.log_metrics"
+# In the module of the fit's loop.
+REQUEST_LOADER, MAKE_FETCHER, MEASURE_LOADER = "_request_dataloader", "_select_data_fetcher", "sized_len"
 
 # What a run reads or sets, likewise.
 RECEIVED_SIGTERM = "_signal_connector.received_sigterm"
@@ -163,6 +176,8 @@ IS_FIRST_BATCH = "_logger_connector._first_loop_iter"  # in which a hook's metri
 CALLBACK_METRICS = "_logger_connector._callback_metrics"
 ACTIVE_METRICS = "_results"
 LOADED_CHECKPOINT = "_checkpoint_connector._loaded_checkpoint"
+TRAINING_LOADER = "fit_loop._combined_loader"
+DDP_ARGUMENTS = "_ddp_kwargs"  # from the strategy
 LOADER_STATES = "fit_loop._combined_loader_states_to_load"
 EPOCHS_OF_LOADING = (
     "fit_loop._last_train_dl_reload_epoch",
@@ -225,7 +240,8 @@ class StrategyBase(_Base):
     def __init__(self, **kwargs: Any) -> None:
         root = importlib.import_module(self._package.partition(".")[0])
         _warn_if_untested(root.__name__, root.__version__)
-        names = *self._private_names, *(RESCUE_NAMES if self._options.rescue_dir else ())
+        names = *self._private_names, *(RESCUE_NAMES if self._options.marks_steps else ())
+        names += REGROUPING_NAMES if self._options.min_ranks else ()
         paths = [f"{self._package}.{name}" for name in names_in(root.__version__, names)]
         if missing := [path for path in paths if not _exists(path)]:
             raise RuntimeError(
@@ -253,7 +269,7 @@ class StrategyBase(_Base):
             launcher_class = _extend(self._lightning_class(_SCRIPT_LAUNCHER))
             self._launcher = launcher_class(self.cluster_environment, self.num_processes, self.num_nodes)
             self._launcher.time_for_children = self._group_timeout
-            self._launcher.spares_survivors = bool(self._options.rescue_dir)
+            self._launcher.spares_survivors = self._options.marks_steps
 
 
 class FabricBase(StrategyBase):
@@ -468,11 +484,55 @@ def is_trial(trainer: Any) -> bool:
     )
 
 
-def keep_version(logger: Any, version: object) -> bool:
-    """Gives a logger its folder, unless it has one. Only those that number their folders have none yet."""
-    if takes_it := getattr(logger, "_version", "") is None and isinstance(version, int):
+def keep_version(logger: Any, version: int | None, *, by_force: bool = False) -> bool:
+    """Gives a logger its folder. One that has found its own takes it only by force."""
+    if (
+        takes_it := version is not None
+        and hasattr(logger, "_version")
+        and (by_force or logger._version is None)
+    ):
         logger._version = version
     return takes_it
+
+
+def open_anew(logger: Any) -> Any:
+    logger._experiment = None
+    return logger.experiment
+
+
+def close_bar(trainer: Any, bar: Any) -> None:
+    if drawn := getattr(bar, "_train_progress_bar", None):
+        drawn.close()
+    bar.teardown(trainer, trainer.lightning_module, "fit")
+
+
+def unwrap_model(strategy: Any) -> None:
+    strategy.model._remove_autograd_hooks()
+    strategy.model = strategy.lightning_module
+
+
+def forget_loops(trainer: Any) -> None:
+    """Drops the loaders, which were made for other ranks, and all that belongs to a step under way."""
+    validation = trainer.fit_loop.epoch_loop.val_loop
+    if validation._data_fetcher is not None:
+        validation._data_fetcher.teardown()
+    trainer.fit_loop._combined_loader = validation._combined_loader = validation._data_fetcher = None
+    for results in metric_collections(trainer):
+        results.clear()
+    trainer._logger_connector.reset_metrics()
+    getattr(getattr(trainer.precision_plugin, "scaler", None), "_per_optimizer_states", {}).clear()
+
+
+def restore_in_place(trainer: Any, checkpoint: dict[str, Any], wrap_model: Callable[[], None]) -> None:
+    """In the order in which a fit resumes."""
+    connector = trainer._checkpoint_connector
+    with Patches() as patches:
+        patches.set(connector, "_loaded_checkpoint", checkpoint)
+        connector.restore_model()
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+        wrap_model()
+        connector.restore_training_state()
 
 
 def broadcasts_sigterm(trainer: Any) -> bool:

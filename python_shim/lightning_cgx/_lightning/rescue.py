@@ -1,23 +1,21 @@
 """Saves the last whole step of a fit that is ending badly, and has the next start go on from it."""
 
 import contextlib
-import csv
 import math
 import signal
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_cgx._compression import log
-from lightning_cgx._lightning import private, traits
+from lightning_cgx._lightning import loggers, private, traits
 from lightning_cgx._lightning.feed import Feed
+from lightning_cgx._lightning.healing import State
 from lightning_cgx._lightning.marks import Mark, Marks
 from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.rescue_file import RESCUE_ENTRY, Checkpoint, RescueFile
@@ -28,11 +26,16 @@ _VERSION = 2
 
 
 class Rescue:
-    """Lasts for one fit. A rescue is an ordinary checkpoint of the latest mark, with what is still owed."""
+    """A rescue is an ordinary checkpoint of the latest mark, with what is still owed.
+
+    This lasts for one fit, or with min_ranks for one generation. Without a rescue_dir it has no file.
+    """
 
     def __init__(self, trainer: Any, run: Run, feed: Feed, places: Places) -> None:
         self._trainer, self._run, self._feed, self._places = trainer, run, feed, places
-        self._file = RescueFile(str(run.options.rescue_dir), run)
+        self._file = RescueFile(str(run.options.rescue_dir), run) if run.options.rescue_dir else None
+        self.held = State()  # from the end of one generation until the first mark of the next
+        self._last_mark = 0  # of the generation before
         self._found: Checkpoint | None = None  # until it is loaded
         self._entry: dict[str, Any] = {}  # of the rescue that this fit goes on from
         self._traits: dict[str, dict[str, str]] = {}
@@ -47,16 +50,40 @@ class Rescue:
         patches.wrap(trainer, private.RESTORE_TRAINING, self._restore_training)
         patches.wrap(trainer, private.BEFORE_OPTIMIZER_MOVES, self._commit)
         patches.wrap(trainer, private.STEP_SCHEDULERS, self._step_schedulers)
+
+    def find(self) -> None:
+        """Looks for the rescue of an earlier start."""
+        if not self._file:
+            return
+        trainer = self._trainer
         self._file.claim()
         self._found = self._file.read_newest()
         self._entry = self._found.get(RESCUE_ENTRY, {"version": 0}) if self._found else {}
         for logger, version in zip(trainer.loggers, self._entry.get("loggers", ()), strict=False):
             if private.keep_version(logger, version) and trainer.is_global_zero:
-                _keep_table(logger)
+                loggers.keep_table(logger)
         launcher = "ray" if "ray.train" in sys.modules else trainer.strategy._place().launcher
         warning = torch.ops.cgx._warning_about_launcher(launcher, self._run.options.rescue_every)
         if warning and trainer.is_global_zero and trainer.world_size > 1:
             log.warning(warning)
+
+    def take_over(self, earlier: "Rescue") -> None:
+        self._next_time = min(self._next_time, earlier._next_time)
+        earlier.give_up_file()
+
+    def go_on_from(self, checkpoint: Checkpoint) -> None:
+        """In a later generation of the same start."""
+        self._entry = entry = checkpoint[RESCUE_ENTRY]
+        self._traits, (start, self._last_mark) = entry["traits"], entry["order"]
+        entry["order"] = [start - 1]
+        if self._file:
+            self._file.job = entry["job"]
+            self._file.claim()
+
+    def give_up_file(self) -> None:
+        if self._file:
+            self._file.release()
+        self._file = None
 
     @property
     def goes_on(self) -> bool:
@@ -64,8 +91,10 @@ class Rescue:
 
     def choose(self, path: object, load: Callable[[], Checkpoint]) -> tuple[str, Checkpoint] | None:
         """The later of the rescue and the fit's ckpt_path wins."""
+        if not self._file:
+            return None
         found, self._found, ranks = self._found, None, self._trainer.world_size
-        self._compare("model", traits.of_model(self._trainer))
+        self._compare("model", lambda: traits.of_model(self._trainer))
         if found is None or (path and load().get("global_step", 0) > found["global_step"]):
             self._entry = {}
             return None
@@ -90,8 +119,8 @@ class Rescue:
 
     def begin_training(self) -> None:
         if self._is_armed:
-            self._compare("data", traits.of_data(self._trainer, self._run.options, self._feed))
-            self._marks = Marks(self._trainer, self._places)
+            self._compare("data", lambda: traits.of_data(self._trainer, self._run.options, self._feed))
+            self._marks = Marks(self._trainer, self._places, self._last_mark)
 
     def begin_epoch(self) -> None:
         if self._marks:
@@ -105,7 +134,7 @@ class Rescue:
             trainer.optimizers[0], torch.optim.LBFGS
         )
         self._mark(Debt.NOTHING, is_deep=is_deep)
-        if trainer.is_global_zero and time.monotonic() >= self._next_time:
+        if self._file and trainer.is_global_zero and time.monotonic() >= self._next_time:
             self._next_time = math.inf
             self._run.step.wish(Wish.RESCUE)
 
@@ -145,50 +174,66 @@ class Rescue:
     def save_in_background(self) -> None:
         self._save_now(in_background=True)
 
+    def hold(self) -> bool:
+        """Goes back to the latest mark, and copies the fit. Returns whether there was a mark."""
+        marks, self._marks = self._marks, None
+        if not (marks and marks.latest):
+            return False
+        if mark := marks.roll_back():
+            self.held = State.of(self._trainer, mark.number, self._dump(mark, False), self._run.team.seat)
+        return True
+
     def save_last(self) -> None:
         """After a fault, when the other ranks cannot be asked."""
-        self._is_saving, rank = True, self._trainer.global_rank
-        if not (self._marks and self._marks.latest):
+        self._is_saving, self._is_finished, rank = True, False, self._trainer.global_rank
+        if not self._file:
             return
         try:
-            if mark := self._marks.roll_back():
-                self._file.write_last(self._trainer.global_step, mark.number, lambda: self._dump(mark, False))
-                return
-            log.warning("cgx: rank %d saves no rescue, as its step is half applied", rank)
-            self._file.await_others()
+            if not (self._marks and self._marks.latest):
+                if self.held.mark and self._is_worth_saving():
+                    self._file.write_last(self._trainer.global_step, self.held.mark, self.held.checkpoint)
+            elif mark := self._marks.roll_back():
+                self._file.write_last(
+                    self._trainer.global_step,
+                    mark.number,
+                    lambda: self._dump(mark, False) if self._is_worth_saving() else None,
+                )
+            else:
+                log.warning("cgx: rank %d saves no rescue, as its step is half applied", rank)
+                self._file.await_others()
         except Exception:  # it must not hide the exception that ends the fit
             log.exception("cgx: rank %d could not save the rescue %s", rank, self._file.path)
 
     def close(self) -> None:
         try:
-            if self._is_finished:  # rank 0 has written the last checkpoint once it is here
+            if self._file and self._is_finished:  # rank 0 has written the last checkpoint once it is here
                 self._run.step.poll("at the end of the fit", [])
                 self._file.remove()
         finally:
-            self._file.release()
+            self.give_up_file()
 
     def _mark(self, debt: Debt, **options: bool) -> None:
         if self._marks:
             self._marks.mark(debt, **options)
             self._run.step.keep_places()
+            self.held = State() if self.held.mark else self.held
         if self._is_interrupted:
             self._is_interrupted = False
             raise KeyboardInterrupt
 
     def _save_now(self, *, in_background: bool) -> None:
         """All ranks are at the latest mark."""
-        if not (self._marks and (mark := self._marks.latest)):
+        if not (self._file and self._marks and (mark := self._marks.latest)):
             return
         self._next_time = time.monotonic() + (self._run.options.rescue_every or math.inf)
-        if (checkpoint := self._dump(mark, True)) is not None:
+        checkpoint = self._dump(mark, True)
+        if self._is_worth_saving():
             self._file.write(checkpoint, self._trainer.global_step, mark.number, in_background=in_background)
         if not in_background:
             self._run.step.poll("after a rescue", [])
 
-    def _dump(self, mark: Mark, are_all_here: bool) -> Checkpoint | None:
-        trainer, feed = self._trainer, self._feed
-        if trainer.global_step == 0:  # it would only stand in the way of a corrected script
-            return None
+    def _dump(self, mark: Mark, are_all_here: bool) -> Checkpoint:
+        trainer, feed, ranks = self._trainer, self._feed, self._run.team.launch_size
         if are_all_here:
             torch.ops.cgx._confirm_gpu_results("saving a rescue")
         checkpoint = lookup(trainer, private.DUMP_CHECKPOINT)(False)
@@ -199,20 +244,27 @@ class Rescue:
         checkpoint[ENTRY] = entry | {"stops": mark.stops}
         checkpoint[RESCUE_ENTRY] = {
             "version": _VERSION,
-            "ranks": trainer.world_size,
-            "first ranks": self._entry.get("first ranks", self._entry.get("ranks", trainer.world_size)),
+            "job": self._file and self._file.job,
+            "ranks": ranks,
+            "first ranks": self._entry.get("first ranks", self._entry.get("ranks", ranks)),
             "global batch": feed.samples_in_a_batch(),
             "order": [self._entry.get("order", [0])[0] + 1, mark.number],
-            "loggers": [each.version if type(each.version) is int else None for each in trainer.loggers],
+            "loggers": loggers.versions_of(trainer.loggers),
             "traits": self._traits,
         }
+        return checkpoint
+
+    def _is_worth_saving(self) -> bool:
+        trainer = self._trainer
+        if trainer.global_step == 0:  # it would only stand in the way of a corrected script
+            return False
         if all(each.isfinite().all() for each in trainer.lightning_module.parameters() if each.requires_grad):
-            return checkpoint
+            return True
         if trainer.is_global_zero:
             log.warning(
                 "cgx: no rescue is saved at step %d, as the weights are not finite", trainer.global_step
             )
-        return None
+        return False
 
     def _commit(self, run_hooks: Callable[..., None], *args: object) -> None:
         run_hooks(*args)
@@ -234,13 +286,14 @@ class Rescue:
             self._mark(Debt.HOOKS_OF_BATCH)
 
     def _restore_training(self, restore: Callable[[], None]) -> None:
-        if "run" not in self._traits:  # the Tuner restores again
-            self._compare("run", traits.of_run(self._trainer, self._run.options))
+        self._compare("run", lambda: traits.of_run(self._trainer, self._run.options))
         restore()
 
-    def _compare(self, part: str, own: dict[str, str]) -> None:
+    def _compare(self, part: str, describe: Callable[[], dict[str, str]]) -> None:
         """Notes rank 0's traits of this run, and refuses a rescue that has others."""
-        self._traits[part] = own = self._run.team.broadcast(own, 0, "the comparison with the rescue")
+        if not self._file or part in self._traits:  # the Tuner restores again, and so does a regrouping
+            return
+        self._traits[part] = own = self._run.team.broadcast(describe(), 0, "the comparison with the rescue")
         if not (entry := self._entry):
             return
         saved = entry.get("traits", {})
@@ -272,13 +325,3 @@ class Rescue:
                 handler(number, frame)
 
         return handle
-
-
-def _keep_table(logger: Any) -> None:
-    """A CSVLogger deletes the metrics that it finds in its folder."""
-    table = Path(logger.log_dir, "metrics.csv")
-    if table.is_file() and "CSV" in type(logger).__name__ and (text := table.read_bytes()):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            logger.experiment.metrics_keys = next(csv.reader([text.splitlines()[0].decode()]))
-        table.write_bytes(text)

@@ -36,15 +36,16 @@ class RescueFile:
         earlier = _finished_fits[self._directory]
         self.path = self._directory / (f"rescue-{earlier}.ckpt" if earlier else "rescue.ckpt")
         self._label, self._owner = self._directory / ".label", self._directory / ".owner"
-        self._job = ""
+        self.job = ""  # a random name, which a later generation of the fit keeps
         self._lower_ranks: list[int] = []  # that share the directory
         self._is_released = threading.Event()
         self._threads: list[threading.Thread] = []
 
     def claim(self) -> None:
         """Refuses a directory that cannot be written, or that a live job has. This is a collective."""
-        self._job = self._team.broadcast(secrets.token_hex(8), 0, "the claim to the rescue_dir")
-        card, refusal = self._directory / f".rank-{self._job}-{self._rank}", ""
+        is_new = not self.job
+        self.job = self.job or self._team.broadcast(secrets.token_hex(8), 0, "the claim to the rescue_dir")
+        card, refusal = self._directory / f".rank-{self.job}-{self._rank}", ""
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
             card.write_bytes(b"")
@@ -53,10 +54,10 @@ class RescueFile:
         try:
             self._refuse_on_all(refusal)
             ranks = (
-                int(each.name.rpartition("-")[2]) for each in self._directory.glob(f".rank-{self._job}-*")
+                int(each.name.rpartition("-")[2]) for each in self._directory.glob(f".rank-{self.job}-*")
             )
             self._lower_ranks = [each for each in ranks if each < self._rank]
-            is_taken = not self._lower_ranks and self._is_owner_alive()
+            is_taken = is_new and not self._lower_ranks and self._is_owner_alive()
             self._refuse_on_all("another job is using it. Give each job a directory of its own" * is_taken)
         finally:
             files.remove(card)
@@ -69,7 +70,7 @@ class RescueFile:
         self._is_released.set()
         for thread in self._threads:
             thread.join()
-        if self._job and _text_of(self._owner).startswith(self._job):
+        if self.job and _text_of(self._owner).startswith(self.job):
             files.remove(self._owner)
 
     def remove(self) -> None:
@@ -144,7 +145,7 @@ class RescueFile:
                 if not self._is_due(label):  # a better one has been written meanwhile
                     raise FileExistsError
             with files.whole_file(self._label, self._rank) as partial:
-                partial.write_text(json.dumps([self._job, *label]))
+                partial.write_text(json.dumps([self.job, *label]))
         except FileExistsError:
             return False
         except (OSError, RuntimeError) as error:
@@ -161,7 +162,7 @@ class RescueFile:
         """Returns the label of the file, if this job has written it."""
         with contextlib.suppress(ValueError):
             job, *label = json.loads(_text_of(self._label))
-            return label if job == self._job else []
+            return label if job == self.job else []
         return []
 
     def _wait(self, seconds: float, is_done: Callable[[], bool]) -> None:
@@ -193,7 +194,7 @@ class RescueFile:
         count = 0
         while count == 0 or not self._is_released.wait(_SECONDS_BETWEEN_SIGNS):
             with contextlib.suppress(OSError):  # a full disk is reported when a rescue meets it
-                self._owner.write_text(f"{self._job} {(count := count + 1)}")
+                self._owner.write_text(f"{self.job} {(count := count + 1)}")
 
     def _start(self, work: Callable[[], object]) -> None:
         self._threads.append(threading.Thread(target=work, name="cgx-rescue", daemon=True))

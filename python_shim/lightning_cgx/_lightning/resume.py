@@ -48,6 +48,7 @@ class Resume:
         self._due: _Resumption | None = None  # until the fit has gone back to its place
         self._entry: Mapping[str, Any] = {}
         self._place: Place = {}
+        self._is_in_place = False
 
     def restore_model(
         self,
@@ -56,21 +57,28 @@ class Resume:
         weights_only: tuple[bool | None, ...],
         choose: Chooser | None,
     ) -> None:
-        trainer, strategy = self._trainer, self._trainer.strategy
+        strategy = self._trainer.strategy
         path, sent = self._send_to_all(path, lambda: strategy.load_checkpoint(path, *weights_only))
         chosen = choose and choose(path, lambda: sent or strategy.load_checkpoint(path, *weights_only))
         path, sent = chosen or (path, sent)
 
         def load(load_checkpoint: Callable[..., Checkpoint], *args: object, **kwargs: object) -> Checkpoint:
-            checkpoint = sent or load_checkpoint(*args, **kwargs)
-            state = self._own_place_in(checkpoint.get(ENTRY, {})).get("data module")
-            if state and trainer.datamodule is not None and trainer.state.fn == "fit":
-                checkpoint[type(trainer.datamodule).__qualname__] = state
-            return checkpoint
+            return self._with_own_data_module(sent or load_checkpoint(*args, **kwargs))
 
         with Patches() as patches:
             patches.wrap(strategy, "load_checkpoint", load)
             restore(path, *weights_only)
+
+    def restore_in_place(self, checkpoint: Checkpoint, wrap_model: Callable[[], None]) -> None:
+        """For a regrouping. A share of a global batch is another now, so its digest would mislead."""
+        self._is_in_place, self._places.earlier = True, checkpoint[ENTRY]["places"]
+        private.restore_in_place(self._trainer, self._with_own_data_module(checkpoint), wrap_model)
+        self._place = self._place | ({"first batch": None} if self._feed.global_batch_size else {})
+        self._feed.is_amid_epoch = bool(self._due and self._due.is_within and self._due.batches)
+        if state := self._place.get("metrics"):
+            torchmetrics.restore(
+                torchmetrics.metrics_in(self._trainer.lightning_module), state["torchmetrics"]
+            )
 
     def restore_loops(self, load: Callable[..., None], state: Mapping[str, Any]) -> None:
         """Sets Lightning's count of epochs to the start of the one that the fit goes on in."""
@@ -144,7 +152,7 @@ class Resume:
             return Debt.NOTHING
         done, saved, length = due.batches, self._entry.get("batches"), feed.measure()
         if (
-            "drawn" not in place
+            not place.keys() & {"drawn", "absent"}
             and isinstance(saved, int)
             and isinstance(length, int)
             and saved not in (0, length)
@@ -157,9 +165,9 @@ class Resume:
             needs_last=debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH),
             is_over=due.is_last_batch,
         )
-        if done and how:
+        if done and how and not self._is_in_place:
             rank_zero_info(f"cgx: the fit {how} the first {done} batches of epoch {due.epoch}")
-        elif done:
+        elif done and not how:
             rank_zero_warn(f"cgx: no batch is skipped, as the loader has not begun epoch {due.epoch} afresh")
         batches = trainer.fit_loop.epoch_loop.batch_progress
         _count(batches.current, done)
@@ -209,15 +217,26 @@ class Resume:
         own = (path, load() if readers.index(1) == self._trainer.global_rank else None)
         return self._run.team.broadcast(own, readers.index(1), "a checkpoint that only some ranks can read")
 
+    def _with_own_data_module(self, checkpoint: Checkpoint) -> Checkpoint:
+        trainer, state = self._trainer, self._own_place_in(checkpoint.get(ENTRY, {})).get("data module")
+        if state and trainer.datamodule is not None and trainer.state.fn == "fit":
+            checkpoint[type(trainer.datamodule).__qualname__] = state
+        return checkpoint
+
     def _own_place_in(self, entry: Mapping[str, Any]) -> Place:
-        places = entry.get("places", ())
-        return places[self._trainer.global_rank] if len(places) == self._trainer.world_size else {}
+        places, team = entry.get("places", ()), self._run.team
+        return places[team.seat] if len(places) == team.launch_size else {}
 
     def _restore_metrics(self, *, is_within_epoch: bool) -> None:
         """Another rank's stand for those of a rank that has left none."""
-        known = (each.get("metrics") for each in (self._place, *self._entry.get("places", ())))
-        if not (state := next(filter(None, known), None)):
+        present = (each for each in (self._place, *self._entry.get("places", ())) if not each.get("absent"))
+        if not (state := next(filter(None, (each.get("metrics") for each in present)), None)):
             return
+        if self._place.get(
+            "absent"
+        ):  # it has added less to the epoch, and callbacks must see what the others' do
+            own = self._place.get("metrics") or {"logged": {}, "torchmetrics": {}}
+            state = own | {"for callbacks": state["for callbacks"]}
         self._metrics.restore(state, is_within_epoch=is_within_epoch)
         if is_within_epoch:
             torchmetrics.restore(self._places.torchmetrics, state["torchmetrics"])

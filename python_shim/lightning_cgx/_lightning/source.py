@@ -23,7 +23,7 @@ class Source:
         self, combined: Any, device: torch.device, fetch: Callable[[Iterator[Any], object], Any]
     ) -> None:
         """`combined` is Lightning's CombinedLoader, and `fetch` is `next` under the profiler."""
-        self._combined, self._fetch, self.loaders = combined, fetch, combined.flattened
+        self.combined, self.fetch, self.loaders = combined, fetch, combined.flattened
         self.is_predictable = all(map(loaders.is_predictable, self.loaders))
         self.generators = Generators(
             device, [each for one in self.loaders for each in loaders.generators_in(one)]
@@ -39,7 +39,7 @@ class Source:
     def start(self) -> None:
         self._epoch: Place = {"generators at start": self.generators.save(), "first batch": None}
         with loaders.drawing_one_order(self._whole):
-            draw = iter(self._combined).__next__  # to loop over a CombinedLoader would start it again
+            draw = iter(self.combined).__next__  # to loop over a CombinedLoader would start it again
         self._batches: Iterator[Any] = map(operator.itemgetter(0), iter(draw, None))
         self._drawn, self._extra, self._has_ended, self.has_started = 0, 0, False, True
         self._ahead: tuple[Place, object] | None = (
@@ -47,12 +47,12 @@ class Source:
         )
 
     def close(self) -> None:
-        self._combined.reset()
+        self.combined.reset()
         self._batches, self._ahead = iter(()), None
 
     def measure(self, limit: float) -> float:
         """Returns how many batches it says that it has. Any more are not drawn, as it may be endless."""
-        self._length = (min if private.mode_of(self._combined) == "min_size" else max)(
+        self._length = (min if private.mode_of(self.combined) == "min_size" else max)(
             map(loaders.length_of, self.loaders)
         )
         length = self._length + self._extra
@@ -174,11 +174,11 @@ class Source:
             return False
         has_workers, first = self._has_workers(), max(1, count - needs_last)
         skips = True  # without workers, nothing is asked about the second batch before the first is there
-        self._combined.flattened = [
+        self.combined.flattened = [
             loaders.with_only(loader, lambda number: not (skips and 0 < number < first))
         ]
         self._start_as(place)
-        self._combined.flattened = self.loaders
+        self.combined.flattened = self.loaders
         self._draw_ahead()
         skips = self._has_begun_as(place) or (is_same and not (has_workers and place.get("first batch")))
         if skips:
@@ -209,7 +209,7 @@ class Source:
             return END
         if self._drawn == 0:
             self._epoch["generators at first batch"] = self.generators.save()
-        batch = self._fetch(self._batches, END)
+        batch = self.fetch(self._batches, END)
         self._has_ended = batch is END
         if self._drawn == 0 and batch is not END:
             self._epoch["first batch"] = digest_of(batch)

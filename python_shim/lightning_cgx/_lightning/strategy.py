@@ -33,6 +33,7 @@ class Strategy(Launch):
         global_batch_size: int | None = None,
         balance: bool = False,
         exact_evaluation: bool = False,
+        min_ranks: int | None = None,
         rescue_dir: str | os.PathLike[str] | None = None,
         rescue_every: float | None = 600,
         sync_every: int = 1,
@@ -61,6 +62,7 @@ class Strategy(Launch):
             balance: With global_batch_size, faster ranks get more of each batch.
             exact_evaluation: Validation and test steps are never called for padding, so the ranks may have
                 different numbers of batches.
+            min_ranks: The fit goes on in place while this many ranks live, and takes back those that return.
             rescue_dir: A fault or a signal saves the last whole step there, and the next start goes on.
             rescue_every: The seconds between rescues that are written although nothing has failed.
             sync_every: Above 1, hosts train apart and synchronise once in so many optimizer steps.
@@ -73,7 +75,8 @@ class Strategy(Launch):
             timeout: How long a collective may wait for the other ranks.
             start_method: How a job without a launcher starts its processes.
         """
-        groups = (name for name in ("process_group", "device_mesh") if kwargs.get(name) is not None)
+        groups = [name for name in ("process_group", "device_mesh") if kwargs.get(name) is not None]
+        groups += ["process_group_backend"] * (str(process_group_backend).lower() not in ("none", "cgx"))
         self._take(Options.among(locals()), *groups)
         ddp_arguments.check_hooks(kwargs)
         super().__init__(process_group_backend, timeout, start_method, **kwargs)
@@ -123,7 +126,16 @@ class Strategy(Launch):
         return {
             name: value
             for name, value in state.items()
-            if name not in ("_run", "_trainer_run", "_training", "backward")
+            if name
+            not in (
+                "_run",
+                "_trainer_run",
+                "_training",
+                "_regrouping",
+                "_generations",
+                "_patches",
+                "backward",
+            )
         }
 
     def _take(self, options: Options, *facts: str) -> None:

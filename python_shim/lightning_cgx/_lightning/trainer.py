@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,17 +13,22 @@ from torch.optim import Optimizer
 
 from lightning_cgx._backend import ending
 from lightning_cgx._backend.purpose import purpose
+from lightning_cgx._compression import log
+from lightning_cgx._launch.generations import Generations
 from lightning_cgx._lightning import checkpoints, private
+from lightning_cgx._lightning.regrouping import Regrouping
 from lightning_cgx._lightning.strategy import Strategy
 from lightning_cgx._lightning.trainer_run import TrainerRun
 from lightning_cgx._lightning.training import Training
 from lightning_cgx._run import ENTRY, Run
 from lightning_cgx._torch.hook import DdpModel
+from lightning_cgx._torch.patches import Patches
 
 
 class TrainerStrategy(Strategy, private.TrainerBase):
     _trainer_run: TrainerRun | None = None
     _training: Training  # of that run
+    _patches: Patches  # that last for all generations of that run
     _spawned_stats: dict[str, Any] | None = None  # from the process that ran the fit, if this one did not
     _last_entry: dict[str, object] | None = None  # for a checkpoint after the fit
 
@@ -39,10 +45,9 @@ class TrainerStrategy(Strategy, private.TrainerBase):
         if module.trainer.state.fn == "fit":
             self._compression._restart()
             self._spawned_stats = self._last_entry = None
-        self._run = Run(self._compression, self._group_timeout, self.root_device)
-        self._trainer_run = TrainerRun(module.trainer, self._run)
-        self._training = self._trainer_run.training
-        self._trainer_run.begin()
+        run, self._patches = Run(self._compression, self._group_timeout, self.root_device), Patches()
+        self._patches.wrap(module.trainer, private.RUN_STAGE, self._run_stage)
+        self._begin_run(run).begin(is_late=self._is_quiet, regroups=self._generations is not None)
 
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
@@ -120,6 +125,24 @@ class TrainerStrategy(Strategy, private.TrainerBase):
         if self._trainer_run:
             self._trainer_run.ending.fail(exception)
 
+    def _run_stage(self, run_loops: Callable[[], object]) -> object:
+        try:
+            return self._run_loops(run_loops)
+        except BaseException as exception:
+            self._running().fail(exception)
+            raise
+
+    def _run_loops(self, run_loops: Callable[[], object]) -> object:
+        return self._running().run_loops(run_loops)
+
+    def _begin_run(self, run: Run, earlier: TrainerRun | None = None) -> TrainerRun:
+        """`earlier` is that of the generation before."""
+        if earlier:
+            earlier.close()
+        self._run, self._trainer_run = run, TrainerRun(self.lightning_module.trainer, run, earlier)
+        self._training = self._trainer_run.training
+        return self._trainer_run
+
     def _running(self) -> TrainerRun:
         if self._trainer_run is None:
             raise RuntimeError("This hook of the strategy is for the Trainer to call, during a run")
@@ -128,11 +151,35 @@ class TrainerStrategy(Strategy, private.TrainerBase):
     def _end_run(self) -> None:
         if self._trainer_run:
             self._trainer_run.close()
-            del self._training
+            self._patches.close()
+            del self._training, self._patches
         self._trainer_run = self._run = None
 
 
 class ReplicatedTrainer(TrainerStrategy):
+    _regrouping: Regrouping | None = None
+
+    def setup_environment(self) -> None:
+        self._close_door()
+        trainer = self.lightning_module and self.lightning_module.trainer
+        is_fit = trainer and trainer.state.fn == "fit" and trainer.state.status == "running"
+        if self._options.min_ranks and is_fit and not private.is_trial(trainer):
+            self._open_door(self._options.min_ranks)
+        try:
+            super().setup_environment()
+        except BaseException:
+            self._close_door()
+            raise
+        if self._generations:
+            self._regrouping = Regrouping(self, self._generations)
+            self._patches.wrap(trainer, private.LOG_METRICS, self._regrouping.log_metrics)
+
+    def teardown(self) -> None:
+        try:
+            super().teardown()
+        finally:
+            self._close_door()
+
     def setup_distributed(self) -> None:
         self._make_group()
         super().setup_distributed()
@@ -143,4 +190,23 @@ class ReplicatedTrainer(TrainerStrategy):
         model = DdpModel(self.model, self._compression)
         self._compression._native.check_patterns()
         model.attach()
-        rank_zero_info(self._running().run.add(model))
+        summary = self._running().run.add(model)
+        if not self._running().follows_another:
+            rank_zero_info(summary)
+
+    def _run_loops(self, run_loops: Callable[[], object]) -> object:
+        return self._regrouping.train(run_loops) if self._regrouping else super()._run_loops(run_loops)
+
+    def _open_door(self, min_ranks: int) -> None:
+        place = self._seat or self._own_environment()._place()
+        launcher = "multiprocessing" if self._spawn_variables else place.launcher
+        if warning := torch.ops.cgx._why_not_to_regroup("ray" if "ray.train" in sys.modules else launcher):
+            if place.global_rank == 0:
+                log.warning(warning)
+        elif max(place.world_size, min_ranks) > 1:
+            self._generations = Generations(place, min_ranks, self._group_timeout)
+
+    def _close_door(self) -> None:
+        if self._generations:
+            self._generations.close()
+        self._generations = self._regrouping = None

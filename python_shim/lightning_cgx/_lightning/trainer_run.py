@@ -11,7 +11,7 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_cgx._compression import Activity, spending
 from lightning_cgx._lightning import private
-from lightning_cgx._lightning.ending import Ending
+from lightning_cgx._lightning.ending import Ending, Regroup
 from lightning_cgx._lightning.evaluation import Evaluation
 from lightning_cgx._lightning.feed import Feed
 from lightning_cgx._lightning.metrics import SyncedMetrics
@@ -21,21 +21,28 @@ from lightning_cgx._lightning.resume import Resume
 from lightning_cgx._lightning.snapshot import weights_of_callbacks
 from lightning_cgx._lightning.training import Training
 from lightning_cgx._run import Run, Wish
-from lightning_cgx._torch import stand_in, torchmetrics
+from lightning_cgx._torch import loaders, stand_in, torchmetrics
 from lightning_cgx._torch.patches import Patches, lookup
 
 
 class TrainerRun:
-    def __init__(self, trainer: Any, run: Run) -> None:
+    def __init__(self, trainer: Any, run: Run, earlier: "TrainerRun | None" = None) -> None:
+        """With min_ranks there is one for each generation, and `earlier` is the one before."""
         self._trainer, self.run, self._patches = trainer, run, Patches()
+        self.follows_another, self._is_late = earlier is not None, False
+        self.before_first_batch: Callable[[], None] | None = None
         self._metrics = SyncedMetrics(trainer, run, self._patches)
-        self._feed = Feed(trainer, run)
+        self._feed: Feed = Feed(trainer, run, earlier._feed if earlier else None)
         self._places = Places(trainer, run, self._feed, self._metrics)
         self._resume = Resume(trainer, run, self._feed, self._metrics, self._places)
         self.training = Training(trainer, run, self._metrics, self._places)
         self.evaluation = Evaluation(trainer, run)
-        self.ending = Ending(trainer, run, self.training)
-        self.rescue: Rescue | None = None
+        self.ending: Ending = (
+            earlier.ending.follow(run, self.training) if earlier else Ending(trainer, run, self.training)
+        )
+        self.rescue: Rescue | None = Rescue(trainer, run, self._feed, self._places) if earlier else None
+        if self.rescue and earlier and earlier.rescue:
+            self.rescue.take_over(earlier.rescue)
         self._interval = private.validation_interval(trainer)
         self._stand_in = contextlib.ExitStack()
         self._meeting_hosts: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -45,7 +52,6 @@ class TrainerRun:
         seams: dict[str, Callable[..., Any]] = {
             private.RESTORE_MODEL: self._restore,
             private.RESTORE_LOOPS: self._resume.restore_loops,
-            private.RUN_STAGE: self._run_loops,
             private.SET_UP_LOADER: self._set_up_loader,
             private.START_EPOCH: self._resume.start_epoch,
             private.BEGIN_EPOCH: self._begin_epoch,
@@ -67,23 +73,48 @@ class TrainerRun:
             self._patches.wrap(loop, "setup_data", functools.partial(self._set_up_evaluation, loop))
             self._patches.wrap(loop, private.END_LOADER, functools.partial(self._end_loader, loop))
 
-    def begin(self) -> None:
+    def begin(self, *, is_late: bool, regroups: bool) -> None:
         """Apart from the constructor, so that what has been wrapped is unwrapped if this fails."""
-        if (
-            self.run.options.rescue_dir
-            and self._trainer.state.fn == "fit"
-            and not private.is_trial(self._trainer)
-        ):
-            self.rescue = Rescue(self._trainer, self.run, self._feed, self._places)
-            self.rescue.begin(self._patches)
-            if self.run.options.sync_every > 1:
-                self._meeting_hosts = self.rescue.meeting_hosts
+        trainer, self._is_late = self._trainer, is_late
+        self._feed.regroups, self._feed.reshards = regroups, is_late
+        is_fit = trainer.state.fn == "fit" and not private.is_trial(trainer)
+        if (regroups or self.run.options.rescue_dir) and is_fit and not is_late:
+            self.rescue = Rescue(trainer, self.run, self._feed, self._places)
+            self._begin_rescue(self.rescue)
+            self.rescue.find()
+
+    def go_on_from(self, checkpoint: dict[str, Any], wrap_model: Callable[[], None]) -> None:
+        """In a later generation, this takes the place of all that comes before the loops."""
+        assert self.rescue
+        self._begin_rescue(self.rescue)
+        self.rescue.go_on_from(checkpoint)
+        self._resume.restore_in_place(checkpoint, wrap_model)
+
+    def run_loops(self, run: Callable[[], object]) -> object:
+        with self.rescue.armed() if self.rescue else contextlib.nullcontext():
+            result = run()
+            if self.rescue and self.rescue.goes_on:
+                self._resume.end_rescued_fit()
+        return result
+
+    def stop(self) -> bool:
+        """Has the rescue hold the fit's state. Returns whether that is one of this generation."""
+        self._stand_in.close()
+        self.ending.is_alone = True
+        return bool(self.rescue and self.rescue.hold())
+
+    def fail(self, exception: BaseException) -> None:
+        self._stand_in.close()
+        if self.ending.fail(exception) and self.rescue:
+            self.rescue.save_last()
 
     def close(self) -> None:
         self._metrics.close()
         self._patches.close()
 
     def prepare_loader(self, loader: object) -> object:
+        if self._feed.reshards and (self._feed.global_batch_size or not self._feed.is_setting_up):
+            loader = loaders.resharded(loader, self._trainer.distributed_sampler_kwargs)
         return self._feed.prepare(loader) if self._feed.is_setting_up else self.evaluation.prepare(loader)
 
     def begin_training(self) -> None:
@@ -120,20 +151,13 @@ class TrainerRun:
 
     def _restore(self, restore: Callable[..., None], path: object, *weights_only: bool | None) -> None:
         """Lightning passes `weights_only` from 2.6 on."""
+        path = None if self._is_late else path
         self._resume.restore_model(restore, path, weights_only, self.rescue.choose if self.rescue else None)
 
-    def _run_loops(self, run: Callable[[], object]) -> object:
-        try:
-            with self.rescue.armed() if self.rescue else contextlib.nullcontext():
-                result = run()
-                if self.rescue and self.rescue.goes_on:
-                    self._resume.end_rescued_fit()
-        except BaseException as exception:
-            self._stand_in.close()
-            if self.ending.fail(exception) and self.rescue:
-                self.rescue.save_last()
-            raise
-        return result
+    def _begin_rescue(self, rescue: Rescue) -> None:
+        rescue.begin(self._patches)
+        if self.run.options.sync_every > 1:
+            self._meeting_hosts = rescue.meeting_hosts
 
     def _set_up_loader(self, set_up: Callable[[], None]) -> None:
         with self._resume.as_when_loaded():
@@ -146,6 +170,9 @@ class TrainerRun:
         self._boundary("before an epoch")
         if self.rescue:
             self.rescue.begin_epoch()
+        if self.before_first_batch:
+            self.before_first_batch()
+            self.before_first_batch = None
         for pay in self._payments(fetcher)[debt]:
             pay()
         self._between_steps(has_stepped=True)
@@ -237,7 +264,7 @@ class TrainerRun:
                 self._boundary("before validation")
             if self.rescue and has_stepped:
                 self.rescue.begin_validation()
-            self._act(self.run.step.take_actions(has_stepped) & ~Wish.TERMINATE)
+            self._act(self.run.step.take_actions(has_stepped) & ~(Wish.TERMINATE | Wish.REGROUP))
             with self.ending.validating(ends_at_once=self.rescue is not None):
                 return self._evaluate(validate)
 
@@ -281,7 +308,7 @@ class TrainerRun:
         end()
         if self.rescue:
             self.rescue.end_epoch()
-        self._act(self.run.step.take_actions(True))
+        self._act(self.run.step.take_actions(True) & ~Wish.REGROUP)
 
     def _end_fit(self, end: Callable[[], None]) -> None:
         self.synchronize()
@@ -308,5 +335,9 @@ class TrainerRun:
             self.rescue.save_in_background()
         if actions & Wish.REQUEUE:
             self.ending.requeue()
+        if actions & (Wish.TERMINATE | Wish.REGROUP) and self._feed.regroups:
+            self.synchronize()  # only one host's weights go on
         if actions & Wish.TERMINATE:
             self.ending.terminate()
+        if actions & Wish.REGROUP:
+            raise Regroup

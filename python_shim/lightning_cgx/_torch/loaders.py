@@ -255,6 +255,22 @@ def _is_padded(loader: object) -> bool:
     return is_indexed(loader) and _pads_at_the_end(sampler) and sampler.total_size > len(sampler.dataset)
 
 
+def resharded(loader: Any, sharding: dict[str, int]) -> Any:
+    """Returns it with a DistributedSampler for these ranks, if it has one that was made for others."""
+    sampler = sampler_of(loader)
+    if not (is_indexed(loader) and _pads_at_the_end(sampler)):
+        return loader
+    sampler = copy.copy(sampler)
+    sampler.rank, sampler.num_replicas = sharding["rank"], sharding["num_replicas"]
+    rounded = math.floor if sampler.drop_last else math.ceil
+    sampler.num_samples = rounded(len(sampler.dataset) / sampler.num_replicas)
+    sampler.total_size = sampler.num_samples * sampler.num_replicas
+    batches = loader.batch_sampler
+    if batches := copy.copy(batches._batches if isinstance(batches, LastSampleApart) else batches):
+        batches.sampler = sampler
+    return _changed(loader, sampler=sampler, batch_sampler=batches)
+
+
 def with_only(loader: Loader, is_wanted: Callable[[int], bool]) -> Iterable[Any]:
     """Loads only the batches whose numbers are wanted.
 

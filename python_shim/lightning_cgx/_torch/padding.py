@@ -36,13 +36,13 @@ class Padding:
             lent = None if batch is END else apply_to_collection(batch, torch.Tensor, torch.Tensor.cpu)
             self._spare = self._team.broadcast(lent, lender, "the stand-in for a rank that has no batch")
         if batch is not END:
-            self._spare = _copy(batch)
+            self._spare = copy_of(batch)
         return most
 
     def stand_in(self) -> object:
-        return _copy(self._spare)
+        return copy_of(self._spare)
 
 
-def _copy(batch: object) -> object:
+def copy_of(batch: object) -> object:
     """A program may take its batch apart, as with `batch.pop("labels")`."""
     return copy.copy(batch) if isinstance(batch, MutableMapping | list) else batch
