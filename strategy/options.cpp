@@ -57,6 +57,7 @@ struct Conflict {
 };
 
 constexpr std::string_view kAuto = "bits=\"auto\"";
+constexpr std::string_view kSharded = "a sharded model";
 constexpr std::string_view kNeedsAllRanks = "which needs all ranks in every step";
 constexpr std::string_view kEndsWithRank = "as that ends with the first rank that is lost";
 constexpr std::string_view kHasNoLoop = "which does not know where a step begins. It needs the Trainer";
@@ -80,6 +81,10 @@ constexpr std::array kConflicts = {
     Conflict{"min_ranks", "dataloader_iter", "as a step that draws its own batches cannot be repeated"},
     Conflict{"global_batch_size", "dataloader_iter",
              "as a step that draws its own batches cannot be weighed"},
+    Conflict{"exact_evaluation", kSharded, "whose ranks must all run each batch to gather its weights"},
+    Conflict{"min_ranks", kSharded, "as a lost rank takes its shards along; rescue_dir covers that loss"},
+    Conflict{"sync_every", kSharded, "as its outer optimizer works on whole weights, which no rank has"},
+    Conflict{"WeightAveraging", kSharded, "as it copies whole weights; keep the average in the module"},
     Conflict{"parallelize_fn", "the Trainer", "where the model shards itself in configure_model"},
 };
 

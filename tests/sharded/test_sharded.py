@@ -352,6 +352,11 @@ def refuse(_rank):
 
     with pytest.raises(TypeError, match="Use CgxShardedStrategy"):
         fit(CgxStrategy(), Sharded())
+    with pytest.raises(ValueError, match=r"over the ranks \[0, 1\], but .* are \[\[0\], \[1\]\]"):
+        fit(CgxShardedStrategy(shard_size=1), Sharded())
+    if hasattr(pl.callbacks, "EMAWeightAveraging"):
+        with pytest.raises(ValueError, match="WeightAveraging cannot be used with a sharded model"):
+            fit(CgxShardedStrategy(), Model(), callbacks=pl.callbacks.EMAWeightAveraging())
     with pytest.raises(ValueError, match=r"shard_size=3 .* do not divide the job's 2"):
         fit(CgxShardedStrategy(shard_size=3), Model())
     with pytest.raises(ValueError, match="'hed' in layers matches no parameter"):
@@ -362,8 +367,10 @@ def refuse(_rank):
 def test_what_cannot_work_is_refused_with_the_fix():
     launch(refuse, 2)
     for strategy in CgxShardedStrategy, fabric.CgxShardedStrategy:
-        for name in "rescue_dir", "sync_every", "find_unused_parameters":
-            with pytest.raises(ValueError, match=f"cannot take {name}"):
+        for name in "min_ranks", "sync_every", "exact_evaluation":
+            with pytest.raises(ValueError, match=f"{name} cannot be used with (a sharded model|Fabric), "):
                 strategy(**{name: 2})
+        with pytest.raises(ValueError, match="cannot take find_unused_parameters, as"):
+            strategy(find_unused_parameters=True)
         with pytest.raises(ValueError, match="shard_size must be at least 1, got 0"):
             strategy(shard_size=0)

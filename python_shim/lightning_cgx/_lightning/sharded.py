@@ -25,6 +25,7 @@ from lightning_cgx._torch.patches import Patches
 from lightning_cgx._torch.sharded_model import ShardedModel
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_SHARDED = "a sharded model"  # in the table of refusals
 
 
 class _Sharded(Strategy):
@@ -57,11 +58,12 @@ class _Sharded(Strategy):
             parallelize_fn: Under Fabric, shards a model over a mesh. The default shards repeated blocks.
         """
         fsdp.check_release()
+        self._take(Options.among(locals()), _SHARDED, *refused, *["parallelize_fn"] * bool(parallelize_fn))
         if refused:
             raise ValueError(
-                f"CgxShardedStrategy cannot take {next(iter(refused))}. Remove it, or use CgxStrategy"
+                f"CgxShardedStrategy cannot take {next(iter(refused))}, as it has no such argument and no "
+                "DistributedDataParallel to pass it on to. Remove it, or use CgxStrategy"
             )
-        self._take(Options.among(locals()), *["parallelize_fn"] * bool(parallelize_fn))
         self._users_way = parallelize_fn
         whole: Literal["plugin", "file"] = "plugin" if isinstance(self, TrainerStrategy) else "file"
         self._way_to_save = "shards" if save_distributed_checkpoint else whole
@@ -91,6 +93,9 @@ class ShardedTrainer(_Sharded, TrainerStrategy, private.ShardedTrainerBase):
     def setup(self, trainer: Any) -> None:
         from torch.distributed.fsdp import register_fsdp_forward_method
 
+        if trainer.state.fn == "fit":
+            kinds = (kind.__name__ for each in trainer.callbacks for kind in type(each).__mro__)
+            self._options.check(_SHARDED, *kinds)
         sharding.shard_the_rest(module := self.lightning_module, self.device_mesh)
         lightnings = vars(self._lightning_class("LightningModule"))
         for name in _STEPS:

@@ -49,6 +49,12 @@ def shard_the_rest(model: nn.Module, mesh: DeviceMesh) -> None:
         fully_shard(block, mesh=mesh)
     if unsharded_parameters(model) or not fsdp.sharded_modules(model):
         fully_shard(root, mesh=mesh)
+    for group, name in fsdp.groups_in(model).items() if mesh.size(0) > 1 else ():
+        if (own := group.mesh_info.mesh.mesh.tolist()) != mesh.mesh.tolist():  # replicas would mix up shards
+            raise ValueError(
+                f"{name or 'the root'!r} is sharded over the ranks {own}, but the strategy's replicas are "
+                f'{mesh.mesh.tolist()}. Give fully_shard mesh=device_mesh["replicate", "shard"]'
+            )
     routing.name_gathers(model)
 
 
