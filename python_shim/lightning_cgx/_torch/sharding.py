@@ -45,9 +45,11 @@ def shard_the_rest(model: nn.Module, mesh: DeviceMesh) -> None:
     from torch.distributed.fsdp import fully_shard
 
     mesh, root = mesh[_DIMENSIONS[:2]], fsdp.uncompiled(model)
-    for block in () if fsdp.sharded_modules(model) else _repeated_blocks(root, _uses(root)):
+    is_default = not fsdp.sharded_modules(model)
+    for block in _repeated_blocks(root, _uses(root)) if is_default else ():
         fully_shard(block, mesh=mesh)
-    if unsharded_parameters(model) or not fsdp.sharded_modules(model):
+    # Even without parameters of its own. FSDP would take each block for a root, and leave its weights whole.
+    if is_default or unsharded_parameters(model):
         fully_shard(root, mesh=mesh)
     for group, name in fsdp.groups_in(model).items() if mesh.size(0) > 1 else ():
         if (own := group.mesh_info.mesh.mesh.tolist()) != mesh.mesh.tolist():  # replicas would mix up shards
