@@ -11,6 +11,7 @@ from lightning_cgx._lightning import private
 from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.snapshot import Snapshot, modules_of_callbacks
 from lightning_cgx._lightning.source import Place
+from lightning_cgx._torch.drift import local
 from lightning_cgx._torch.parameters import Slot, slots_in, version_of
 from lightning_cgx._torch.patches import assign, lookup
 
@@ -129,7 +130,7 @@ def _versions(slots: list[Slot]) -> list[int]:
 
 def _sums(slots: list[Slot]) -> list[torch.Tensor]:
     """A change through `.data` does not show in a tensor's version, so now and then the values are read."""
-    return [table[name].detach().sum().nan_to_num() for table, name in slots]
+    return [local(table[name]).sum().nan_to_num() for table, name in slots]
 
 
 def _changed_since(mark: Mark) -> set[int]:

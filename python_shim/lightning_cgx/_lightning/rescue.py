@@ -20,6 +20,7 @@ from lightning_cgx._lightning.marks import Mark, Marks
 from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.rescue_file import RESCUE_ENTRY, Checkpoint, RescueFile
 from lightning_cgx._run import ENTRY, Run, Wish
+from lightning_cgx._torch.drift import local
 from lightning_cgx._torch.patches import Patches, lookup
 
 _VERSION = 2
@@ -258,7 +259,8 @@ class Rescue:
         trainer = self._trainer
         if trainer.global_step == 0:  # it would only stand in the way of a corrected script
             return False
-        if all(each.isfinite().all() for each in trainer.lightning_module.parameters() if each.requires_grad):
+        trained = (local(each) for each in trainer.lightning_module.parameters() if each.requires_grad)
+        if all(each.isfinite().all() for each in trained):
             return True
         if trainer.is_global_zero:
             log.warning(
