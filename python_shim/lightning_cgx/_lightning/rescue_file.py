@@ -20,6 +20,7 @@ from lightning_cgx._compression import log
 from lightning_cgx._run import Run
 
 Checkpoint = dict[str, Any]
+Save = Callable[[BinaryIO], object]
 
 RESCUE_ENTRY = "lightning_cgx_rescue"
 
@@ -37,7 +38,8 @@ class RescueFile:
         self.path = self._directory / (f"rescue-{earlier}.ckpt" if earlier else "rescue.ckpt")
         self._label, self._owner = self._directory / ".label", self._directory / ".owner"
         self.job = ""  # a random name, which a later generation of the fit keeps
-        self._lower_ranks: list[int] = []  # that share the directory
+        self._ranks: list[int] = []  # that share the directory
+        self._lower_ranks: list[int] = []  # of those
         self._is_released = threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -53,10 +55,9 @@ class RescueFile:
             refusal = f"{error}. Choose a directory in which every rank can write"
         try:
             self._refuse_on_all(refusal)
-            ranks = (
-                int(each.name.rpartition("-")[2]) for each in self._directory.glob(f".rank-{self.job}-*")
-            )
-            self._lower_ranks = [each for each in ranks if each < self._rank]
+            cards = self._directory.glob(f".rank-{self.job}-*")
+            self._ranks = [int(each.name.rpartition("-")[2]) for each in cards]
+            self._lower_ranks = [each for each in self._ranks if each < self._rank]
             is_taken = is_new and not self._lower_ranks and self._is_owner_alive()
             self._refuse_on_all("another job is using it. Give each job a directory of its own" * is_taken)
         finally:
@@ -82,16 +83,8 @@ class RescueFile:
 
     def read_newest(self) -> Checkpoint | None:
         """Returns the furthest whole rescue that any rank has. This is a collective."""
-        own, order, damage = None, [], ""
-        if self.path.exists():
-            try:
-                with zipfile.ZipFile(self.path) as archive:
-                    if part := archive.testzip():
-                        raise ValueError(f"the checksum of {part} is wrong")
-                own = torch.load(self.path, map_location="cpu", weights_only=False)
-                order = [own["global_step"], *own.get(RESCUE_ENTRY, {}).get("order", ())]
-            except Exception as error:
-                damage = f"the rescue {self.path} of rank {self._rank} cannot be read ({error!r})"
+        own, damage = load_whole(self.path, self._rank)
+        order = [own["global_step"], *own.get(RESCUE_ENTRY, {}).get("order", ())] if own else []
         orders, damages = zip(*self._team.gather((order, damage), "the search for a rescue"), strict=True)
         damage = next(filter(None, damages), "")
         if damage and not any(orders):
@@ -106,28 +99,17 @@ class RescueFile:
         """While all ranks are well, the lowest of each directory writes. A failure does not end the fit."""
         if self._lower_ranks or (in_background and any(each.is_alive() for each in self._threads[1:])):
             return
-        for thread in self._threads[1:]:
-            thread.join()
-        del self._threads[1:]
-        save: Callable[[BinaryIO], object] = functools.partial(_save, checkpoint)
-        if in_background:  # training goes on and changes the tensors, so the disk gets a copy
-            save(copy := io.BytesIO())
-            self._start(
-                lambda: self._try_to_write(
-                    lambda file: file.write(copy.getbuffer()), [self._rank, step, mark, 0]
-                )
-            )
-        else:
-            self._try_to_write(save, [self._rank, step, mark, 0])
+        self._finish_writing()
+        write = functools.partial(self._try_to_write, [self._rank, step, mark, 0])
+        self._write_with(write, checkpoint, in_background=in_background)
 
     def write_last(self, step: int, mark: int, dump: Callable[[], Checkpoint | None]) -> None:
         """Launchers end the whole job once one process exits, so the other ranks wait for the writer."""
         label = [self._rank, step, mark, 1]
-        for thread in self._threads[1:]:
-            thread.join()
+        self._finish_writing()
         self._wait(self._team.native.seconds_to_leave(self._lower_ranks), lambda: not self._is_due(label))
         checkpoint = dump() if self._is_due(label) else None
-        if checkpoint and self._try_to_write(functools.partial(_save, checkpoint), label):
+        if checkpoint and self._try_to_write(label, functools.partial(save_with_checksums, checkpoint)):
             log.warning("cgx: saved step %d in the rescue %s", step, self.path)
 
     def await_others(self) -> None:
@@ -138,7 +120,21 @@ class RescueFile:
                 lambda: self._held()[3:] == [1],
             )
 
-    def _try_to_write(self, save: Callable[[BinaryIO], object], label: list[int]) -> bool:
+    def _write_with(
+        self, write: Callable[[Save], object], checkpoint: Checkpoint, *, in_background: bool
+    ) -> None:
+        if in_background:  # training goes on and changes the tensors, so the disk gets a copy
+            save_with_checksums(checkpoint, copy := io.BytesIO())
+            self._start(lambda: write(lambda file: file.write(copy.getbuffer())))
+        else:
+            write(functools.partial(save_with_checksums, checkpoint))
+
+    def _finish_writing(self) -> None:
+        for thread in self._threads[1:]:
+            thread.join()
+        del self._threads[1:]
+
+    def _try_to_write(self, label: list[int], save: Save) -> bool:
         try:
             with files.whole_file(self.path, self._rank) as partial, partial.open("wb") as file:
                 save(file)
@@ -149,11 +145,14 @@ class RescueFile:
         except FileExistsError:
             return False
         except (OSError, RuntimeError) as error:
-            log.warning(
-                "cgx: the rescue %s could not be written, and any earlier one stays: %s", self.path, error
-            )
-            return False
+            return self._give_up(error)
         return True
+
+    def _give_up(self, error: Exception) -> bool:
+        log.warning(
+            "cgx: the rescue %s could not be written, and any earlier one stays: %s", self.path, error
+        )
+        return False
 
     def _is_due(self, label: list[int]) -> bool:
         return torch.ops.cgx._should_replace_rescue(self._held(), label)
@@ -205,7 +204,23 @@ class RescueFile:
             raise ValueError(f"rescue_dir={str(self._directory)!r} cannot be used: {refusal}")
 
 
-def _save(checkpoint: Checkpoint, file: BinaryIO) -> None:
+def load_whole(path: Path, rank: int, weights_only: bool | None = False) -> tuple[Checkpoint | None, str]:
+    """Returns the rescue, or what is wrong with it, or neither if there is none."""
+    if not path.exists():
+        return None, ""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if part := archive.testzip():
+                raise ValueError(f"the checksum of {part} is wrong")
+        checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only)
+        if "global_step" not in checkpoint:
+            raise ValueError("it is no checkpoint of a fit")
+    except Exception as error:
+        return None, f"the rescue {path} of rank {rank} cannot be read ({error!r})"
+    return checkpoint, ""
+
+
+def save_with_checksums(checkpoint: Checkpoint, file: BinaryIO) -> None:
     """The file is a zip archive, whose checksums a program may have turned off."""
     had_checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
