@@ -301,6 +301,24 @@ void bind_rescue(torch::Library& library) {
                 };
                 return should_replace(held.empty() ? std::nullopt : std::optional(label(held)), label(own));
               });
+  // Each has its name, step and start, and whether it is whole. With a layout, the newest whole one must have
+  // it.
+  library.def(
+      "_sharded_rescues(str path, str[] files, int[] layout) -> ((str, int, int, bool)[])",
+      [](const std::string& path, const std::vector<std::string>& files, const std::vector<Integer>& layout) {
+        const std::vector<ShardedRescue> rescues = sharded_rescues(files);
+        const auto whole = std::ranges::find_if(rescues, &ShardedRescue::is_whole);
+        if (whole != rescues.end() && !layout.empty())
+          with_torch_errors([&] { check_layout(path, *whole, layout.at(0), layout.at(1)); });
+        return c10::fmap(rescues, [](const ShardedRescue& each) {
+          return std::tuple(each.name, each.step, each.start, each.is_whole());
+        });
+      });
+  library.def("_outdated_shards(str[] files, str job) -> str[]", outdated_files);
+  library.def("_check_shards_version(str path, int version) -> ()",
+              [](const std::string& path, Integer version) {
+                with_torch_errors([&] { check_shards_version(path, version); });
+              });
   library.def("_warning_about_launcher(str launcher, float? rescue_every) -> str", warning_about_launcher);
 }
 

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
+#include <limits>
 #include <stdexcept>
+#include <tuple>
 
 #include "base/text.h"
 
@@ -22,6 +25,31 @@ bool follows_ranks(const std::string& saved, const std::string& own, double grow
          std::ranges::any_of(std::array{1.0, 0.5, -1.0}, is_power);
 }
 
+void check_version(const std::string& path, std::int64_t version, std::int64_t newest) {
+  if (version <= newest) return;
+  throw std::invalid_argument(concat("cgx: the rescue ", path, " has version ", version,
+                                     ", and this lightning-cgx reads up to ", newest, ". Upgrade it"));
+}
+
+// With the one shard that the file holds.
+std::optional<ShardedRescue> rescue_of(const std::string& file) {
+  const std::vector<std::string> parts = split(file, "-x.");
+  if (parts.size() != 7) return std::nullopt;
+  const auto number = [&](int part) { return to_integer(parts[part]).value_or(-1); };
+  const ShardedRescue rescue{file.substr(0, file.rfind('.')),
+                             number(0),
+                             number(1),
+                             number(2),
+                             parts[3],
+                             number(4),
+                             number(5),
+                             {number(6)}};
+  const bool is_in_range =
+      std::min({rescue.step, rescue.start, rescue.mark, number(4), number(5), number(6)}) >= 0 &&
+      std::max(number(4), number(5)) <= std::numeric_limits<int>::max() && number(6) < number(4) * number(5);
+  return is_in_range ? std::optional(rescue) : std::nullopt;
+}
+
 }  // namespace
 
 void check_rescue(const std::string& path, std::int64_t version, const RunTraits& saved,
@@ -31,11 +59,7 @@ void check_rescue(const std::string& path, std::int64_t version, const RunTraits
         concat("cgx: ", path,
                " is not a rescue, as it has no entry of ours. Move it, or choose another rescue_dir"));
   }
-  if (version > kRescueVersion) {
-    throw std::invalid_argument(concat("cgx: the rescue ", path, " has version ", version,
-                                       ", and this lightning-cgx reads up to ", kRescueVersion,
-                                       ". Upgrade it"));
-  }
+  check_version(path, version, kRescueVersion);
   std::map<std::string, std::pair<std::string, std::string>> both;
   for (const auto& [name, value] : saved.traits) both[name].first = value;
   for (const auto& [name, value] : own.traits) {
@@ -80,6 +104,51 @@ std::string warning_about_launcher(const std::string& launcher, std::optional<do
                             " s; see rescue_every")
                    : "Set rescue_every",
       launcher == "openmpi" ? ". Open MPI 4 waits longer with --mca odls_base_sigkill_timeout 30" : "");
+}
+
+std::vector<ShardedRescue> sharded_rescues(const std::vector<std::string>& files) {
+  std::vector<ShardedRescue> rescues;
+  for (const std::string& file : files) {
+    const std::optional<ShardedRescue> own = rescue_of(file);
+    if (!own) continue;
+    const auto found = std::ranges::find(rescues, own->name, &ShardedRescue::name);
+    if (found == rescues.end()) {
+      rescues.push_back(*own);
+    } else {
+      found->shards.insert(*own->shards.begin());
+    }
+  }
+  std::ranges::sort(rescues, std::greater(), [](const ShardedRescue& each) {
+    return std::tie(each.step, each.start, each.mark, each.name);
+  });
+  return rescues;
+}
+
+std::vector<std::string> outdated_files(const std::vector<std::string>& files, const std::string& job) {
+  const std::vector<ShardedRescue> rescues = sharded_rescues(files);
+  const auto kept = std::ranges::find_if(
+      rescues, [&](const ShardedRescue& each) { return each.job == job && each.is_whole(); });
+  std::vector<std::string> outdated;
+  if (kept == rescues.end()) return outdated;
+  std::ranges::copy_if(files, std::back_inserter(outdated), [&](const std::string& file) {
+    const std::optional<ShardedRescue> own = rescue_of(file);
+    return own && (own->job != job || own->mark < kept->mark);
+  });
+  return outdated;
+}
+
+void check_layout(const std::string& path, const ShardedRescue& rescue, std::int64_t shard_size,
+                  std::int64_t tensor_parallel_size) {
+  if (rescue.shard_size == shard_size && rescue.tensor_parallel_size == tensor_parallel_size) return;
+  throw std::invalid_argument(
+      concat("cgx: the rescue ", path, " holds the shards of shard_size=", rescue.shard_size,
+             " and tensor_parallel_size=", rescue.tensor_parallel_size, ", and this fit has ", shard_size,
+             " and ", tensor_parallel_size,
+             ". Start it with those, on any number of replicas, or delete the rescue to start afresh"));
+}
+
+void check_shards_version(const std::string& path, std::int64_t version) {
+  check_version(path, version, kShardsVersion);
 }
 
 }  // namespace cgx::strategy

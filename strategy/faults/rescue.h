@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -39,5 +40,34 @@ double seconds_to_leave(const std::vector<std::int64_t>& lower_ranks, const std:
 
 // For a launcher that kills the survivors of a lost rank at once. Otherwise it is empty.
 std::string warning_about_launcher(const std::string& launcher, std::optional<double> rescue_every);
+
+// A sharded fit's rescue has a file for each rank of a replica. Their names are as in "8-1-17-5fe0-2x1.0":
+// the step, the start, the mark, the job and the layout, which together name the rescue, and then the shard.
+// The layout is shard_size and tensor_parallel_size. Files are of one moment only if all but the shard agree.
+inline constexpr std::int64_t kShardsVersion = 1;
+
+struct ShardedRescue {
+  std::string name;
+  std::int64_t step = 0;
+  std::int64_t start = 0;
+  std::int64_t mark = 0;
+  std::string job;
+  std::int64_t shard_size = 0;
+  std::int64_t tensor_parallel_size = 0;
+  std::set<std::int64_t> shards{};  // that have a file
+
+  bool is_whole() const { return std::ssize(shards) == shard_size * tensor_parallel_size; }
+};
+
+// The newest comes first. Other files are left out.
+std::vector<ShardedRescue> sharded_rescues(const std::vector<std::string>& files);
+
+// Those that a whole rescue of this job has made needless.
+std::vector<std::string> outdated_files(const std::vector<std::string>& files, const std::string& job);
+
+// These throw std::invalid_argument.
+void check_layout(const std::string& path, const ShardedRescue& rescue, std::int64_t shard_size,
+                  std::int64_t tensor_parallel_size);
+void check_shards_version(const std::string& path, std::int64_t version);
 
 }  // namespace cgx::strategy

@@ -21,6 +21,34 @@ std::string refusal(const RunTraits& saved, const RunTraits& own, std::int64_t v
   }
 }
 
+std::vector<std::string> whole_among(const std::vector<std::string>& files) {
+  std::vector<std::string> names;
+  for (const ShardedRescue& each : sharded_rescues(files)) {
+    if (each.is_whole()) names.push_back(each.name);
+  }
+  return names;
+}
+
+TEST(ShardedRescue, IsWholeOnlyWithAllShardsOfOneMomentOfOneJob) {
+  for (const char* other :
+       {"9-1-17-a-2x1.1", "8-2-17-a-2x1.1", "8-1-18-a-2x1.1", "8-1-17-b-2x1.1", "8-1-17-a-1x2.1",
+        "8-1-17-a-2x1.0", "8-1-17-a-2x1.2", "8-1-17-a-2x1.old", "meta.pt"}) {
+    EXPECT_THAT(whole_among({"8-1-17-a-2x1.0", other}), testing::IsEmpty()) << other;
+  }
+  EXPECT_THAT(whole_among({"9-1-19-a-1x1.0", "10-2-3-b-2x1.1", "9-2-1-b-1x1.0", "10-2-3-b-2x1.0"}),
+              testing::ElementsAre("10-2-3-b-2x1", "9-2-1-b-1x1", "9-1-19-a-1x1"));
+}
+
+TEST(ShardedRescue, StaysUntilALaterOneIsWhole) {
+  std::vector<std::string> files = {"8-1-17-a-2x1.0", "8-1-17-a-2x1.1", "9-2-3-b-2x1.0", "10-2-5-b-2x1.1",
+                                    "notes"};
+  EXPECT_THAT(outdated_files(files, "b"), testing::IsEmpty());
+  files.emplace_back("9-2-3-b-2x1.1");
+  EXPECT_THAT(outdated_files(files, "b"), testing::ElementsAre("8-1-17-a-2x1.0", "8-1-17-a-2x1.1"));
+  files.emplace_back("10-2-5-b-2x1.0");
+  EXPECT_THAT(outdated_files(files, "b"), testing::SizeIs(4));
+}
+
 TEST(Rescue, OfAnotherRunIsRefusedWithWhatDiffers) {
   const RunTraits saved{{{"fold", "1"}, {"precision", "32-true"}}, 2};
   EXPECT_EQ(refusal(saved, saved), "");

@@ -2,8 +2,10 @@
 
 import contextlib
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
@@ -13,13 +15,14 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from lightning_cgx._lightning import private
+from lightning_cgx._lightning import private, shard_files
 from lightning_cgx._lightning.fabric import FabricStrategy
 from lightning_cgx._lightning.launch import Launch, StartMethod
 from lightning_cgx._lightning.strategy import Strategy
 from lightning_cgx._lightning.trainer import TrainerStrategy
 from lightning_cgx._options import Options
 from lightning_cgx._run import Run
+from lightning_cgx._team import Team
 from lightning_cgx._torch import fsdp, sharding
 from lightning_cgx._torch.patches import Patches
 from lightning_cgx._torch.sharded_model import ShardedModel
@@ -40,6 +43,8 @@ class _Sharded(Strategy):
         transport: str = "auto",
         global_batch_size: int | None = None,
         balance: bool = False,
+        rescue_dir: str | os.PathLike[str] | None = None,
+        rescue_every: float | None = 600,
         shard_size: int | Literal["auto"] = "auto",
         tensor_parallel_size: int = 1,
         save_distributed_checkpoint: bool = True,
@@ -107,6 +112,23 @@ class ShardedTrainer(_Sharded, TrainerStrategy, private.ShardedTrainerBase):
         if trainer.state.fn == "fit":
             self._compress(module, self._running().run)
             self._compression._native.check_patterns()
+
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """A rescue that has been moved is a checkpoint too. Lightning adds `weights_only` from 2.6 on."""
+        path, weights_only = Path(self.broadcast(checkpoint_path)), (*args, kwargs.get("weights_only"))[0]
+        rescue, _ = shard_files.read(path, Team(), self.device_mesh, weights_only)
+        if rescue:
+            return shard_files.unpacked(rescue, self.lightning_module)
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Lightning loads any other checkpoint while it reads it, and so has no hook for the optimizers."""
+        if shard_files.SHARDS_ENTRY not in checkpoint:
+            return
+        self.lightning_module.load_state_dict(checkpoint["state_dict"], strict=strict)
+        if self.lightning_module.trainer.state.fn == "fit":
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+                optimizer.load_state_dict(state)
 
     def model_to_device(self) -> None:
         sharding.move_to(self.model, self.root_device)

@@ -18,6 +18,7 @@ from lightning_cgx._lightning.metrics import SyncedMetrics
 from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.rescue import Rescue
 from lightning_cgx._lightning.resume import Resume
+from lightning_cgx._lightning.sharded_rescue import ShardedRescue
 from lightning_cgx._lightning.snapshot import weights_of_callbacks
 from lightning_cgx._lightning.training import Training
 from lightning_cgx._run import Run, Wish
@@ -79,7 +80,8 @@ class TrainerRun:
         self._feed.regroups, self._feed.reshards = regroups, is_late
         is_fit = trainer.state.fn == "fit" and not private.is_trial(trainer)
         if (regroups or self.run.options.rescue_dir) and is_fit and not is_late:
-            self.rescue = Rescue(trainer, self.run, self._feed, self._places)
+            kind = ShardedRescue if isinstance(trainer.strategy, private.ShardedTrainerBase) else Rescue
+            self.rescue = kind(trainer, self.run, self._feed, self._places)
             self._begin_rescue(self.rescue)
             self.rescue.find()
 

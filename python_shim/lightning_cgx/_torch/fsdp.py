@@ -53,6 +53,12 @@ def groups_in(model: torch.nn.Module) -> dict[Group, str]:
     return groups
 
 
+def reshard(model: torch.nn.Module) -> None:
+    """Gives the modules their shards back, where a pass has left them whole weights. It is no collective."""
+    for group in groups_in(model):
+        group._to_sharded()
+
+
 def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_checkpoint_wrapped_module")
 
