@@ -1,10 +1,11 @@
 """A fit with min_ranks whose ranks meet their fates at given moments. Its files are in the working directory.
 
-python lasting_fit.py DEVICES: rank 1 is killed, and under Slurm it is awaited back.
+python lasting_fit.py STORY runs one of the stories at the end.
 """
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -48,7 +49,7 @@ def is_first_time(name):
 
 
 class Fates(pl.Callback):
-    """A fate is a rank of the launch, a hook, a step, and a signal or an exception. Each strikes once.
+    """A fate is a rank of the launch, a hook, a step, and a signal, exception or call. Each strikes once.
 
     `awaits` is a step and a number of ranks. From that step on, the fit dawdles while it has fewer.
     """
@@ -64,7 +65,7 @@ class Fates(pl.Callback):
             if moment == [self.seat, hook, trainer.global_step] and is_first_time(f"fate-{number}"):
                 if isinstance(fate, Exception):
                     raise fate
-                os.kill(os.getpid(), fate)
+                fate() if callable(fate) else os.kill(os.getpid(), fate)
         step, ranks = self.awaits
         if hook == "on_train_batch_start" and trainer.global_step >= step and trainer.world_size < ranks:
             end = time.monotonic() + 60
@@ -106,9 +107,20 @@ def fit(_rank, fates=(), awaits=None, strategy=None, options=None):
     return {"weights": weights(model), "sizes": model.sizes, "held_out": trainer.callback_metrics["held_out"]}
 
 
+def cut_off_this_host():
+    rules = """table inet cut {
+      chain in { type filter hook input priority 0; iifname eth0 drop; }
+      chain out { type filter hook postrouting priority 0; oifname eth0 drop; }
+    }"""
+    subprocess.run(["nft", "-f", "-"], input=rules, text=True, check=True)
+
+
 if __name__ == "__main__":
-    awaits = (8, 3) if "SLURM_JOB_ID" in os.environ else None
-    result = fit(
-        None, [(1, "on_after_backward", 4, signal.SIGKILL)], awaits, None, {"devices": int(sys.argv[1])}
-    )
-    torch.save(result, f"result-{torch.distributed.get_rank()}.pt")
+    death = [(1, "on_after_backward", 4, signal.SIGKILL)]
+    stories = {
+        "whole": {},
+        "self": {"fates": death, "options": {"devices": 3}},
+        "srun": {"fates": death, "awaits": (8, 3)},
+        "cut": {"fates": [(2, "on_before_backward", 4, cut_off_this_host)]},
+    }
+    torch.save(fit(None, **stories[sys.argv[1]]), f"result-{os.getpid()}.pt")
