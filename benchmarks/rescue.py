@@ -1,4 +1,4 @@
-"""What rescue_dir adds to a step in which nothing fails. Two ranks take turns with and without it."""
+"""What rescue_dir and min_ranks add to a step in which nothing fails. Two ranks take turns with each."""
 
 import argparse
 import itertools
@@ -33,10 +33,10 @@ class Model(pl.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def fastest_step(rescue_dir: str | None, steps: int) -> float:
+def fastest_step(steps: int, **arguments: object) -> float:
     """Noise only adds time, and every step pays for the rescue."""
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    strategy = CgxStrategy(rescue_dir=rescue_dir)
+    strategy = CgxStrategy(global_batch_size=8, **arguments)
     trainer = pl.Trainer(
         strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, enable_model_summary=False, **quiet
     )
@@ -47,18 +47,20 @@ def fastest_step(rescue_dir: str | None, steps: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--steps", type=int, default=8)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
-        pairs = [
-            [fastest_step(each, options.steps) for each in (None, directory)] for _ in range(options.pairs)
+        features = {"nothing": {}, "rescue_dir": {"rescue_dir": directory}, "min_ranks": {"min_ranks": 1}}
+        rounds = [
+            {name: fastest_step(options.steps, **arguments) for name, arguments in features.items()}
+            for _ in range(options.rounds)
         ]
     if torch.distributed.get_rank() == 0:
-        low, ratio, high = statistics.quantiles(rescued / plain for plain, rescued in pairs)
-        step = statistics.median(plain for plain, _ in pairs)
-        print(f"a step takes {1000 * step:.0f} ms, and {ratio:.3f}x that with rescue_dir")
-        print(f"the quartiles of the ratio are {low:.3f} and {high:.3f}")
+        print(f"a step takes {1000 * statistics.median(each['nothing'] for each in rounds):.0f} ms")
+        for name in ("rescue_dir", "min_ranks"):
+            low, ratio, high = statistics.quantiles(each[name] / each["nothing"] for each in rounds)
+            print(f"with {name} it takes {ratio:.3f}x that, with quartiles of {low:.3f} and {high:.3f}")
 
 
 if __name__ == "__main__":

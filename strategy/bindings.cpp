@@ -65,6 +65,11 @@ void bind_team(torch::Library& library) {
              return hold(self->it->post_metric(scope, name, stage, value, weight));
            },
            "", {arg("name"), arg("stage"), arg("value"), arg("weight"), arg("within_host")})
+      .def("expect_all_to_live",
+           [](Self self, bool expects) {
+             for (const Team::Scope scope : {Team::Scope::kWorld, Team::Scope::kHost})
+               self->it->group(scope).monitor()->expect_all_to_live(expects);
+           })
       .def("seconds_to_leave", [](Self self, const std::vector<Integer>& lower_ranks) {
         return seconds_to_leave(lower_ranks, self->it->group(Team::Scope::kWorld).monitor()->lost_ranks());
       });

@@ -168,6 +168,11 @@ std::vector<int> Monitor::lost_ranks() const {
   return ranks;
 }
 
+void Monitor::expect_all_to_live(bool expects) {
+  const Lock lock(mutex_);
+  expects_all_to_live_ = expects;
+}
+
 void Monitor::contribute(std::uint64_t call, Blob values) {
   const Lock lock(mutex_);
   if (fault_) return;
@@ -404,6 +409,7 @@ void Monitor::learn(int source, const PresenceChanged& news) {
     gossip_.forget(source);
   }
   if (!left_) break_group(liveness_.check_departures(calls_));
+  if (!left_ && expects_all_to_live_ && news.presence == Presence::kDied) break_group(liveness_.explain({}));
   changed_.notify_all();
 }
 

@@ -109,6 +109,9 @@ class Monitor {
   // The global ranks of the members that have ended, or are frozen or cut off.
   std::vector<int> lost_ranks() const;
 
+  // A death then breaks the group at once. Otherwise a call that the dead rank has made gets time to finish.
+  void expect_all_to_live(bool expects);
+
   // See TransferMatcher.
   void announce_send(const Transfer& transfer);
   void record_receive(const Transfer& transfer);
@@ -180,6 +183,7 @@ class Monitor {
   Duration now_{};
   Duration next_heartbeat_{};
   Duration next_dial_{};
+  bool expects_all_to_live_ = false;
   std::optional<Cause> fault_;
   std::optional<Duration> left_;  // when this rank said goodbye
   std::thread thread_;

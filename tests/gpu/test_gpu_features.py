@@ -23,7 +23,9 @@ from gpu_routes import (
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from faults.jobs import await_marks
 from lightning_cgx import CgxStrategy
+from support.regression import global_steps
 
 EXACT, COMPRESSED = 32, 6
 INPUTS = torch.randn(96, 64, generator=torch.Generator().manual_seed(0))
@@ -256,6 +258,47 @@ def train_with_a_rescue(rank, device, bits, directory, loses_a_rank):
     )
     assert steps[0] in (6, 7)  # the last step before the fault may not have been confirmed
     return state
+
+
+def train_through_a_loss(rank, device, bits, directory):
+    def die(model, rows, loss):
+        if (rank, model.global_step, model.trainer.world_size) == (1, 3, 2) and not (
+            directory / "lost"
+        ).exists():
+            (directory / "lost").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if model.trainer.world_size == 1 and model.global_step > 4:
+            await_marks(directory / "ready")
+            time.sleep(1)
+        return loss
+
+    class Ready(pl.Callback):
+        def on_fit_start(self, *_):
+            if (directory / "lost").exists():
+                (directory / "ready").touch()
+
+    strategy = CgxStrategy(bits=bits, min_ranks=1, global_batch_size=8)
+    data = loader([*range(64)], 8)
+    state = fit(
+        device, strategy, Model(die), data, max_epochs=2, use_distributed_sampler=True, callbacks=[Ready()]
+    )
+    torch.save(state, directory / f"{rank}.pt")
+
+
+def exit_codes_until_success(*args):
+    code = exit_code_of_a_rank(*args)
+    return [code, exit_code_of_a_rank(*args)] if code else [code]
+
+
+@slow_when_emulated
+@pytest.mark.parametrize("bits", [EXACT, COMPRESSED])
+def test_min_ranks_goes_on_without_a_rank_and_takes_it_back(route, bits, tmp_path):
+    codes = run_on_gpus(
+        route, train_through_a_loss, bits, tmp_path, backend=None, main=exit_codes_until_success
+    )
+    assert codes == [[0], [-signal.SIGKILL, 0]]
+    steps = [batch for [batch] in global_steps(64, 8, 2)]
+    expect([torch.load(tmp_path / f"{rank}.pt") for rank in range(2)], steps, bits)
 
 
 def exit_code_of_a_rank(rank, route, *args):

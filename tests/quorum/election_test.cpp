@@ -201,7 +201,7 @@ TEST(Election, GoesToTheMajorityOrToTheHalfWithTheFirstRank) {
         for (int other = 0; other < ranks; ++other) size += job[other].side == job[rank].side ? 1 : 0;
         const bool wins = 2 * size > ranks || (2 * size == ranks && job[0].side == job[rank].side);
         ASSERT_EQ(job.regroup(job[rank]), wins) << sides << " of " << ranks;
-        if (wins) ASSERT_EQ(std::ssize(job[rank].generation.members()), size);
+        ASSERT_TRUE(!wins || std::ssize(job[rank].generation.members()) == size);
       }
     }
   }

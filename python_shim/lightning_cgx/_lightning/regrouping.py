@@ -53,10 +53,7 @@ class Regrouping:
             try:
                 if is_new:
                     self._enter_generation()
-                self._quorum.watch_door(self._part.run.step)
-                self._part.run_loops(run_loops)
-                self._part.run.step.poll("after the fit", [])  # its last checkpoint may be owed again
-                self._quorum.finish()
+                self._train_generation(run_loops)
                 return None
             except (Exception, SystemExit) as exception:
                 self._leave_generation(exception)
@@ -101,6 +98,15 @@ class Regrouping:
             log.warning("cgx: the fit has finished before rank %d could return", rank)
             sys.exit(0)
         self._since = time.monotonic()
+
+    def _train_generation(self, run_loops: Callable[[], object]) -> None:
+        run = self._part.run
+        self._quorum.watch_door(run.step)
+        run.team.native.expect_all_to_live(True)
+        self._part.run_loops(run_loops)
+        run.team.native.expect_all_to_live(False)
+        run.step.poll("after the fit", [])  # its last checkpoint may be owed again
+        self._quorum.finish()
 
     def _leave_generation(self, exception: BaseException) -> None:
         """Raises unless this process has a seat in the next."""
