@@ -18,7 +18,7 @@ from gpu_routes import (
 from torch.distributed.fsdp import fully_shard
 
 import lightning_cgx
-from sharded.blocks import TEXT, Model, Net, distance, fit, needs_custom_collectives, plain, whole
+from sharded.blocks import STEPS, TEXT, Model, Net, distance, fit, needs_custom_collectives, plain, whole
 from sharded.documented import follow
 from support.small_fit import assert_identical, ratio
 
@@ -68,6 +68,32 @@ def test_the_sharded_strategy_fits(route):
     results = run_on_gpus(route, fit_in_one_line, backend=None)
     assert_identical(results)
     assert 1e-4 < distance(results[0], plain()) < 0.2
+
+
+def fit_and_restart(rank, device, directory):
+    def train(last_step):
+        def fail(trainer, *_):
+            assert rank == 0 or trainer.global_step < last_step, "planted"
+
+        strategy, model = (
+            lightning_cgx.CgxShardedStrategy(bits=32, rescue_dir=directory),
+            moved(Model(), device),
+        )
+        callback = L.pytorch.callbacks.LambdaCallback(on_before_optimizer_step=fail)
+        fit(strategy, model, ranks=2, accelerator=accelerator_for(device), devices=1, callbacks=callback)
+        return whole(model), model.trainer.ckpt_path
+
+    with pytest.raises((AssertionError, RuntimeError), match="planted"):
+        train(4)
+    dist.destroy_process_group()
+    return train(STEPS)
+
+
+@on_routes(EMULATED_LOOPBACK, CUDA_LOOPBACK)
+@pytest.mark.slow
+def test_a_sharded_fit_is_rescued(route, tmp_path):
+    for weights, path in run_on_gpus(route, fit_and_restart, tmp_path, backend=None):
+        assert path == str(tmp_path / "rescue.ckpt") and distance(weights, plain()) < 1e-4
 
 
 def fit_offloaded(rank, device):
