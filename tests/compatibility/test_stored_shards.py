@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed.tensor  # noqa: F401 - lets torch.load read the placements
+import torch.distributed.tensor
 
 from compatibility.stored_fits import BATCHES, FITS, Lost, Stored, weights, with_trainer
 from lightning_cgx import CgxShardedStrategy
@@ -45,7 +45,8 @@ def form(rescue):
 
 def test_it_resumes_and_is_what_is_written(tmp_path):
     launch(_fit, 2, tmp_path, True)
-    assert form(path := tmp_path / "rescue" / "rescue.ckpt") == form(RESCUE)
+    path = tmp_path / "rescue" / "rescue.ckpt"
+    assert form(path) == form(RESCUE)
     shutil.rmtree(path)
     shutil.copytree(RESCUE, path)
     steps, found = launch(_fit, 2, tmp_path)[0]

@@ -6,11 +6,18 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_cgx import CgxStrategy
 from support.regression import Model, assert_close, fit, global_steps, make_trainer, plain, shard, streamed
-from support.small_fit import launch
+from support.small_fit import launch, weights
 
 
 class Logging(Model):
@@ -52,6 +59,29 @@ def test_any_number_of_ranks_gives_the_same_training_on_every_sample_once(ranks)
         assert sorted(each for own in seen for batch in own for each in batch) == sorted(
             [*range(samples)] * 2
         )
+
+
+def _fit_with_samplers(rank):
+    def weighted(seed):
+        return WeightedRandomSampler(range(1, 21), 20, generator=torch.Generator().manual_seed(seed))
+
+    fit(
+        model := Model(), DataLoader(range(20), sampler=weighted(5 + rank)), strategy={"global_batch_size": 7}
+    )
+    drawn = [torch.tensor([*weighted(epoch)]) for epoch in range(2)]  # which Lightning then shuffles
+    steps = [[drawn[step // 3][batch].tolist()] for step, (batch,) in enumerate(global_steps(20, 7, 2))]
+    assert_close(model, plain(steps))
+    model = Model()
+    torch.manual_seed(rank)
+    fit(model, StatefulDataLoader(range(20), 2, shuffle=True), strategy={"global_batch_size": 7})
+    return model.seen, weights(model)
+
+
+def test_a_weighted_sampler_and_a_stateful_loader_train_as_in_one_process():
+    (first, found), (second, _) = launch(_fit_with_samplers, 2)
+    batches = [one + other for one, other in zip(first, second, strict=True)]
+    assert sorted(each for batch in batches for each in batch) == sorted([*range(20)] * 2)
+    assert_close(found, plain([[each] for each in batches]))
 
 
 class Own(DistributedSampler):

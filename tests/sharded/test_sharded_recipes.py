@@ -35,7 +35,10 @@ def take_the_weights(rank, folder):
             0 if rank else len(Net().state_dict())
         )
         trainer.save_checkpoint("last.ckpt")
+        model.net.save_pretrained = lambda path, state_dict: torch.save(state_dict, path)
+        follow("`save_pretrained`", trainer=trainer, model=model)
         if rank == 0:
+            Net().load_state_dict(torch.load("finetuned"))
             (loaded := Model()).load_state_dict(torch.load("weights.pt"))
             assert distance(whole(loaded), plain()) < 1e-4
             assert torch.equal(whole(follow("`load_from_checkpoint`")["model"]), whole(loaded))
@@ -71,7 +74,6 @@ def average(_rank, folder):
         assert trainer.callback_metrics["held_out"] == pytest.approx(expected.average(TEXT[:8]).item())
 
 
-@pytest.mark.slow
 def test_an_average_of_the_weights_is_validated_and_resumes(tmp_path):
     launch(average, 2, tmp_path)
 

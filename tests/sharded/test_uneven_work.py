@@ -63,24 +63,19 @@ def _fit(model, loader, accumulation=1, **arguments):
 
 def _fit_unevenly(rank):
     shards = [shard(each, length, 1 + each) for each, length in enumerate(LENGTHS)]
-    for size, accumulation in [(2, 1), (4, 2), (2, 3)]:
+    for size, accumulation in [(2, 1), (4, 2)]:
         weights = _fit(Model(), streamed(shards[rank]), accumulation, shard_size=size)
         assert_close(weights, plain(steps_of(shards, accumulation) * 2))
     assert_close(_fit(Weighing(), streamed(shards[rank]), 2), plain(steps_of(shards, 2) * 2, len))
     _fit(model := TwoHeads(), streamed(shard(rank, (1, 0, 3, 3)[rank])))
     assert model.seen[0] == model.seen[2] != model.seen[3]
-    weights = _fit(
-        model := Dawdling(), DataLoader(range(200), shuffle=True), global_batch_size=21, balance=True
-    )
-    assert_close(weights, plain(global_steps(200, 21, 2)))
     with pytest.raises(RuntimeError, match=r"layers\.0\.weight"):
         _fit(Drifting(), streamed(shard(rank, 3)))
-    return len(model.seen[-2])
 
 
 @pytest.mark.slow
 def test_the_trainer_gives_the_weights_of_one_process_and_finds_drift():
-    assert sum(launch(_fit_unevenly, 4)) == 21
+    launch(_fit_unevenly, 4)
 
 
 class Skipping(Model):
@@ -95,6 +90,19 @@ class Skipping(Model):
 class WithoutLoss(Model):
     def training_step(self, samples):
         return None if self.global_rank == 1 else self(samples)
+
+
+def _share_out(rank):
+    shards = [shard(each, length, 1 + each) for each, length in enumerate(LENGTHS)]
+    assert_close(_fit(Model(), streamed(shards[rank]), 3), plain(steps_of(shards, 3) * 2))
+    loader = DataLoader(range(105), shuffle=True)
+    weights = _fit(model := Dawdling(), loader, global_batch_size=21, balance=True)
+    assert_close(weights, plain(global_steps(105, 21, 2)))
+    return len(model.seen[-1])
+
+
+def test_unequal_shards_and_balanced_global_batches_give_the_weights_of_one_process():
+    assert sum(launch(_share_out, 4)) == 21
 
 
 def _skip(rank, directory):
@@ -114,21 +122,27 @@ def test_a_batch_is_skipped_by_its_weight_and_not_by_none(tmp_path):
     launch(_skip, 4, tmp_path)
 
 
-def _train_in_fabric(rank):
-    runner = Fabric(accelerator="cpu", devices=4, strategy=fabric.CgxShardedStrategy(bits=32, shard_size=2))
-    runner.launch()
+def _in_fabric(loader, **arguments):
+    strategy = fabric.CgxShardedStrategy(bits=32, shard_size=2, **arguments)
+    (runner := Fabric(accelerator="cpu", devices=4, strategy=strategy)).launch()
     model = runner.setup_module(net := Net())
     [optimizer], [config] = net.configure_optimizers()
     optimizer = runner.setup_optimizers(optimizer)
-    shards = [shard(each, length, 1 + each) for each, length in enumerate(LENGTHS)]
-    for samples in runner.setup_dataloaders(streamed(shards[rank])):
+    for samples in runner.setup_dataloaders(loader):
         runner.strategy.set_batch_weight(torch.tensor(len(samples)))
         runner.backward(model(samples))
         optimizer.step()
         optimizer.zero_grad()
         config["scheduler"].step()
-    assert_close(whole(net), plain(steps_of(shards), len))
+    return whole(net)
 
 
-def test_so_does_fabric():
+def _train_in_fabric(rank):
+    shards = [shard(each, length, 1 + each) for each, length in enumerate(LENGTHS)]
+    assert_close(_in_fabric(streamed(shards[rank])), plain(steps_of(shards), len))
+    weights = _in_fabric(DataLoader(range(30), shuffle=True), global_batch_size=9, balance=True)
+    assert_close(weights, plain(global_steps(30, 9, 1)))
+
+
+def test_fabric_gives_the_weights_of_one_process():
     launch(_train_in_fabric, 4)
