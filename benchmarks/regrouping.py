@@ -40,9 +40,9 @@ class Report(NamedTuple):
 class Model(LanguageModel):
     """Rounding differs with the number of ranks, and ReLU and AdamW would magnify it."""
 
-    def __init__(self, reports: Any, enough: Any) -> None:
+    def __init__(self, reports: Any, enough: Any, trains_apart: bool) -> None:
         super().__init__()
-        self.reports, self.enough = reports, enough
+        self.reports, self.enough, self.trains_apart = reports, enough, trains_apart
         for block in self.blocks:
             block.activation = torch.nn.functional.gelu
 
@@ -54,6 +54,8 @@ class Model(LanguageModel):
             self.trainer.should_stop = self.enough.is_set()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.trains_apart:
+            return super().configure_optimizers()
         return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.5)
 
 
@@ -66,17 +68,15 @@ def train(rank: int, job: "Job") -> None:
     pl.seed_everything(0, verbose=False)
     text = torch.frombuffer(bytearray("\n".join(topics.values()).encode()), dtype=torch.uint8)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    strategy = CgxStrategy(bits=32, global_batch_size=BATCH, **job.arguments)
+    strategy = CgxStrategy(**{"bits": 32, "global_batch_size": BATCH, **job.arguments})
     trainer = pl.Trainer(
         strategy=strategy, accelerator="cpu", max_steps=job.steps, limit_val_batches=0, **quiet
     )
-    trainer.fit(
-        model := Model(job.reports if rank == RANKS - 1 else None, job.enough), windows_of(text, 4000)
-    )
-    torch.save(
-        (trainer.global_step, torch.nn.utils.parameters_to_vector(model.parameters())),
-        job.directory / f"{rank}.pt",
-    )
+    model = Model(job.reports if rank == RANKS - 1 else None, job.enough, "sync_every" in job.arguments)
+    trainer.fit(model, windows_of(text[: (split := len(text) * 9 // 10)], 40_000))
+    loss = model.loss(windows_of(text[split:], 256).dataset[:][0]).item()
+    weights = torch.nn.utils.parameters_to_vector(model.parameters())
+    torch.save((trainer.global_step, weights, loss), job.directory / f"{rank}.pt")
 
 
 class Job:
@@ -101,7 +101,7 @@ class Job:
             pass
         return report
 
-    def finish(self, processes: list[Any]) -> tuple[int, torch.Tensor]:
+    def finish(self, processes: list[Any]) -> tuple[int, torch.Tensor, float]:
         while processes[-1].is_alive():  # it cannot end before its reports are read
             time.sleep(0.1) if self.reports.empty() else self.reports.get()
         for each in processes:
@@ -109,12 +109,17 @@ class Job:
         return torch.load(self.directory / f"{RANKS - 1}.pt")
 
 
-def kill_and_return(directory: Path, kills: int) -> None:
-    job, draw, pauses, reports = Job(directory, "forkserver", min_ranks=2), random.Random(0), [], []
+def kill_and_return(directory: Path, kills: int, steps_between: int, **arguments: object) -> None:
+    job, draw, pauses, reports = (
+        Job(directory, "forkserver", min_ranks=2, **arguments),
+        random.Random(0),
+        [],
+        [],
+    )
     processes = [job.start(rank) for rank in range(RANKS)]
     for kill in range(kills + 1):
         first = job.next_step(lambda each: each.ranks == RANKS)
-        reports.append(job.next_step(lambda each, first=first: each.step > first.step + 2))
+        reports.append(job.next_step(lambda each, first=first: each.step > first.step + steps_between))
         if kill < kills:
             time.sleep(draw.uniform(0, 0.2))
             processes[victim := kill % (RANKS - 1)].kill()
@@ -123,9 +128,9 @@ def kill_and_return(directory: Path, kills: int) -> None:
             processes[victim].join()
             processes[victim] = job.start(victim)
     job.enough.set()
-    steps, weights = job.finish(processes)
-    unbroken = Job(directory, "forkserver", steps)
-    _, expected = unbroken.finish([unbroken.start(rank) for rank in range(RANKS)])
+    steps, weights, loss = job.finish(processes)
+    unbroken = Job(directory, "forkserver", steps, **arguments)
+    _, expected, unbroken_loss = unbroken.finish([unbroken.start(rank) for rank in range(RANKS)])
     print(
         f"from a kill to the next step's end: {statistics.median(pauses):.2f} s, at most {max(pauses):.2f} s"
     )
@@ -136,6 +141,7 @@ def kill_and_return(directory: Path, kills: int) -> None:
     print(
         f"after {steps} steps, the weights are within {(weights - expected).abs().max():.1e} of the unbroken"
     )
+    print(f"the held-out loss is {loss:.4f}, and {unbroken_loss:.4f} in the unbroken run")
 
 
 def kill_and_restart(directory: Path) -> None:
@@ -156,11 +162,14 @@ def kill_and_restart(directory: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    kills = parser.parse_args().kills
+    parser.add_argument("--apart", action="store_true", help="three kills under sync_every=16, with AdamW")
+    options = parser.parse_args()
     multiprocessing.set_forkserver_preload(["torch._dynamo", "lightning.pytorch", "lightning_cgx"])
     directory = Path(tempfile.mkdtemp(prefix="regrouping-"))
     print(f"the ranks' logs are in {directory}", flush=True)
-    kill_and_return(directory, kills)
+    if options.apart:
+        return kill_and_return(directory, 3, 120, sync_every=16, sync_warmup=50, bits=2)
+    kill_and_return(directory, options.kills, 2)
     kill_and_restart(directory)
 
 

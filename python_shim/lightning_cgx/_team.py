@@ -70,8 +70,8 @@ class Team:
             dist.gather_object(own, gathered, group=self.world, group_dst=0)
         return gathered or []
 
-    def broadcast(self, own: _T, source: int, what: str) -> _T:
-        box = [own]
+    def broadcast(self, own: _T, source: int, what: str, *, within_host: bool = False) -> _T:
+        box, group = [own], self.host if within_host else self.world
         with purpose(what, what):
-            dist.broadcast_object_list(box, group=self.world, group_src=source, device=torch.device("cpu"))
+            dist.broadcast_object_list(box, group=group, group_src=source, device=torch.device("cpu"))
         return box[0]

@@ -1,6 +1,6 @@
 """The strategies and CgxEnvironment for ``pytorch_lightning``."""
 
-from lightning_cgx._lightning.private import require_release
+from lightning_cgx._lightning.private.names import require_release
 
 require_release("pytorch_lightning")  # before any name that an older one lacks
 

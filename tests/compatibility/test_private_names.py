@@ -1,4 +1,4 @@
-"""What CgxStrategy does with a Lightning that has changed, and that one file holds all that could."""
+"""What CgxStrategy does with a Lightning that has changed, and that one folder holds all that could."""
 
 import ast
 import copy
@@ -16,15 +16,16 @@ from torch.nn.parallel import DistributedDataParallel
 from faults.fits import Model, make_trainer
 from lightning_cgx import CgxStrategy
 from lightning_cgx._lightning import private
+from lightning_cgx._lightning.private import names as listed
 from support.ranks import run_ranks
 
 FLAVOURS = {
-    "lightning.pytorch": ("lightning_cgx._pytorch", private.TRAINER_NAMES),
-    "pytorch_lightning": ("lightning_cgx.pytorch_lightning", private.TRAINER_NAMES),
-    "lightning.fabric": ("lightning_cgx.fabric", private.FABRIC_NAMES),
+    "lightning.pytorch": ("lightning_cgx._pytorch", listed.TRAINER_NAMES),
+    "pytorch_lightning": ("lightning_cgx.pytorch_lightning", listed.TRAINER_NAMES),
+    "lightning.fabric": ("lightning_cgx.fabric", listed.FABRIC_NAMES),
 }
-PRIVATE_FILE = Path(private.__file__)
-SHIM = PRIVATE_FILE.parents[2]
+PRIVATE = Path(private.__file__).parent
+SHIM = PRIVATE.parents[2]
 SHIM_FILES = [
     path for each in ("cgx_utils", "lightning_cgx", "torch_cgx") for path in (SHIM / each).rglob("*.py")
 ]
@@ -48,7 +49,7 @@ def test_a_lightning_that_lacks_a_name_is_refused_with_its_version_and_the_fix(p
     module, names = FLAVOURS[package]
     strategy_class = importlib.import_module(module).CgxStrategy
     root = importlib.import_module(package.partition(".")[0])
-    for path in (f"{package}.{name}" for name in private.names_in(root.__version__, names)):
+    for path in (f"{package}.{name}" for name in listed.names_in(root.__version__, names)):
         parent_path, class_name, name = path.removesuffix("()").rsplit(".", 2)
         parent = pkgutil.resolve_name(parent_path)
         message = f"{re.escape(path)}.* {root.__name__} {root.__version__} does not have.*pip install"
@@ -109,14 +110,16 @@ def names_of(base):
     return set(re.findall(r"(?:self\.|def )(_[a-z]\w*)", "".join(sources)))
 
 
-def test_only_one_file_has_private_names_of_lightning_and_it_checks_them_all():
+def test_only_one_folder_has_private_names_of_lightning_and_it_checks_them_all():
     checked = {word for _, names in FLAVOURS.values() for name in names for word in re.findall(r"\w+", name)}
-    checked |= {word for name in private.RESCUE_NAMES for word in re.findall(r"\w+", name)}
+    checked |= {
+        word for name in listed.RESCUE_NAMES + listed.REGROUPING_NAMES for word in re.findall(r"\w+", name)
+    }
     ours = set().union(*(names_in(path)[0] for path in SHIM_FILES)) - checked
-    adapters = {*PRIVATE_FILE.parent.glob("*.py")}
+    adapters = {*PRIVATE.parent.rglob("*.py")}
     adapters |= {path for path in SHIM_FILES if imports_lightning(path.read_text())}
     for path in adapters:
-        assert names_in(path)[1] - ours <= (checked if path == PRIVATE_FILE else set()), path
+        assert names_in(path)[1] - ours <= (checked if path.parent == PRIVATE else set()), path
 
     # To define a name that the base class has is to override or overwrite it.
     for module, _ in FLAVOURS.values():
@@ -125,7 +128,7 @@ def test_only_one_file_has_private_names_of_lightning_and_it_checks_them_all():
             for part in (each for each in our_class.__mro__ if each.__module__.startswith("lightning_cgx")):
                 path = Path(inspect.getfile(part))
                 shared = names_in(path)[0] & names_of(our_class.__bases__[-1])
-                assert shared <= (checked if path == PRIVATE_FILE else set()), path
+                assert shared <= (checked if path.parent == PRIVATE else set()), path
 
 
 class WrapsByItself(CgxStrategy):

@@ -1,6 +1,7 @@
 """min_ranks under real launchers, and on a network that is cut."""
 
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -36,8 +37,9 @@ def test_a_script_that_starts_its_own_processes_goes_on_and_exits_with_0(tmp_pat
 
 
 def test_under_srun_a_task_that_is_started_again_returns(login, tmp_path):
-    task = shlex.quote(f"for attempt in 1 2; do {SCRIPT} srun && break; done")
-    done = login(f"PYTHONPATH={shlex.quote(PATH['PYTHONPATH'])} srun -N3 -n3 bash -c {task}")
+    [line] = re.findall(r"^srun (.*)", (TESTS.parent / "docs" / "regrouping.md").read_text(), re.MULTILINE)
+    line = line.replace("python train.py", f"{SCRIPT} srun")
+    done = login(f"PYTHONPATH={shlex.quote(PATH['PYTHONPATH'])} srun -N3 -n3 {line}")
     assert "lost rank 1" in done.stderr and "took back rank 1" in done.stderr
     check(tmp_path, 3)
 

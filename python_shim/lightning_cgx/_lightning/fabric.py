@@ -11,8 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_cgx._backend.purpose import purpose, users_call
-from lightning_cgx._lightning import checkpoints, private
+from lightning_cgx._lightning import checkpoints
 from lightning_cgx._lightning.fabric_loader import Loaders
+from lightning_cgx._lightning.private import strategies
 from lightning_cgx._lightning.strategy import Strategy
 from lightning_cgx._run import ENTRY, Run
 from lightning_cgx._torch import stand_in, torchmetrics
@@ -22,7 +23,7 @@ from lightning_cgx._torch.model import Model
 _STEPS_BETWEEN_LOGS = 10
 
 
-class FabricStrategy(Strategy, private.FabricBase):
+class FabricStrategy(Strategy, strategies.FabricBase):
     _loggers: Sequence[object] = ()
     _moves_batches = True
 

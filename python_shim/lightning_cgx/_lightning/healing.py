@@ -5,12 +5,14 @@ import io
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.source import Place
 from lightning_cgx._run import ENTRY
 from lightning_cgx._team import Team
-from lightning_cgx._torch import torchmetrics
+from lightning_cgx._torch import ddp, gradients, torchmetrics
 
 Checkpoint = dict[str, Any]
 
@@ -37,8 +39,7 @@ class State:
                 for optimizer in trainer.optimizers
             ],
         }
-        torch.save(checkpoint, data := io.BytesIO())
-        return cls(mark, data.getvalue(), checkpoint[ENTRY]["places"][seat])
+        return cls(mark, _saved(checkpoint), checkpoint[ENTRY]["places"][seat])
 
     def checkpoint(self) -> Checkpoint:
         return torch.load(io.BytesIO(self.data), map_location="cpu", weights_only=False)
@@ -52,6 +53,8 @@ class State:
         data = team.broadcast(self.data, source, "the furthest state") if is_needed else self.data
         is_behind = are_alike and self.mark != marks[source]
         healed = State(marks[source], self.data if are_alike and not is_behind else data, self.place)
+        if not are_alike:
+            healed.data = _saved(self._merged_into(healed.checkpoint(), team, sum(map(bool, marks))))
         if is_behind or not self.mark:
             healed.place = place = healed.checkpoint()[ENTRY]["places"][team.seat]
             if own := self.place.get("metrics"):  # not all of these are shared in every step
@@ -59,13 +62,41 @@ class State:
                 place["metrics"] = shared | {"torchmetrics": own["torchmetrics"] | shared["torchmetrics"]}
         return healed
 
+    def _merged_into(self, furthest: Checkpoint, team: Team, count: int) -> Checkpoint:
+        """Hosts that train apart take the mean of their weights, and keep their optimizers' states.
+
+        `count` ranks have a state.
+        """
+        if not any(each["anchors"] for each in furthest[ENTRY].get("outer", ())):
+            return furthest
+        own = self.checkpoint() if self.mark else furthest
+        for name, each in furthest["state_dict"].items():
+            if torch.is_tensor(each) and each.is_floating_point():
+                change = (own["state_dict"][name] - each).contiguous()
+                with purpose("the mean of the hosts' weights", "weights"):
+                    dist.all_reduce(change, group=team.world)
+                furthest["state_dict"][name] = each + change / count
+        marks = team.gather(self.mark, "the search for the host's furthest state", within_host=True)
+        source = torch.ops.cgx._plan_healing(marks, True)[0] or 0
+        states = team.broadcast(own["optimizer_states"], source, "the host's optimizers", within_host=True)
+        for each, hosts in zip(furthest["optimizer_states"], states, strict=True):
+            each["state"] = hosts["state"]
+        return furthest
+
+
+def _saved(checkpoint: Checkpoint) -> bytes:
+    torch.save(checkpoint, data := io.BytesIO())
+    return data.getvalue()
+
 
 def unwind(trainer: Any, forward: object) -> None:
     """Clears away what a loop leaves behind when an exception passes through it. `forward` is the model's."""
     module, strategy = trainer.lightning_module, trainer.strategy
     module.forward, trainer.training = forward, True
     if isinstance(strategy.model, torch.nn.parallel.DistributedDataParallel):
-        private.unwrap_model(strategy)
+        strategy.model = ddp.unwrap(strategy.model)
+    if scaler := getattr(trainer.precision_plugin, "scaler", None):
+        gradients.forget_step(scaler)
     private.forget_loops(trainer)
     for metric in torchmetrics.metrics_in(module).values():
         metric.reset()

@@ -19,12 +19,13 @@ from lightning_cgx._launch import roll_call
 from lightning_cgx._launch.environment import Environment, answers
 from lightning_cgx._launch.generations import Generations
 from lightning_cgx._launch.roll_call import Gpus, Place
-from lightning_cgx._lightning import ddp_arguments, private
+from lightning_cgx._lightning import ddp_arguments
+from lightning_cgx._lightning.private import strategies
 
 StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
 
 
-class Launch(private.StrategyBase):
+class Launch(strategies.StrategyBase):
     _environment_class: type[Environment]  # the flavour's CgxEnvironment
 
     parallel_devices: Any
@@ -50,7 +51,7 @@ class Launch(private.StrategyBase):
         backend = process_group_backend or groups.NAME
         super().__init__(process_group_backend=backend, timeout=timeout, start_method=start_method, **kwargs)
         ddp_arguments.check_wrapper(
-            self._arguments_for_ddp(), for_trainer=isinstance(self, private.TrainerBase)
+            self._arguments_for_ddp(), for_trainer=isinstance(self, strategies.TrainerBase)
         )
 
     def _set_environment(self, environment: Any) -> None:

@@ -69,6 +69,8 @@ class Rescue:
 
     def take_over(self, earlier: "Rescue") -> None:
         self._next_time = min(self._next_time, earlier._next_time)
+        if self._file and earlier._file:
+            self._file.job = earlier._file.job
         earlier.give_up_file()
 
     def go_on_from(self, checkpoint: Checkpoint) -> None:
@@ -77,7 +79,6 @@ class Rescue:
         self._traits, (start, self._last_mark) = entry["traits"], entry["order"]
         entry["order"] = [start - 1]
         if self._file:
-            self._file.job = entry["job"]
             self._file.claim()
 
     def give_up_file(self) -> None:
@@ -244,7 +245,6 @@ class Rescue:
         checkpoint[ENTRY] = entry | {"stops": mark.stops}
         checkpoint[RESCUE_ENTRY] = {
             "version": _VERSION,
-            "job": self._file and self._file.job,
             "ranks": ranks,
             "first ranks": self._entry.get("first ranks", self._entry.get("ranks", ranks)),
             "global batch": feed.samples_in_a_batch(),

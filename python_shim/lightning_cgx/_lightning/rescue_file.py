@@ -43,8 +43,8 @@ class RescueFile:
 
     def claim(self) -> None:
         """Refuses a directory that cannot be written, or that a live job has. This is a collective."""
-        is_new = not self.job
-        self.job = self.job or self._team.broadcast(secrets.token_hex(8), 0, "the claim to the rescue_dir")
+        jobs = self._team.gather((self.job, secrets.token_hex(8)), "the claim to the rescue_dir")
+        is_new, self.job = not max(jobs)[0], max(jobs)[0] or jobs[0][1]
         card, refusal = self._directory / f".rank-{self.job}-{self._rank}", ""
         try:
             self._directory.mkdir(parents=True, exist_ok=True)

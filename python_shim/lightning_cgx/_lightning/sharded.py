@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from lightning_cgx._lightning import private
 from lightning_cgx._lightning.fabric import FabricStrategy
 from lightning_cgx._lightning.launch import Launch, StartMethod
+from lightning_cgx._lightning.private import strategies
 from lightning_cgx._lightning.strategy import Strategy
 from lightning_cgx._lightning.trainer import TrainerStrategy
 from lightning_cgx._options import Options
@@ -87,7 +87,7 @@ class _Sharded(Strategy):
         return model
 
 
-class ShardedTrainer(_Sharded, TrainerStrategy, private.ShardedTrainerBase):
+class ShardedTrainer(_Sharded, TrainerStrategy, strategies.ShardedTrainerBase):
     def setup(self, trainer: Any) -> None:
         from torch.distributed.fsdp import register_fsdp_forward_method
 
@@ -119,7 +119,7 @@ class ShardedTrainer(_Sharded, TrainerStrategy, private.ShardedTrainerBase):
                 each.set_requires_all_reduce(True, recurse=False)
 
 
-class ShardedFabric(_Sharded, FabricStrategy, private.ShardedFabricBase):
+class ShardedFabric(_Sharded, FabricStrategy, strategies.ShardedFabricBase):
     def setup_module(self, module: nn.Module) -> nn.Module:
         with sharding.materializing():
             module = super().setup_module(module)

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_cgx._compression import Compression
-from lightning_cgx._lightning import ddp_arguments, private
+from lightning_cgx._lightning import ddp_arguments
 from lightning_cgx._lightning.launch import Launch, StartMethod
+from lightning_cgx._lightning.private import strategies
 from lightning_cgx._options import Options
 from lightning_cgx._run import Run, check_weight
 from lightning_cgx._torch import fsdp, sharding
@@ -118,11 +119,11 @@ class Strategy(Launch):
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Returns the whole model's weights on rank 0, on the CPU, and {} elsewhere. All ranks must call."""
         self.synchronize()
-        is_trainers = isinstance(self, private.TrainerBase)
+        is_trainers = isinstance(self, strategies.TrainerBase)
         return sharding.full_state_dict(self.lightning_module if is_trainers else self._latest_module())
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() if isinstance(self, private.TrainerBase) else vars(self)
+        state = super().__getstate__() if isinstance(self, strategies.TrainerBase) else vars(self)
         return {
             name: value
             for name, value in state.items()
@@ -139,7 +140,7 @@ class Strategy(Launch):
         }
 
     def _take(self, options: Options, *facts: str) -> None:
-        options.check("the Trainer" if isinstance(self, private.TrainerBase) else "Fabric", *facts)
+        options.check("the Trainer" if isinstance(self, strategies.TrainerBase) else "Fabric", *facts)
         self._options, self._compression = options, Compression(options)
 
     def _check_model(self, module: nn.Module) -> None:

@@ -16,6 +16,7 @@ from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._compression import log
 from lightning_cgx._launch.generations import Generations
 from lightning_cgx._lightning import checkpoints, private
+from lightning_cgx._lightning.private import strategies
 from lightning_cgx._lightning.regrouping import Regrouping
 from lightning_cgx._lightning.strategy import Strategy
 from lightning_cgx._lightning.trainer_run import TrainerRun
@@ -25,7 +26,7 @@ from lightning_cgx._torch.hook import DdpModel
 from lightning_cgx._torch.patches import Patches
 
 
-class TrainerStrategy(Strategy, private.TrainerBase):
+class TrainerStrategy(Strategy, strategies.TrainerBase):
     _trainer_run: TrainerRun | None = None
     _training: Training  # of that run
     _patches: Patches  # that last for all generations of that run

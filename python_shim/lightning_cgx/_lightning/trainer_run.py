@@ -335,8 +335,8 @@ class TrainerRun:
             self.rescue.save_in_background()
         if actions & Wish.REQUEUE:
             self.ending.requeue()
-        if actions & (Wish.TERMINATE | Wish.REGROUP) and self._feed.regroups:
-            self.synchronize()  # only one host's weights go on
+        if actions & Wish.TERMINATE and self.rescue:
+            self.synchronize()  # so that what every host has learnt is kept
         if actions & Wish.TERMINATE:
             self.ending.terminate()
         if actions & Wish.REGROUP:

@@ -48,6 +48,12 @@ def rebuild_reducer(model: DistributedDataParallel, state: Any, hook: Callable[.
         model._register_accum_grad_hook()
 
 
+def unwrap(model: DistributedDataParallel) -> torch.nn.Module:
+    """Returns its module, whose gradients it then no longer reduces."""
+    model._remove_autograd_hooks()
+    return model.module
+
+
 def follows_the_graph(model: DistributedDataParallel) -> bool:
     """Whether DDP's calls depend on how a backward pass reaches the parameters."""
     return (

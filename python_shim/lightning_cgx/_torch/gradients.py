@@ -35,3 +35,8 @@ class Gradients:
             torch._foreach_mul_(list(gradients.values()), factor)
         for each in gradients.keys() & self._leftovers.keys():
             gradients[each].add_(self._leftovers[each] * (1 - factor))  # type: ignore[operator]
+
+
+def forget_step(scaler: torch.amp.GradScaler) -> None:
+    """It would refuse to unscale the gradients of a step that is taken again."""
+    vars(scaler).get("_per_optimizer_states", {}).clear()

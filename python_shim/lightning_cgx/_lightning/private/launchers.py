@@ -1,0 +1,72 @@
+"""Extends the launchers with which Lightning starts a job's processes itself."""
+
+import atexit
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lightning_cgx._backend import variables
+from lightning_cgx._launch import roll_call
+from lightning_cgx._launch.children import await_children
+from lightning_cgx._launch.environment import Environment
+
+if TYPE_CHECKING:
+    _Base = Any  # the flavour's class, which follows the mixin in the list of bases
+else:
+    _Base = object
+
+
+class _LauncherExtension(_Base):
+    """For both of Lightning's launchers: the one that runs the script again, and the one that spawns."""
+
+    procs: list[Any]
+    unwatched: Sequence[Any] = ()
+
+    def _call_children_scripts(self) -> None:
+        if isinstance(self.cluster_environment, Environment):
+            self.cluster_environment._begin_self_launch()
+        super()._call_children_scripts()
+        atexit.register(await_children, self.procs, self.time_for_children)
+        if self.spares_survivors:  # Lightning kills all within seconds of the death of one of its `procs`
+            self.unwatched, self.procs = self.procs, []
+
+    def kill(self, signum: Any) -> None:
+        super().kill(signum)
+        for child in self.unwatched:
+            child.send_signal(signum)
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        # Lightning turns down the launcher that runs the script again, even where it has nobody to start.
+        environment = getattr(self, "cluster_environment", None)
+        is_idle = environment and (self.num_processes == 1 or environment.creates_processes_externally)
+        return bool(is_idle) or super().is_interactive_compatible
+
+    def launch(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Takes back the run's variables at its end."""
+        # Lightning's launchers set these. Fabric's work may follow `launch`, and its loader workers need the
+        # number of threads.
+        names = [] if hasattr(self, "cluster_environment") else ["MASTER_PORT"]
+        names += ["WORLD_SIZE", "OMP_NUM_THREADS"] if kwargs.get("trainer") else []
+        with variables.restored(names), roll_call.job.run:
+            return super().launch(function, *args, **kwargs)
+
+    def get_extra_results(self, trainer: Any) -> dict[str, Any]:
+        return {**super().get_extra_results(trainer), "cgx_stats": trainer.strategy.stats()}
+
+    def update_main_process_results(self, trainer: Any, extra: dict[str, Any]) -> None:
+        trainer.strategy._spawned_stats = extra["cgx_stats"]
+        super().update_main_process_results(trainer, extra)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # pickle cannot find a class that was made at run time.
+        return _blank_launcher, type(self).__bases__[1:], super().__reduce_ex__(2)[2]
+
+
+@functools.cache
+def extended(launcher_class: type) -> Any:
+    return type(launcher_class.__name__, (_LauncherExtension, launcher_class), {})
+
+
+def _blank_launcher(launcher_class: type) -> Any:
+    return object.__new__(extended(launcher_class))
