@@ -68,6 +68,7 @@ class Fates(pl.Callback):
                 fate() if callable(fate) else os.kill(os.getpid(), fate)
         step, ranks = self.awaits
         if hook == "on_train_batch_start" and trainer.global_step >= step and trainer.world_size < ranks:
+            Path("dawdling").touch()
             end = time.monotonic() + 60
             while not any(Path().glob("ready-*")) and time.monotonic() < end:
                 time.sleep(0.05)

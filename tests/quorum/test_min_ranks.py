@@ -49,6 +49,7 @@ def check_files(job):
 @pytest.mark.smoke
 def test_rank_0_is_lost_and_returns(start):
     job = start(_fit_with_files, [2, 1], [(0, "on_before_backward", 3, SIGKILL)], (8, 3), backend=None)
+    job.await_marks("dawdling")
     job.restart(0)
     result = check(job, [1, 2, 0])
     assert [size for size, _ in itertools.groupby(result["sizes"])] == [3, 2, 3] and len(

@@ -52,6 +52,9 @@ class Elaborate(Validated):
         assert len(self.all_gather(torch.stack(self.losses))) and len(self.losses) <= 6
         self.losses.clear()
 
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["epochs"] = self.all_gather(self.current_epoch)
+
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.layers[3].parameters(), lr=0.05, momentum=0.9)
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
@@ -137,6 +140,7 @@ def _fit_a_stream(_rank, fates, awaits):
 def test_a_stream_keeps_its_place_and_no_sample_is_used_twice(start, returns):
     job = start(_fit_a_stream, [3], [(1, "on_train_batch_start", 4, SIGKILL)], (6, 3 * returns), backend=None)
     if returns:
+        job.await_marks("dawdling")
         job.restart(1)
     results = [job.value(rank) for rank in (0, 2, 1)[: 2 + returns]]
     steps, epochs = {}, [[], []]
@@ -153,21 +157,30 @@ def test_a_stream_keeps_its_place_and_no_sample_is_used_twice(start, returns):
 
 
 def _fit_apart(_rank, fates, awaits, every):
-    strategy = {"sync_every": every, "sync_warmup": 2, "bits": 4, "layer_min_size": 1}
-    trainer = make_trainer(Fates(fates, awaits), strategy, max_epochs=8)
-    trainer.fit(model := Steady(), DataLoader(range(SAMPLES), shuffle=True))
+    strategy = {
+        "sync_every": every,
+        "sync_warmup": 2,
+        "bits": 4,
+        "layer_min_size": 1,
+        "global_batch_size": SAMPLES,
+    }
+    trainer = make_trainer(Fates(fates, awaits), strategy, max_epochs=2)
+    trainer.fit(model := Steady(), DataLoader([*range(SAMPLES)] * 24, shuffle=True))
     return weights(model), model(torch.arange(SAMPLES)).item(), trainer.global_step, trainer.world_size
 
 
 @pytest.mark.parametrize("every", [4, pytest.param(16, marks=pytest.mark.slow)])
 def test_hosts_that_train_apart_come_and_go(start, every):
+    unbroken = start(_fit_apart, [2, 1, 1], (), None, every, backend=None).value(0)
     fates = [(2, "on_after_backward", 8, SIGKILL), (0, "on_train_batch_end", 15, SIGKILL)]
     job = start(_fit_apart, [2, 1, 1], fates, (20, 3), every, backend=None)
+    job.await_marks("dawdling")
     job.restart(2)
     for rank in (1, 2, 3):
         found = job.value(rank)
         assert torch.equal(found[0], job.value(1)[0]) and found[2:] == (48, 3)
-        assert found[1] < 0.8 * Net()(torch.arange(SAMPLES))
+        assert found[1] == pytest.approx(unbroken[1], rel=0.05)
+    assert unbroken[1] < 0.9 * Net()(torch.arange(SAMPLES))
 
 
 class Paced(Steady, Validated):

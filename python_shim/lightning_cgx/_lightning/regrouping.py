@@ -23,9 +23,10 @@ from lightning_cgx._launch.generations import Admission, Generations
 from lightning_cgx._lightning import healing, loggers, private
 from lightning_cgx._lightning.ending import Regroup
 from lightning_cgx._lightning.healing import State
+from lightning_cgx._lightning.rescue import Rescue
 from lightning_cgx._lightning.trainer_run import TrainerRun
 from lightning_cgx._run import ENTRY, Run, Wish
-from lightning_cgx._torch.patches import Patches
+from lightning_cgx._torch.patches import Patches, lookup
 
 if TYPE_CHECKING:
     from lightning_cgx._lightning.trainer import ReplicatedTrainer
@@ -67,6 +68,10 @@ class Regrouping:
     def _part(self) -> TrainerRun:
         return self._strategy._running()
 
+    def _rescue(self) -> Rescue:
+        assert self._part.rescue
+        return self._part.rescue
+
     def _begin(self) -> None:
         trainer, options = self._trainer, self._strategy._options
         greeting = {"loggers": loggers.versions_of(trainer.loggers), "model": self._digest_of_model()}
@@ -103,7 +108,13 @@ class Regrouping:
         run = self._part.run
         self._quorum.watch_door(run.step)
         run.team.native.expect_all_to_live(True)
-        self._part.run_loops(run_loops)
+        try:
+            self._part.run_loops(run_loops)
+        except Regroup:  # a rank that returns has nothing to copy, so this comes before it has a seat
+            self._part.stop()
+            self._rescue().hold()
+            self._attempts, self._since = 0, time.monotonic()
+            raise
         run.team.native.expect_all_to_live(False)
         run.step.poll("after the fit", [])  # its last checkpoint may be owed again
         self._quorum.finish()
@@ -115,8 +126,9 @@ class Regrouping:
         is_loss = isinstance(exception, Exception) and (self._is_forming or torch.ops.cgx._fault() in _LOSSES)
         if not (is_planned or is_loss):
             raise exception
-        if part.stop():
+        if part.rescue and part.rescue.has_mark and not ending.is_alone:
             self._attempts, self._since = 0, time.monotonic()
+        part.stop()
         if not self._attempts:
             self._cause = (
                 "cgx: a rank has got SIGTERM" if ending.is_termination(exception) else str(exception)
@@ -150,20 +162,22 @@ class Regrouping:
         strategy._compression._restart()
         run = Run(strategy._compression, strategy._group_timeout, strategy.root_device)
         run.team.seats, run.team.launch_size = members, generations.launch.world_size
-        state = self._part.rescue.held if self._part.rescue else State()
+        strategy._sit(place)
+        earlier = self._part.rescue
+        if any(each for (each,) in run.step.poll("in a regrouping", [bool(earlier and earlier.has_mark)])):
+            earlier.hold() if earlier else lookup(trainer, private.DUMP_CHECKPOINT)(False)
+        state = earlier.held if earlier else State()
         state = state.healed(run.team, are_alike=run.options.sync_every == 1)
         if not state.mark:
             raise dist.DistBackendError(f"{self._cause}\nThe fit cannot go on: no rank has a whole step")
 
         healing.unwind(trainer, self._forward)
-        strategy._sit(place)
         self._take_part(is_first=place.global_rank == 0)
         checkpoint = state.checkpoint()
         checkpoint[ENTRY]["places"][run.team.seat] = state.place
         healing.set_up_as_source(trainer, checkpoint)
         part = strategy._begin_run(run, self._part)
-        assert part.rescue
-        part.rescue.held = state
+        self._rescue().held = state
         if part.ending.has_got_sigterm:
             run.step.wish(Wish.TERMINATE)
         part.go_on_from(checkpoint, self._wrap_model)

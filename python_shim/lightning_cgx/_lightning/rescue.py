@@ -175,14 +175,17 @@ class Rescue:
     def save_in_background(self) -> None:
         self._save_now(in_background=True)
 
-    def hold(self) -> bool:
-        """Goes back to the latest mark, and copies the fit. Returns whether there was a mark."""
-        marks, self._marks = self._marks, None
-        if not (marks and marks.latest):
-            return False
-        if mark := marks.roll_back():
+    @property
+    def has_mark(self) -> bool:
+        return bool(self._marks and self._marks.latest)
+
+    def hold(self) -> None:
+        """Goes back to the latest mark, and copies the fit. All ranks must call, for the program's hooks."""
+        if self._marks and (mark := self._marks.roll_back()):
             self.held = State.of(self._trainer, mark.number, self._dump(mark, False), self._run.team.seat)
-        return True
+        else:
+            lookup(self._trainer, private.DUMP_CHECKPOINT)(False)
+        self._marks = None
 
     def save_last(self) -> None:
         """After a fault, when the other ranks cannot be asked."""

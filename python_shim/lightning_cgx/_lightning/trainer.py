@@ -47,7 +47,7 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
             self._compression._restart()
             self._spawned_stats = self._last_entry = None
         run, self._patches = Run(self._compression, self._group_timeout, self.root_device), Patches()
-        self._patches.wrap(module.trainer, private.RUN_STAGE, self._run_stage)
+        self._patches.wrap(module.trainer, private.RUN_STAGE, self._guard_loops)
         self._begin_run(run).begin(is_late=self._is_quiet, regroups=self._generations is not None)
 
     def setup_optimizers(self, trainer: Any) -> None:
@@ -126,7 +126,7 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
         if self._trainer_run:
             self._trainer_run.ending.fail(exception)
 
-    def _run_stage(self, run_loops: Callable[[], object]) -> object:
+    def _guard_loops(self, run_loops: Callable[[], object]) -> object:
         try:
             return self._run_loops(run_loops)
         except BaseException as exception:

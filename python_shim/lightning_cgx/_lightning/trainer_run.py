@@ -97,11 +97,9 @@ class TrainerRun:
                 self._resume.end_rescued_fit()
         return result
 
-    def stop(self) -> bool:
-        """Has the rescue hold the fit's state. Returns whether that is one of this generation."""
+    def stop(self) -> None:
         self._stand_in.close()
         self.ending.is_alone = True
-        return bool(self.rescue and self.rescue.hold())
 
     def fail(self, exception: BaseException) -> None:
         self._stand_in.close()
