@@ -1,5 +1,6 @@
 """min_ranks with what programs bring along, and beside the other features."""
 
+import functools
 import os
 import random
 import time
@@ -13,6 +14,7 @@ import torchmetrics
 from lightning.pytorch import callbacks
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from faults.jobs import mark
 from lightning_cgx import CgxStrategy
@@ -130,15 +132,35 @@ class Noted(Steady):
         return self(samples)
 
 
-def _fit_a_stream(_rank, fates, awaits):
-    trainer = make_trainer(Fates(fates, awaits), {"global_batch_size": None}, max_epochs=2)
-    trainer.fit(model := Noted(), DataLoader(Shard(), batch_size=1))
+def _fit_a_stream(_rank, fates, awaits, kind):
+    accumulation, make_loader = STREAMS[kind]
+    trainer = make_trainer(
+        Fates(fates, awaits), {"global_batch_size": None}, max_epochs=2, accumulate_grad_batches=accumulation
+    )
+    trainer.fit(model := Noted(), make_loader(Shard(), batch_size=1))
     return weights(model)
 
 
-@pytest.mark.parametrize("returns", [False, True])
-def test_a_stream_keeps_its_place_and_no_sample_is_used_twice(start, returns):
-    job = start(_fit_a_stream, [3], [(1, "on_train_batch_start", 4, SIGKILL)], (6, 3 * returns), backend=None)
+STREAMS = {
+    "plain": (1, DataLoader),
+    "accumulated": (2, functools.partial(DataLoader, num_workers=1, multiprocessing_context="fork")),
+    "torchdata": (1, StatefulDataLoader),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "returns"),
+    [
+        ("plain", True),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("accumulated", False), ("torchdata", True)]
+        ),
+    ],
+)
+def test_a_stream_keeps_its_place_and_no_sample_is_used_twice(start, kind, returns):
+    fates = [(1, "on_train_batch_start", 4 // STREAMS[kind][0], SIGKILL)]
+    job = start(_fit_a_stream, [3], fates, (6, 3 * returns), kind, backend=None)
     if returns:
         job.await_marks("dawdling")
         job.restart(1)

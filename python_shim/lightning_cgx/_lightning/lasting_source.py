@@ -4,6 +4,8 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
+import torch.distributed as dist
+
 from lightning_cgx._compression import log
 from lightning_cgx._lightning.source import Place, Source
 from lightning_cgx._torch.padding import END, Supply, copy_of
@@ -19,6 +21,7 @@ class LastingSource(Source):
 
     def start(self) -> None:
         super().start()
+        self._epoch["started as"] = _numbering()
         self._taken: list[_Taken] = []
         self._again: collections.deque[_Taken] = collections.deque()
         self._count, self._missed, self.is_under_way = 0, 0, False  # of the epoch's batches
@@ -58,8 +61,12 @@ class LastingSource(Source):
         """A stream may choose its shard by the number of ranks, which the others' have done earlier."""
         if "drawn" not in place:
             return False
-        if place.get("states"):
+        if place.get("states") and place.get("started as") == _numbering():
             return True
         self._start_as(place)
         self._draw_ahead()
         return self._has_begun_as(place)
+
+
+def _numbering() -> list[int]:
+    return [dist.get_rank(), dist.get_world_size()]

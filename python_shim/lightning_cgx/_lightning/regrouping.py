@@ -204,7 +204,7 @@ class Regrouping:
         line += f"{part.run.team.launch_size} ranks, after {time.monotonic() - self._since:.1f} s"
         if change.startswith("lost") and not part.run.options.global_batch_size:
             line += ". The rest of a lost rank's shard is left out of this epoch, unless that rank returns"
-        log.warning(line)
+        log.warning("\n" * bool(trainer.progress_bar_callback) + line)
 
     def _take_part(self, *, is_first: bool) -> None:
         """The first rank has the loggers and the progress bar."""
