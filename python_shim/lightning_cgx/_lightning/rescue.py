@@ -70,6 +70,8 @@ class Rescue:
 
     def take_over(self, earlier: "Rescue") -> None:
         self._next_time = min(self._next_time, earlier._next_time)
+        if self._file and earlier._file:
+            self._file.job = earlier._file.job
         earlier.give_up_file()
 
     def go_on_from(self, checkpoint: Checkpoint) -> None:
@@ -78,7 +80,6 @@ class Rescue:
         self._traits, (start, self._last_mark) = entry["traits"], entry["order"]
         entry["order"] = [start - 1]
         if self._file:
-            self._file.job = entry["job"]
             self._file.claim()
 
     def give_up_file(self) -> None:
@@ -175,14 +176,17 @@ class Rescue:
     def save_in_background(self) -> None:
         self._save_now(in_background=True)
 
-    def hold(self) -> bool:
-        """Goes back to the latest mark, and copies the fit. Returns whether there was a mark."""
-        marks, self._marks = self._marks, None
-        if not (marks and marks.latest):
-            return False
-        if mark := marks.roll_back():
+    @property
+    def has_mark(self) -> bool:
+        return bool(self._marks and self._marks.latest)
+
+    def hold(self) -> None:
+        """Goes back to the latest mark, and copies the fit. All ranks must call, for the program's hooks."""
+        if self._marks and (mark := self._marks.roll_back()):
             self.held = State.of(self._trainer, mark.number, self._dump(mark, False), self._run.team.seat)
-        return True
+        else:
+            lookup(self._trainer, private.DUMP_CHECKPOINT)(False)
+        self._marks = None
 
     def save_last(self) -> None:
         """After a fault, when the other ranks cannot be asked."""
@@ -245,7 +249,6 @@ class Rescue:
         checkpoint[ENTRY] = entry | {"stops": mark.stops}
         checkpoint[RESCUE_ENTRY] = {
             "version": _VERSION,
-            "job": self._file and self._file.job,
             "ranks": ranks,
             "first ranks": self._entry.get("first ranks", self._entry.get("ranks", ranks)),
             "global batch": feed.samples_in_a_batch(),

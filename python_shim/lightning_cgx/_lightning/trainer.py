@@ -16,6 +16,7 @@ from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._compression import log
 from lightning_cgx._launch.generations import Generations
 from lightning_cgx._lightning import checkpoints, private
+from lightning_cgx._lightning.private import strategies
 from lightning_cgx._lightning.regrouping import Regrouping
 from lightning_cgx._lightning.strategy import Strategy
 from lightning_cgx._lightning.trainer_run import TrainerRun
@@ -25,7 +26,7 @@ from lightning_cgx._torch.hook import DdpModel
 from lightning_cgx._torch.patches import Patches
 
 
-class TrainerStrategy(Strategy, private.TrainerBase):
+class TrainerStrategy(Strategy, strategies.TrainerBase):
     _trainer_run: TrainerRun | None = None
     _training: Training  # of that run
     _patches: Patches  # that last for all generations of that run
@@ -46,7 +47,7 @@ class TrainerStrategy(Strategy, private.TrainerBase):
             self._compression._restart()
             self._spawned_stats = self._last_entry = None
         run, self._patches = Run(self._compression, self._group_timeout, self.root_device), Patches()
-        self._patches.wrap(module.trainer, private.RUN_STAGE, self._run_stage)
+        self._patches.wrap(module.trainer, private.RUN_STAGE, self._guard_loops)
         self._begin_run(run).begin(is_late=self._is_quiet, regroups=self._generations is not None)
 
     def setup_optimizers(self, trainer: Any) -> None:
@@ -125,7 +126,7 @@ class TrainerStrategy(Strategy, private.TrainerBase):
         if self._trainer_run:
             self._trainer_run.ending.fail(exception)
 
-    def _run_stage(self, run_loops: Callable[[], object]) -> object:
+    def _guard_loops(self, run_loops: Callable[[], object]) -> object:
         try:
             return self._run_loops(run_loops)
         except BaseException as exception:

@@ -16,6 +16,7 @@ from lightning_cgx._lightning.evaluation import Evaluation
 from lightning_cgx._lightning.feed import Feed
 from lightning_cgx._lightning.metrics import SyncedMetrics
 from lightning_cgx._lightning.places import Debt, Places
+from lightning_cgx._lightning.private import strategies
 from lightning_cgx._lightning.rescue import Rescue
 from lightning_cgx._lightning.resume import Resume
 from lightning_cgx._lightning.sharded_rescue import ShardedRescue
@@ -80,7 +81,7 @@ class TrainerRun:
         self._feed.regroups, self._feed.reshards = regroups, is_late
         is_fit = trainer.state.fn == "fit" and not private.is_trial(trainer)
         if (regroups or self.run.options.rescue_dir) and is_fit and not is_late:
-            kind = ShardedRescue if isinstance(trainer.strategy, private.ShardedTrainerBase) else Rescue
+            kind = ShardedRescue if isinstance(trainer.strategy, strategies.ShardedTrainerBase) else Rescue
             self.rescue = kind(trainer, self.run, self._feed, self._places)
             self._begin_rescue(self.rescue)
             self.rescue.find()
@@ -99,11 +100,9 @@ class TrainerRun:
                 self._resume.end_rescued_fit()
         return result
 
-    def stop(self) -> bool:
-        """Has the rescue hold the fit's state. Returns whether that is one of this generation."""
+    def stop(self) -> None:
         self._stand_in.close()
         self.ending.is_alone = True
-        return bool(self.rescue and self.rescue.hold())
 
     def fail(self, exception: BaseException) -> None:
         self._stand_in.close()
@@ -337,8 +336,8 @@ class TrainerRun:
             self.rescue.save_in_background()
         if actions & Wish.REQUEUE:
             self.ending.requeue()
-        if actions & (Wish.TERMINATE | Wish.REGROUP) and self._feed.regroups:
-            self.synchronize()  # only one host's weights go on
+        if actions & Wish.TERMINATE and self.rescue:
+            self.synchronize()  # so that what every host has learnt is kept
         if actions & Wish.TERMINATE:
             self.ending.terminate()
         if actions & Wish.REGROUP:
