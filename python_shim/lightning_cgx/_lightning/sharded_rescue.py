@@ -30,7 +30,7 @@ class ShardedRescue(Rescue):
         if mesh.size(0) == 1 and trainer.world_size > 1 and trainer.is_global_zero:
             log.warning(
                 "cgx: there is one replica, so a rank that dies takes its shards along, and the next start "
-                "can only go on from a rescue of rescue_every. An exception or a signal saves the last step"
+                "can only go on from a rescue of rescue_every. An exception or SIGTERM saves the last step"
             )
 
     def choose(self, path: object, load: Callable[[], Checkpoint]) -> tuple[str, Checkpoint] | None:
