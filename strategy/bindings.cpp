@@ -356,6 +356,7 @@ void bind_quorum(torch::Library& library) {
              try {
                return std::tuple(self->it->regroup(lost, admits), std::string());
              } catch (const NoQuorum& error) {
+               self->it->leave();
                return std::tuple(false, std::string(error.what()));
              }
            },

@@ -102,6 +102,7 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   library.def("_count_interrupts", control::count_interrupts);
   library.def("_check_members", group::registry::check_members);
   library.def("_fault", group::registry::first_fault);
+  library.def("_has_lost_a_rank", group::registry::has_lost_a_rank);
   library.def("_break_groups_after_fault", group::registry::break_all_after_fault);
   library.def("_shut_down_groups", group::registry::shut_down_all);
 }

@@ -76,6 +76,11 @@ std::optional<std::string> first_fault() {
   return std::nullopt;
 }
 
+bool has_lost_a_rank() {
+  const std::optional<std::string> fault = first_fault();
+  return fault == "died" || fault == "unresponsive" || fault == "left";
+}
+
 void add(std::shared_ptr<Group> group) {
   const std::scoped_lock lock(state().mutex);
   const std::string name = group->membership().name;

@@ -25,6 +25,9 @@ void abandon_creation(const std::optional<std::string>& cause);
 // The kind of the first fault that broke one of the live groups: see control::kFaultNames.
 std::optional<std::string> first_fault();
 
+// Whether that is the loss of a rank, which the others could go on without.
+bool has_lost_a_rank();
+
 void add(std::shared_ptr<Group> group);
 void shut_down(const std::shared_ptr<Group>& group);
 

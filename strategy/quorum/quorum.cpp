@@ -99,6 +99,9 @@ void Quorum::watch_door(std::function<void()> on_knock) {
 
 bool Quorum::regroup(const std::vector<int>& lost, bool admits) {
   watch_door(nullptr);
+  // More than there are ranks to lose, so the members must be failing to connect.
+  if (++attempts_ > options_.ranks + 2)
+    throw NoQuorum(concat(attempts_ - 1, " attempts to regroup have failed"));
   Election election{current_.number, std::exchange(suspects_, {}), admits};
   const std::vector<int> before = members();
   for (const int member : lost) election.suspects.push_back(before.at(member));
@@ -147,6 +150,7 @@ std::optional<std::string> Quorum::find_obstacle() {
 }
 
 std::string Quorum::settle(const std::vector<std::string>& hosts_of_members) {
+  attempts_ = 0;
   hosts_.resize(options_.ranks, "away");
   const std::vector<int> ranks = members();
   for (std::size_t member = 0; member < ranks.size(); ++member)
@@ -225,7 +229,8 @@ void Quorum::note(const View& other, Blob greeting) {
     voter_.change([&](View& view) { view.seat.door.address = address; });
   }
   const std::scoped_lock lock(mutex_);
-  if (other.is_member() || greeting_.empty()) members_silence_ = Deadline(2 * options_.liveness_timeout);
+  if (!other.is_training()) return;
+  members_silence_ = Deadline(2 * options_.liveness_timeout);
   if (greeting_.empty()) greeting_ = std::move(greeting);
 }
 
@@ -253,7 +258,7 @@ void Quorum::call_at_empty_seats(const View& own) {
 
 void Quorum::call_members(const View& own) {
   for (const int rank : own.generation.members()) {
-    if (rank != own.rank && std::ranges::any_of(tell({own.generation.seats[rank].door}), &View::is_member))
+    if (rank != own.rank && std::ranges::any_of(tell({own.generation.seats[rank].door}), &View::is_training))
       return;
   }
 }

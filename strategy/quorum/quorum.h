@@ -86,6 +86,7 @@ class Quorum final : private Network {
   Voter voter_;
   Generation current_;
   Generation settled_;
+  int attempts_ = 0;  // since then
   std::vector<std::string> hosts_;
   std::vector<int> suspects_;  // from `find_obstacle`
   Deadline neighbours_silence_{{}};

@@ -32,7 +32,8 @@ std::optional<View> Voter::answer(const Request& request) {
 bool Voter::learn(const View& other) {
   const bool is_ours = other.job == view().job && other.rank >= 0 && other.rank < ranks_;
   if (!is_ours || !fits(other.generation) || !fits(other.proposal)) return false;
-  adopt(other.generation);
+  // Otherwise processes that wait for a fit which has ended would keep those of a new start waiting for it.
+  if (other.is_training() || view().generation.exists()) adopt(other.generation);
   const std::scoped_lock lock(mutex_);
   own_.is_over |= other.is_over;
   if (!own_.generation.holds(other.rank, other.seat.process)) outsiders_[other.rank] = other;

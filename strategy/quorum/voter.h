@@ -27,6 +27,7 @@ struct View {
   int store_port = 0;       // at which the first member serves the generation's store
 
   bool is_member() const { return generation.holds(rank, seat.process); }
+  bool is_training() const { return is_member() && !is_leaving; }
 
   auto fields() {
     return std::tie(job, rank, seat, generation, promised, accepted, proposal, is_ready, is_leaving, is_over,

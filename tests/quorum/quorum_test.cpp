@@ -83,6 +83,15 @@ TEST_F(Ranks, TellOneThatWaitsThatTheFitIsOver) {
       poll_until(Deadline(kDeadline), [&] { return at(2).ask_for_seat(1ms) == Quorum::Admission::kOver; }));
 }
 
+TEST_F(Ranks, ThatWaitForAFitWhichHasFailedDoNotHoldUpItsNextStart) {
+  ranks[2].reset();
+  ASSERT_TRUE(at(0).regroup({2}, false));
+  ASSERT_TRUE(start(2).is_late(kDeadline));
+  ranks[0].reset();
+  at(1).leave();
+  EXPECT_FALSE(start(0).is_late(1s));
+}
+
 TEST_F(Ranks, RefuseASecondProcessOfOneRank) {
   EXPECT_THAT(
       [&] { Quorum twin(options_of(1)); },

@@ -23,24 +23,20 @@ from lightning_cgx._launch.generations import Admission, Generations
 from lightning_cgx._lightning import healing, loggers, private
 from lightning_cgx._lightning.ending import Regroup
 from lightning_cgx._lightning.healing import State
-from lightning_cgx._lightning.rescue import Rescue
 from lightning_cgx._lightning.trainer_run import TrainerRun
 from lightning_cgx._run import ENTRY, Run, Wish
-from lightning_cgx._torch.patches import Patches, lookup
+from lightning_cgx._torch.patches import Patches
 
 if TYPE_CHECKING:
     from lightning_cgx._lightning.trainer import ReplicatedTrainer
-
-_LOSSES = ("died", "unresponsive", "left")
 
 
 class Regrouping:
     def __init__(self, strategy: "ReplicatedTrainer", generations: Generations) -> None:
         self._strategy, self._generations, self._quorum = strategy, generations, generations.native
         self._trainer: Any = strategy.lightning_module.trainer
-        self._attempts = 0  # since the fit last made a mark
         self._is_forming = False
-        self._cause, self._since = "", time.monotonic()
+        self._cause, self._since = "", 0.0  # until the fit trains again
         if generations.is_late:
             self._keep_folders()
 
@@ -67,10 +63,6 @@ class Regrouping:
     @property
     def _part(self) -> TrainerRun:
         return self._strategy._running()
-
-    def _rescue(self) -> Rescue:
-        assert self._part.rescue
-        return self._part.rescue
 
     def _begin(self) -> None:
         trainer, options = self._trainer, self._strategy._options
@@ -112,8 +104,7 @@ class Regrouping:
             self._part.run_loops(run_loops)
         except Regroup:  # a rank that returns has nothing to copy, so this comes before it has a seat
             self._part.stop()
-            self._rescue().hold()
-            self._attempts, self._since = 0, time.monotonic()
+            self._part.hold()
             raise
         run.team.native.expect_all_to_live(False)
         run.step.poll("after the fit", [])  # its last checkpoint may be owed again
@@ -123,23 +114,18 @@ class Regrouping:
         """Raises unless this process has a seat in the next."""
         part, ending = self._part, self._part.ending
         is_planned = isinstance(exception, Regroup) or ending.is_termination(exception)
-        is_loss = isinstance(exception, Exception) and (self._is_forming or torch.ops.cgx._fault() in _LOSSES)
+        is_loss = isinstance(exception, Exception) and (self._is_forming or torch.ops.cgx._has_lost_a_rank())
         if not (is_planned or is_loss):
             raise exception
-        if part.rescue and part.rescue.has_mark and not ending.is_alone:
-            self._attempts, self._since = 0, time.monotonic()
         part.stop()
-        if not self._attempts:
+        if not self._since:
+            self._since = time.monotonic()
             self._cause = (
                 "cgx: a rank has got SIGTERM" if ending.is_termination(exception) else str(exception)
             )
-        self._attempts += 1
         if ending.has_got_sigterm:
             self._quorum.leave()
-        if self._attempts > self._generations.launch.world_size + 2:
-            is_seated, obstacle = False, f"{self._attempts - 1} attempts to regroup have failed"
-        else:
-            is_seated, obstacle = self._generations.regroup(admits=isinstance(exception, Regroup))
+        is_seated, obstacle = self._generations.regroup(admits=isinstance(exception, Regroup))
         if is_seated:
             return
         if not obstacle:  # the others go on, and the files are theirs
@@ -165,7 +151,7 @@ class Regrouping:
         strategy._sit(place)
         earlier = self._part.rescue
         if any(each for (each,) in run.step.poll("in a regrouping", [bool(earlier and earlier.has_mark)])):
-            earlier.hold() if earlier else lookup(trainer, private.DUMP_CHECKPOINT)(False)
+            self._part.hold()
         state = earlier.held if earlier else State()
         state = state.healed(run.team, are_alike=run.options.sync_every == 1)
         if not state.mark:
@@ -177,10 +163,9 @@ class Regrouping:
         checkpoint[ENTRY]["places"][run.team.seat] = state.place
         healing.set_up_as_source(trainer, checkpoint)
         part = strategy._begin_run(run, self._part)
-        self._rescue().held = state
         if part.ending.has_got_sigterm:
             run.step.wish(Wish.TERMINATE)
-        part.go_on_from(checkpoint, self._wrap_model)
+        part.go_on_from(state, checkpoint, self._wrap_model)
         gc.collect()  # the last generation's buckets
         part.before_first_batch = self._announce
 
@@ -198,10 +183,11 @@ class Regrouping:
     def _announce(self) -> None:
         trainer, part = self._trainer, self._part
         change = self._generations.settle(part.run.team)
+        seconds, self._since = time.monotonic() - self._since, 0
         if not trainer.is_global_zero:
             return
         line = f"cgx: {change}. The fit goes on at step {trainer.global_step} on {trainer.world_size} of "
-        line += f"{part.run.team.launch_size} ranks, after {time.monotonic() - self._since:.1f} s"
+        line += f"{part.run.team.launch_size} ranks, after {seconds:.1f} s"
         if change.startswith("lost") and not part.run.options.global_batch_size:
             line += ". The rest of a lost rank's shard is left out of this epoch, unless that rank returns"
         log.warning("\n" * bool(trainer.progress_bar_callback) + line)

@@ -179,13 +179,12 @@ class Rescue:
     def has_mark(self) -> bool:
         return bool(self._marks and self._marks.latest)
 
-    def hold(self) -> None:
-        """Goes back to the latest mark, and copies the fit. All ranks must call, for the program's hooks."""
-        if self._marks and (mark := self._marks.roll_back()):
+    def hold(self) -> bool:
+        """Goes back to the latest mark and copies the fit, if it can."""
+        if mark := self._marks.roll_back() if self._marks else None:
             self.held = State.of(self._trainer, mark.number, self._dump(mark, False), self._run.team.seat)
-        else:
-            lookup(self._trainer, private.DUMP_CHECKPOINT)(False)
         self._marks = None
+        return mark is not None
 
     def save_last(self) -> None:
         """After a fault, when the other ranks cannot be asked."""

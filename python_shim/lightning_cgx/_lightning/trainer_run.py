@@ -14,6 +14,7 @@ from lightning_cgx._lightning import private
 from lightning_cgx._lightning.ending import Ending, Regroup
 from lightning_cgx._lightning.evaluation import Evaluation
 from lightning_cgx._lightning.feed import Feed
+from lightning_cgx._lightning.healing import State
 from lightning_cgx._lightning.metrics import SyncedMetrics
 from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.rescue import Rescue
@@ -83,9 +84,10 @@ class TrainerRun:
             self._begin_rescue(self.rescue)
             self.rescue.find()
 
-    def go_on_from(self, checkpoint: dict[str, Any], wrap_model: Callable[[], None]) -> None:
+    def go_on_from(self, state: State, checkpoint: dict[str, Any], wrap_model: Callable[[], None]) -> None:
         """In a later generation, this takes the place of all that comes before the loops."""
         assert self.rescue
+        self.rescue.held = state
         self._begin_rescue(self.rescue)
         self.rescue.go_on_from(checkpoint)
         self._resume.restore_in_place(checkpoint, wrap_model)
@@ -100,6 +102,11 @@ class TrainerRun:
     def stop(self) -> None:
         self._stand_in.close()
         self.ending.is_alone = True
+
+    def hold(self) -> None:
+        """Has the rescue copy the fit. All ranks must call, as the program's hooks may make collectives."""
+        if not (self.rescue and self.rescue.hold()):
+            lookup(self._trainer, private.DUMP_CHECKPOINT)(False)
 
     def fail(self, exception: BaseException) -> None:
         self._stand_in.close()
