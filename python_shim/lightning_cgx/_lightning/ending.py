@@ -7,7 +7,6 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from lightning_cgx._backend.ending import describe
 from lightning_cgx._backend.purpose import users_call
 from lightning_cgx._lightning import private
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.training import Training
 from lightning_cgx._run import Run, Wish
 from lightning_cgx._torch.parameters import has_sharded_state
@@ -31,7 +31,7 @@ class Regroup(Exception):
 class Ending:
     """Lightning's signal handlers act there and then, in the midst of a step. These only make a wish."""
 
-    def __init__(self, trainer: Any, run: Run, training: Training) -> None:
+    def __init__(self, trainer: Trainer, run: Run, training: Training) -> None:
         self._trainer = trainer
         self._process = os.getpid()  # a forked loader worker inherits the handlers
         self._requeue = lookup(trainer, private.ON_REQUEUE_SIGNAL)

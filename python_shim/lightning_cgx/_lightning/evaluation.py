@@ -7,12 +7,13 @@ from typing import Any
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.feed import allowing_no_batches
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._run import Run
 from lightning_cgx._torch import loaders
 
 
 class Evaluation:
-    def __init__(self, trainer: Any, run: Run) -> None:
+    def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer, self._run = trainer, run
         self._loop: Any = None  # the latest that has been set up
         self._is_setting_up = self._may_lack_batches = False

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning_cgx._compression import Activity
 from lightning_cgx._lightning import private
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.lasting_source import LastingSource
 from lightning_cgx._lightning.source import Source
 from lightning_cgx._run import Run
@@ -20,7 +21,7 @@ from lightning_cgx._torch.patches import Patches, assign, lookup
 
 
 @contextlib.contextmanager
-def allowing_no_batches(trainer: Any) -> Iterator[None]:
+def allowing_no_batches(trainer: Trainer) -> Iterator[None]:
     with Patches() as patches, warnings.catch_warnings():
         patches.set(trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
         warnings.filterwarnings("ignore", ".*but local rank has zero length")
@@ -32,7 +33,7 @@ class Feed(private.Fetcher):
 
     source: Source  # once there is a loader
 
-    def __init__(self, trainer: Any, run: Run, before: "Feed | None" = None) -> None:
+    def __init__(self, trainer: Trainer, run: Run, before: "Feed | None" = None) -> None:
         """`before` is that of the last generation, whose loader this goes on with."""
         super().__init__()
         self.regroups = self.reshards = before is not None

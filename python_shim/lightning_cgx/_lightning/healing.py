@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._lightning import private
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.source import Place
 from lightning_cgx._run import ENTRY
 from lightning_cgx._team import Team
@@ -28,7 +29,7 @@ class State:
     place: Place = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, trainer: Any, mark: int, checkpoint: Checkpoint, seat: int) -> "State":
+    def of(cls, trainer: Trainer, mark: int, checkpoint: Checkpoint, seat: int) -> "State":
         module = trainer.lightning_module
         names = {each: name for name, each in module.named_parameters()}
         checkpoint[_LIVE] = {
@@ -89,10 +90,10 @@ def _saved(checkpoint: Checkpoint) -> bytes:
     return data.getvalue()
 
 
-def unwind(trainer: Any, forward: object) -> None:
+def unwind(trainer: Trainer, forward: object) -> None:
     """Clears away what a loop leaves behind when an exception passes through it. `forward` is the model's."""
     module, strategy = trainer.lightning_module, trainer.strategy
-    module.forward, trainer.training = forward, True
+    vars(module)["forward"], trainer.training = forward, True
     if isinstance(strategy.model, torch.nn.parallel.DistributedDataParallel):
         strategy.model = ddp.unwrap(strategy.model)
     if scaler := getattr(trainer.precision_plugin, "scaler", None):
@@ -102,7 +103,7 @@ def unwind(trainer: Any, forward: object) -> None:
         metric.reset()
 
 
-def set_up_as_source(trainer: Any, checkpoint: Checkpoint) -> None:
+def set_up_as_source(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Hooks may have frozen layers, or added them to an optimizer, since the fit began."""
     module, live = trainer.lightning_module, checkpoint.pop(_LIVE)
     for name, each in module.named_modules():

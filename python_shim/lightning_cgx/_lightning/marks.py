@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_cgx._lightning import private
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.snapshot import Snapshot, modules_of_callbacks
 from lightning_cgx._lightning.source import Place
@@ -42,7 +43,7 @@ class Marks:
     that have been seen to change after a mark of its kind, as a teacher's do. It is void if any other has.
     """
 
-    def __init__(self, trainer: Any, places: Places, last_number: int) -> None:
+    def __init__(self, trainer: Trainer, places: Places, last_number: int) -> None:
         self._trainer, self._places, self._module = trainer, places, trainer.lightning_module
         self._counters = list(_counters_in(trainer.fit_loop))
         self.latest: Mark | None = None

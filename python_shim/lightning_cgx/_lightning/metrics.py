@@ -11,6 +11,7 @@ import torch.distributed as dist
 from lightning_cgx._backend.native import Native
 from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._lightning import private
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._run import Run
 from lightning_cgx._torch.awaited import Awaited
 from lightning_cgx._torch.patches import Patches, lookup
@@ -25,7 +26,7 @@ _NEUTRAL = {"min": math.inf, "max": -math.inf}
 class SyncedMetrics:
     """Posts each synced value when Lightning would reduce it, and waits for it only when it is read."""
 
-    def __init__(self, trainer: Any, run: Run, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, run: Run, patches: Patches) -> None:
         self._trainer, self._run = trainer, run
         # A program's own `reduce` is left to sync its metrics.
         self._is_ours = type(trainer.strategy).reduce.__module__.startswith(

@@ -14,6 +14,7 @@ from lightning_utilities.core.overrides import is_overridden
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.feed import Feed
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.metrics import SyncedMetrics
 from lightning_cgx._lightning.snapshot import state_of_data_module
 from lightning_cgx._lightning.source import Place
@@ -39,7 +40,7 @@ class Debt(enum.IntEnum):
 
 
 class Places:
-    def __init__(self, trainer: Any, run: Run, feed: Feed, metrics: SyncedMetrics) -> None:
+    def __init__(self, trainer: Trainer, run: Run, feed: Feed, metrics: SyncedMetrics) -> None:
         self._trainer, self._run, self._feed, self._metrics = trainer, run, feed, metrics
         base = trainer.strategy._lightning_class("LightningModule")
         self._has_last_hook = is_overridden("on_train_batch_end", trainer.lightning_module, base)

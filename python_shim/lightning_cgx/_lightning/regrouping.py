@@ -11,7 +11,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from lightning_cgx._launch.generations import Admission, Generations
 from lightning_cgx._lightning import healing, loggers, private
 from lightning_cgx._lightning.ending import Regroup
 from lightning_cgx._lightning.healing import State
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.trainer_run import TrainerRun
 from lightning_cgx._run import ENTRY, Run, Wish
 from lightning_cgx._torch.patches import Patches
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 class Regrouping:
     def __init__(self, strategy: "ReplicatedTrainer", generations: Generations) -> None:
         self._strategy, self._generations, self._quorum = strategy, generations, generations.native
-        self._trainer: Any = strategy.lightning_module.trainer
+        self._trainer: Trainer = strategy.lightning_module.trainer
         self._is_forming = False
         self._cause, self._since = "", 0.0  # until the fit trains again
         if generations.is_late:

@@ -16,6 +16,7 @@ from lightning_cgx._compression import log
 from lightning_cgx._lightning import loggers, private, traits
 from lightning_cgx._lightning.feed import Feed
 from lightning_cgx._lightning.healing import State
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.marks import Mark, Marks
 from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.rescue_file import RESCUE_ENTRY, Checkpoint, RescueFile
@@ -32,7 +33,7 @@ class Rescue:
     This lasts for one fit, or with min_ranks for one generation. Without a rescue_dir it has no file.
     """
 
-    def __init__(self, trainer: Any, run: Run, feed: Feed, places: Places) -> None:
+    def __init__(self, trainer: Trainer, run: Run, feed: Feed, places: Places) -> None:
         self._trainer, self._run, self._feed, self._places = trainer, run, feed, places
         self._file = RescueFile(str(run.options.rescue_dir), run) if run.options.rescue_dir else None
         self.held = State()  # from the end of one generation until the first mark of the next
@@ -63,7 +64,13 @@ class Rescue:
         for logger, version in zip(trainer.loggers, self._entry.get("loggers", ()), strict=False):
             if private.keep_version(logger, version) and trainer.is_global_zero:
                 loggers.keep_table(logger)
-        launcher = "ray" if "ray.train" in sys.modules else trainer.strategy._place().launcher
+        launcher = (
+            "ray"
+            if "ray.train" in sys.modules
+            else place.launcher
+            if (place := trainer.strategy._place())
+            else ""
+        )
         warning = torch.ops.cgx._warning_about_launcher(launcher, self._run.options.rescue_every)
         if warning and trainer.is_global_zero and trainer.world_size > 1:
             log.warning(warning)

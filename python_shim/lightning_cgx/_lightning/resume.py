@@ -10,6 +10,7 @@ from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.feed import Feed
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.metrics import SyncedMetrics
 from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.snapshot import undoing_what_checkpoints_hold
@@ -37,7 +38,9 @@ class _Resumption(NamedTuple):
 
 
 class Resume:
-    def __init__(self, trainer: Any, run: Run, feed: Feed, metrics: SyncedMetrics, places: Places) -> None:
+    def __init__(
+        self, trainer: Trainer, run: Run, feed: Feed, metrics: SyncedMetrics, places: Places
+    ) -> None:
         self._trainer, self._run, self._feed, self._metrics, self._places = (
             trainer,
             run,
@@ -53,7 +56,7 @@ class Resume:
     def restore_model(
         self,
         restore: Callable[..., None],
-        path: object,
+        path: Any,
         weights_only: tuple[bool | None, ...],
         choose: Chooser | None,
     ) -> None:

@@ -1,13 +1,13 @@
 """The rescue of a sharded fit, whose ranks must all stand at one mark when a fault comes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from lightning_cgx._compression import log
 from lightning_cgx._lightning import shard_files
 from lightning_cgx._lightning.feed import Feed
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.marks import Mark
 from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.rescue import Rescue
@@ -23,7 +23,7 @@ class ShardedRescue(Rescue):
     If a fault comes between one rank's hearing that and another's, the earlier rescue may have to serve.
     """
 
-    def __init__(self, trainer: Any, run: Run, feed: Feed, places: Places) -> None:
+    def __init__(self, trainer: Trainer, run: Run, feed: Feed, places: Places) -> None:
         super().__init__(trainer, run, feed, places)
         self._module, mesh = trainer.lightning_module, trainer.strategy.device_mesh
         self._file = shard_files.ShardFiles(str(run.options.rescue_dir), run, mesh)

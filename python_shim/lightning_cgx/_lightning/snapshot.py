@@ -9,24 +9,25 @@ import torch
 from lightning_utilities.core.overrides import is_overridden
 from torch import nn
 
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._torch.batches import is_plain
 from lightning_cgx._torch.drift import local
 from lightning_cgx._torch.parameters import Slot, slots_in
 
 
-def modules_of_callbacks(trainer: Any) -> list[nn.Module]:
+def modules_of_callbacks(trainer: Trainer) -> list[nn.Module]:
     """Such as an average of the weights."""
     found = (each for callback in trainer.callbacks for each in vars(callback).values())
     return [each for each in found if isinstance(each, nn.Module) and not hasattr(each, "training_step")]
 
 
-def weights_of_callbacks(trainer: Any) -> list[torch.Tensor]:
+def weights_of_callbacks(trainer: Trainer) -> list[torch.Tensor]:
     return [
         each for module in modules_of_callbacks(trainer) for each in (*module.parameters(), *module.buffers())
     ]
 
 
-def state_of_data_module(trainer: Any) -> object:
+def state_of_data_module(trainer: Trainer) -> object:
     """Is None if a checkpoint could not hold it for each rank."""
     state = trainer.datamodule.state_dict() if trainer.datamodule is not None else None
     return copy.deepcopy(state) if state and is_plain(state) else None
@@ -34,7 +35,7 @@ def state_of_data_module(trainer: Any) -> object:
 
 class Snapshot:
     def __init__(
-        self, trainer: Any, slots: Iterable[Slot], *, on_cpu: bool = False, is_deep: bool = False
+        self, trainer: Trainer, slots: Iterable[Slot], *, on_cpu: bool = False, is_deep: bool = False
     ) -> None:
         """Only if it `is_deep` does it outlast a step of the optimizers."""
         self._trainer = trainer
@@ -91,7 +92,7 @@ def _numbers_in(group: dict[str, Any]) -> dict[str, object]:
 
 
 @contextlib.contextmanager
-def undoing_what_checkpoints_hold(trainer: Any) -> Iterator[None]:
+def undoing_what_checkpoints_hold(trainer: Trainer) -> Iterator[None]:
     """For on_train_epoch_start, which has had its effect on those things already."""
     module, lightning_class = trainer.lightning_module, trainer.strategy._lightning_class
     callbacks = [
@@ -111,5 +112,5 @@ def undoing_what_checkpoints_hold(trainer: Any) -> Iterator[None]:
     for callback in callbacks:
         if state := snapshot.callbacks.get(callback.state_key):
             callback.load_state_dict(state)
-    if snapshot.data_module:
+    if trainer.datamodule is not None and snapshot.data_module:
         trainer.datamodule.load_state_dict(snapshot.data_module)

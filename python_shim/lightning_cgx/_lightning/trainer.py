@@ -50,7 +50,7 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
         self._patches.wrap(module.trainer, private.RUN_STAGE, self._guard_loops)
         self._begin_run(run).begin(is_late=self._is_quiet, regroups=self._generations is not None)
 
-    def setup_optimizers(self, trainer: Any) -> None:
+    def setup_optimizers(self, trainer: object) -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             self._running().run.add_optimizer(optimizer)

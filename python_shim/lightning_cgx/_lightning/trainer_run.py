@@ -15,6 +15,7 @@ from lightning_cgx._lightning.ending import Ending, Regroup
 from lightning_cgx._lightning.evaluation import Evaluation
 from lightning_cgx._lightning.feed import Feed
 from lightning_cgx._lightning.healing import State
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.metrics import SyncedMetrics
 from lightning_cgx._lightning.places import Debt, Places
 from lightning_cgx._lightning.private import strategies
@@ -29,7 +30,7 @@ from lightning_cgx._torch.patches import Patches, lookup
 
 
 class TrainerRun:
-    def __init__(self, trainer: Any, run: Run, earlier: "TrainerRun | None" = None) -> None:
+    def __init__(self, trainer: Trainer, run: Run, earlier: "TrainerRun | None" = None) -> None:
         """With min_ranks there is one for each generation, and `earlier` is the one before."""
         self._trainer, self.run, self._patches = trainer, run, Patches()
         self.follows_another, self._is_late = earlier is not None, False

@@ -9,6 +9,7 @@ from lightning_utilities.core.overrides import is_overridden
 from torch import nn
 
 from lightning_cgx._lightning import private
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.metrics import SyncedMetrics
 from lightning_cgx._lightning.places import Places
 from lightning_cgx._run import Run, Wish
@@ -24,7 +25,7 @@ _NEEDS_A_LOSS = (
 
 
 class Training:
-    def __init__(self, trainer: Any, run: Run, metrics: SyncedMetrics, places: Places) -> None:
+    def __init__(self, trainer: Trainer, run: Run, metrics: SyncedMetrics, places: Places) -> None:
         self._trainer, self.run, self._metrics, self._places = trainer, run, metrics, places
         self._module = trainer.lightning_module
         # A model's own backward() may make gradients from any loss.

@@ -4,12 +4,12 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from torch import nn
 from torch.utils.data import Subset
 
 from lightning_cgx._lightning.feed import Feed
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._options import Options
 from lightning_cgx._torch.batches import digest_of
 
@@ -25,7 +25,7 @@ _OF_TRAINER = (
 )
 
 
-def of_model(trainer: Any) -> Traits:
+def of_model(trainer: Trainer) -> Traits:
     module = trainer.lightning_module
     script = os.path.basename(getattr(sys.modules["__main__"], "__file__", ""))
     shapes = {
@@ -38,7 +38,7 @@ def of_model(trainer: Any) -> Traits:
     return {**settings, "the script": script, "the model": type(module).__qualname__, **shapes}
 
 
-def of_run(trainer: Any, options: Options) -> Traits:
+def of_run(trainer: Trainer, options: Options) -> Traits:
     optimizers = trainer.optimizers
     rest = [{name: each.defaults[name] for name in each.defaults.keys() - {"lr"}} for each in optimizers]
     return {
@@ -53,7 +53,7 @@ def of_run(trainer: Any, options: Options) -> Traits:
     }
 
 
-def of_data(trainer: Any, options: Options, feed: Feed) -> Traits:
+def of_data(trainer: Trainer, options: Options, feed: Feed) -> Traits:
     if (
         trainer.reload_dataloaders_every_n_epochs or not feed.is_in_use
     ):  # its data may change from epoch to epoch

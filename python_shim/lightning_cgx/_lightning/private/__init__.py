@@ -6,6 +6,7 @@ They have no public counterpart in Lightning 2.4 to 2.6. Files outside this fold
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._torch.patches import Patches
 
 # Methods that a run wraps, as paths from the Trainer. A Callback could serve for a few. But it would show in
@@ -67,34 +68,34 @@ class Fetcher:
             self._stop_profiler()
 
 
-def has_stepped(trainer: Any) -> bool:
+def has_stepped(trainer: Trainer) -> bool:
     """Whether the latest batch left no accumulated gradients."""
     return not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
 
 
-def is_epoch_done(trainer: Any) -> bool:
+def is_epoch_done(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._is_training_done
 
 
-def validates_in_this_epoch(trainer: Any) -> bool:
+def validates_in_this_epoch(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._should_check_val_epoch()
 
 
-def end_restart(trainer: Any) -> None:
+def end_restart(trainer: Trainer) -> None:
     """Has the loops go on as in any fit. What they would do on resuming differs from release to release."""
     for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
         loop._restarting = False
         getattr(loop, "on_iteration_done", bool)()
 
 
-def call_hooks(trainer: Any, name: str, *args: object, with_callbacks: bool = True) -> None:
+def call_hooks(trainer: Trainer, name: str, *args: object, with_callbacks: bool = True) -> None:
     call = trainer.strategy._lightning_class("trainer.call")
     if with_callbacks:
         call._call_callback_hooks(trainer, name, *args)
     call._call_lightning_module_hook(trainer, name, *args)
 
 
-def is_trial(trainer: Any) -> bool:
+def is_trial(trainer: Trainer) -> bool:
     """Whether the fit is a fast_dev_run, or only serves the Tuner."""
     return bool(trainer.fast_dev_run) or any(
         getattr(each, "_early_exit", False) for each in trainer.callbacks
@@ -117,13 +118,13 @@ def open_anew(logger: Any) -> Any:
     return logger.experiment
 
 
-def close_bar(trainer: Any, bar: Any) -> None:
+def close_bar(trainer: Trainer, bar: Any) -> None:
     if drawn := getattr(bar, "_train_progress_bar", None):
         drawn.close()
     bar.teardown(trainer, trainer.lightning_module, "fit")
 
 
-def forget_loops(trainer: Any) -> None:
+def forget_loops(trainer: Trainer) -> None:
     """Drops the loaders, which were made for other ranks, and all that belongs to a step under way."""
     validation = trainer.fit_loop.epoch_loop.val_loop
     if validation._data_fetcher is not None:
@@ -134,7 +135,7 @@ def forget_loops(trainer: Any) -> None:
     trainer._logger_connector.reset_metrics()
 
 
-def restore_in_place(trainer: Any, checkpoint: dict[str, Any], wrap_model: Callable[[], None]) -> None:
+def restore_in_place(trainer: Trainer, checkpoint: dict[str, Any], wrap_model: Callable[[], None]) -> None:
     """In the order in which a fit resumes."""
     connector = trainer._checkpoint_connector
     with Patches() as patches:
@@ -146,28 +147,28 @@ def restore_in_place(trainer: Any, checkpoint: dict[str, Any], wrap_model: Calla
         connector.restore_training_state()
 
 
-def broadcasts_sigterm(trainer: Any) -> bool:
+def broadcasts_sigterm(trainer: Trainer) -> bool:
     return hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
 
 
-def validation_interval(trainer: Any) -> float | None:
+def validation_interval(trainer: Trainer) -> float | None:
     """Returns `val_check_interval` in seconds, if it is a time."""
     return getattr(trainer, "_val_check_time_interval", None)
 
 
-def last_validation(trainer: Any) -> float:
-    return trainer._last_val_time
+def last_validation(trainer: Trainer) -> float:
+    return vars(trainer)["_last_val_time"]
 
 
-def set_last_validation(trainer: Any, time: float) -> None:
-    trainer._last_val_time = time
+def set_last_validation(trainer: Trainer, time: float) -> None:
+    vars(trainer)["_last_val_time"] = time
 
 
-def evaluation_loops(trainer: Any) -> list[Any]:
+def evaluation_loops(trainer: Trainer) -> list[Any]:
     return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
 
 
-def metric_collections(trainer: Any) -> list[Any]:
+def metric_collections(trainer: Trainer) -> list[Any]:
     """That of training is first."""
     return [loop._results for loop in (trainer.fit_loop.epoch_loop, *evaluation_loops(trainer))]
 

@@ -9,6 +9,7 @@ from lightning_cgx._backend import variables
 from lightning_cgx._launch import roll_call
 from lightning_cgx._launch.children import await_children
 from lightning_cgx._launch.environment import Environment
+from lightning_cgx._lightning.hints import Trainer
 
 if TYPE_CHECKING:
     _Base = Any  # the flavour's class, which follows the mixin in the list of bases
@@ -51,10 +52,10 @@ class _LauncherExtension(_Base):
         with variables.restored(names), roll_call.job.run:
             return super().launch(function, *args, **kwargs)
 
-    def get_extra_results(self, trainer: Any) -> dict[str, Any]:
+    def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
         return {**super().get_extra_results(trainer), "cgx_stats": trainer.strategy.stats()}
 
-    def update_main_process_results(self, trainer: Any, extra: dict[str, Any]) -> None:
+    def update_main_process_results(self, trainer: Trainer, extra: dict[str, Any]) -> None:
         trainer.strategy._spawned_stats = extra["cgx_stats"]
         super().update_main_process_results(trainer, extra)
 

@@ -1,0 +1,26 @@
+"""The Trainer's type. The shim serves several flavours, and must not import one that the program does not."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+    from lightning_cgx._pytorch import CgxStrategy
+
+    class Trainer(pl.Trainer):
+        """With our strategy, and the attributes that Lightning's connectors give it."""
+
+        callbacks: list[pl.Callback]
+        datamodule: pl.LightningDataModule | None
+        fit_loop: Any  # its counters are declared with fewer stages than they have
+        fast_dev_run: bool | int
+        log_every_n_steps: int
+        reload_dataloaders_every_n_epochs: int
+
+        @property
+        def strategy(self) -> CgxStrategy: ...
+        @property
+        def distributed_sampler_kwargs(self) -> dict[str, int]: ...
+
+else:
+    Trainer = object
