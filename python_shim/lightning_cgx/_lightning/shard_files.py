@@ -183,8 +183,10 @@ def _map(value: Any, convert: Callable[[Any], object]) -> Any:
         for key, each in value.items():
             result[key] = _map(each, convert)
         return result
-    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
-        return type(value)([_map(each, convert) for each in value])
+    if type(value) is list:
+        return [_map(each, convert) for each in value]
+    if type(value) is tuple:
+        return tuple(_map(each, convert) for each in value)
     return value
 
 
