@@ -56,12 +56,15 @@ def test_it_chooses_within_30_steps_resumes_from_that_and_follows_the_link(tmp_p
     first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
     assert first[:3] == second[:3]
     slow, resumed, _, output = first
-    assert slow[-3:] == resumed[:3] == [2] * 3 and 32 not in slow
-    assert 32 in resumed and len(set(resumed[-3:])) == 1, resumed
-    assert "chose 2 bits" in output and "pass bits=2" in output and "checkpoint's 2 bits" in output
+    # Whether 2 bits gain clearly over 3 depends on the machine's load. bit_chooser_test.cpp pins that.
+    chosen = slow[-1]
+    assert chosen in (2, 3) and slow[-3:] == resumed[:3] == [chosen] * 3 and 32 not in slow, (slow, resumed)
+    assert 32 in resumed and len(set(resumed[-3:])) == 1 and resumed[-1] > chosen, resumed
+    for words in f"chose {chosen} bits", f"pass bits={chosen}", f"checkpoint's {chosen} bits":
+        assert words in output
     assert "% of held-out loss" in output
     entry = torch.load(tmp_path / "slow.ckpt", weights_only=True)["lightning_cgx"]
-    assert entry.items() >= {"version": 3, "step": 30, "bits": 2}.items() and entry["link_seconds"] > 0
+    assert entry.items() >= {"version": 3, "step": 30, "bits": chosen}.items() and entry["link_seconds"] > 0
 
 
 def train_with_fabric(rank, directory):
