@@ -14,15 +14,22 @@ constexpr std::int64_t kFragments = 8;
 // In a shorter round, a fragment would have too little time to travel.
 constexpr std::int64_t kShortestSpreadRound = 16;
 constexpr std::int64_t kLargestBucket = 25 << 20;
+constexpr std::int64_t kShortestLongRound = 24;
+
+struct OuterSettings {
+  double rate;
+  double momentum;
+};
 
 // These were tuned on 2, 4 and 8 hosts; see docs/accuracy.md. The mean of more changes has less noise, and
 // bears a longer step. But a rate that passes where the hosts have got to overshoots, however many they are.
-constexpr double kDefaultMomentum = 0.7;
-
-double default_rate(const control::Membership& membership) {
+// Where rounds are short, the momentum is still fresh, and lengthens the step at less cost.
+OuterSettings defaults_for(const control::Membership& membership, std::int64_t round) {
   // On a single host, each rank trains by itself.
   const auto hosts = std::ssize(membership.hosts()) > 1 ? std::ssize(membership.hosts()) : membership.size();
-  return hosts <= 2 ? 0.6 : hosts == 3 ? 0.7 : 0.8;
+  if (hosts <= 2) return {.rate = 0.6, .momentum = 0.7};
+  if (round < kShortestLongRound) return {.rate = 0.5, .momentum = 0.8};
+  return {.rate = hosts == 3 ? 0.7 : 0.8, .momentum = 0.7};
 }
 
 // Changes are far noisier than this rounding. It makes room for a travelling fragment within two copies.
@@ -68,8 +75,8 @@ OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_
       round_(std::get<0>(arguments)),
       fragments_(round_ < kShortestSpreadRound ? 1 : kFragments),
       warmup_(std::get<1>(arguments)),
-      rate_(std::get<2>(arguments).value_or(default_rate(replica_->membership()))),
-      momentum_(std::get<3>(arguments).value_or(kDefaultMomentum)),
+      rate_(std::get<2>(arguments).value_or(defaults_for(replica_->membership(), round_).rate)),
+      momentum_(std::get<3>(arguments).value_or(defaults_for(replica_->membership(), round_).momentum)),
       is_on_cpu_(std::get<4>(arguments)),
       steps_(steps),
       last_contact_(steps),

@@ -277,13 +277,16 @@ def test_a_host_counts_by_its_work():
     launch(walk_unevenly, 2)
 
 
-def walk_with_the_default_rate(_rank):
-    return walk([(1, 1)] * 4, outer_lr=None) / 4
+def walk_with_the_defaults(_rank, long_rate):
+    for every, rate, momentum in (4, 0.5, 0.8), (23, 0.5, 0.8), (24, long_rate, 0.7):
+        batches = [(1, 1)] * 2 * every
+        given = walk(batches, sync_every=every, outer_lr=rate, outer_momentum=momentum)
+        assert walk(batches, sync_every=every, outer_lr=None, outer_momentum=None) == given
 
 
-@pytest.mark.parametrize(("hosts", "rate"), [(3, 0.7), (4, 0.8)])
-def test_the_default_rate_follows_the_number_of_hosts(hosts, rate):
-    assert launch(walk_with_the_default_rate, hosts) == pytest.approx([rate] * hosts)
+@pytest.mark.parametrize(("hosts", "long_rate"), [(3, 0.7), (4, 0.8)])
+def test_the_outer_defaults_follow_the_number_of_hosts_and_the_round(hosts, long_rate):
+    launch(walk_with_the_defaults, hosts, long_rate)
 
 
 def load_after_the_set_up(rank):
