@@ -118,6 +118,7 @@ void bind_step(torch::Library& library) {
       .def("wish", [](Self self, Wishes wishes) { self->it->wish(wishes); })
       .def("poll", [](Self self, const std::string& place,
                       const std::vector<double>& numbers) { return self->it->poll(place, numbers); })
+      .def("meet_within_host", [](Self self, const std::string& place) { self->it->meet_within_host(place); })
       .def("draw",
            [](Self self, Integer supply, bool is_first) {
              const Step::Deal deal = self->it->draw(static_cast<Step::Supply>(supply), is_first);
@@ -203,10 +204,12 @@ void bind_strategy(torch::Library& library) {
 void bind_replicas(torch::Library& library) {
   library.class_<OuterOptimizer>("_OuterOptimizer")
       .def(torch::init([](c10::intrusive_ptr<Replica> replica, const ProcessGroupPtr& host,
-                          const OuterOptimizer::Arguments& arguments, Integer steps) {
+                          const OuterOptimizer::Arguments& arguments, Integer steps,
+                          const OuterOptimizer::Shards& shards) {
         return c10::make_intrusive<OuterOptimizer>(std::move(replica), adapter::group_of(*host), arguments,
-                                                   steps);
+                                                   steps, shards);
       }))
+      .def("follow", &OuterOptimizer::follow)
       .def("steps", &OuterOptimizer::steps)
       .def("is_apart", &OuterOptimizer::is_apart)
       .def("end_step", &OuterOptimizer::end_step)

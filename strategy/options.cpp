@@ -83,7 +83,8 @@ constexpr std::array kConflicts = {
              "as a step that draws its own batches cannot be weighed"},
     Conflict{"exact_evaluation", kSharded, "whose ranks must all run each batch to gather its weights"},
     Conflict{"min_ranks", kSharded, "as a lost rank takes its shards along; rescue_dir covers that loss"},
-    Conflict{"sync_every", kSharded, "as its outer optimizer works on whole weights, which no rank has"},
+    Conflict{"sync_every", "a single replica", "as it has no other to train apart from; lower shard_size"},
+    Conflict{"sync_every", "a replica on several hosts", "which gathers weights between them in every step"},
     Conflict{"WeightAveraging", kSharded, "as it copies whole weights; keep the average in the module"},
     Conflict{"parallelize_fn", "the Trainer", "where the model shards itself in configure_model"},
 };

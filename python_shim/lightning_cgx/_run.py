@@ -19,9 +19,9 @@ from lightning_cgx._compression import Compression, log
 from lightning_cgx._team import Team
 from lightning_cgx._torch import parameters, stand_in
 from lightning_cgx._torch.apart import Apart
+from lightning_cgx._torch.drift import local
 from lightning_cgx._torch.gather import Gather
 from lightning_cgx._torch.gradients import Factor, Gradients
-from lightning_cgx._torch.hook import DdpModel
 from lightning_cgx._torch.loaders import GlobalBatches
 from lightning_cgx._torch.model import Model
 
@@ -56,9 +56,16 @@ def check_weight(weight: object) -> None:
 class Run:
     """Lasts for one run of a Trainer, or for a Fabric. All ranks must call its methods alike."""
 
-    def __init__(self, compression: Compression, timeout: timedelta, device: torch.device) -> None:
+    def __init__(
+        self,
+        compression: Compression,
+        timeout: timedelta,
+        device: torch.device,
+        host: Callable[[], list[int]],
+    ) -> None:
+        """`host` gives the ranks that keep together under sync_every."""
         self.compression, self.native, self.options = compression, compression._native, compression._options
-        self.team, self.device = Team(timeout, trains_apart=self.options.sync_every > 1), device
+        self.team, self.device = Team(timeout, host() if self.options.sync_every > 1 else None), device
         self.step = torch.classes.cgx._Step(self.team.native)
         options = self.options
         self.native.note_options(
@@ -78,7 +85,7 @@ class Run:
     def add(self, model: Model) -> str:
         """Returns a summary of what will be sent."""
         self.models = [*self.living_models(), model]
-        if isinstance(model, DdpModel) and self.options.sync_every > 1 and self.team.world.size() > 1:
+        if self.options.sync_every > 1 and self.team.world.size() > 1:
             model.apart = Apart(model, self.team, self.options)
         return model.replica.summary()
 
@@ -203,8 +210,8 @@ class Run:
         # What validation swaps in for the weights must be one model too.
         extra = [*self.extra_weights(), *parameters.other_iterates(self.compression._find_optimizers())]
         with purpose("the synchronisation of the hosts", "averages"):
-            for each in (each.detach() for each in extra if each.is_floating_point()):
-                dist.all_reduce(each, dist.ReduceOp.AVG, self.team.world)
+            for each in (local(each) for each in extra if each.is_floating_point()):
+                dist.all_reduce(each, dist.ReduceOp.AVG, self.living_models()[0].group)
 
     def compare_replicas(self, occasion: str, modules: Iterable[nn.Module] | None = None) -> None:
         self._device_weights.check()

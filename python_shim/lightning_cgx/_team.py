@@ -14,7 +14,8 @@ _T = TypeVar("_T")
 
 # Groups outlive a run, so that a process's later runs need not make them again.
 _twins: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
-_hosts: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+_parts: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]]
+_parts = weakref.WeakKeyDictionary()
 
 
 def cgx_group(group: dist.ProcessGroup | None = None) -> dist.ProcessGroup:
@@ -34,21 +35,30 @@ def new_group(ranks: list[int], timeout: timedelta | None, *, is_part: bool = Tr
     return group
 
 
+def part_of_world(ranks: list[int], timeout: timedelta | None = None) -> dist.ProcessGroup:
+    """All of those ranks must call."""
+    known = _parts.setdefault(cgx_group(), {})
+    if tuple(ranks) not in known:
+        known[tuple(ranks)] = new_group(ranks, timeout)
+    return known[tuple(ranks)]
+
+
+def ranks_of_own_host() -> list[int]:
+    """On a single host each rank is alone."""
+    hosts, rank = torch.ops.cgx._hosts(cgx_group().boxed()), dist.get_rank()
+    return next(each for each in hosts if rank in each) if len(hosts) > 1 else [rank]
+
+
 class Team:
     """All ranks must make one, and call its methods alike."""
 
-    def __init__(self, timeout: timedelta | None = None, *, trains_apart: bool = False) -> None:
-        self.world = self.host = cgx_group()
+    def __init__(self, timeout: timedelta | None = None, host: list[int] | None = None) -> None:
+        """`host` has the ranks that keep together, if hosts train apart."""
+        self.world = cgx_group()
+        self.host = part_of_world(host, timeout) if host else self.world
         self.is_first = self.world.rank() == 0
         # With min_ranks, these ranks may be only some of the launch. Each keeps its rank in that as its seat.
         self.seats, self.launch_size = list(range(self.world.size())), self.world.size()
-        if trains_apart and self.world not in _hosts:
-            hosts, rank = torch.ops.cgx._hosts(self.world.boxed()), dist.get_rank()
-            # On a single host each rank is alone.
-            ranks = next(each for each in hosts if rank in each) if len(hosts) > 1 else [rank]
-            _hosts[self.world] = new_group(ranks, timeout)
-        if trains_apart:
-            self.host = _hosts[self.world]
         self.native = torch.classes.cgx._Team(self.world.boxed(), self.host.boxed())
 
     @property

@@ -69,7 +69,7 @@ void OuterOptimizer::Bucket::assign(const at::Tensor& flat) {
 }
 
 OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_ptr<group::Group> host,
-                               const Arguments& arguments, std::int64_t steps)
+                               const Arguments& arguments, std::int64_t steps, const Shards& shards)
     : replica_(std::move(replica)),
       host_(std::move(host)),
       round_(std::get<0>(arguments)),
@@ -82,7 +82,21 @@ OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_
       last_contact_(steps),
       before_backward_(std::make_shared<std::function<void()>>([this] { take_anchor(); })) {
   replica_->keep_gradients_within(nullptr);
+  follow(shards);
   if (is_apart()) go_apart();
+}
+
+void OuterOptimizer::follow(const Shards& shards) {
+  for (const auto& [key, values] : shards) shards_[key.unsafeGetTensorImpl()] = values;
+  for (Bucket& bucket : buckets_) {
+    std::ranges::transform(bucket.keys, bucket.parameters.begin(),
+                           std::bind_front(&OuterOptimizer::values_of, this));
+  }
+}
+
+const at::Tensor& OuterOptimizer::values_of(const at::Tensor& key) const {
+  const auto found = shards_.find(key.unsafeGetTensorImpl());
+  return found == shards_.end() ? key : found->second;
 }
 
 void OuterOptimizer::go_apart() {
@@ -91,7 +105,7 @@ void OuterOptimizer::go_apart() {
   std::ranges::stable_sort(layers, std::greater(), [](const Layer* each) { return each->packing.numel; });
   std::vector<std::size_t> sizes(fragments_);
   for (const Layer* layer : layers) {
-    const at::Tensor& parameter = layer->parameter;
+    const at::Tensor& parameter = values_of(layer->parameter);
     const auto smallest = std::ranges::min_element(sizes);
     *smallest += parameter.nbytes();
     const std::int64_t fragment = smallest - sizes.begin();
@@ -104,6 +118,7 @@ void OuterOptimizer::go_apart() {
     if (bucket == buckets_.end()) bucket = buckets_.emplace(bucket);
     bucket->fragment = fragment;
     bucket->names.push_back(layer->name);
+    bucket->keys.push_back(layer->parameter);
     bucket->parameters.push_back(parameter);
     bucket->numel += parameter.numel();
   }
@@ -183,7 +198,7 @@ OuterOptimizer::Parcel OuterOptimizer::send(Bucket& bucket, bool by_work) {
   }
   const at::Tensor flat =
       parcel.change.is_complex() ? at::view_as_real(parcel.change).flatten() : parcel.change;
-  parcel.reduced = replica_->reduce_changes(flat, bucket.parameters, steps_, (steps_ - warmup_) / round_);
+  parcel.reduced = replica_->reduce_changes(flat, bucket.keys, steps_, (steps_ - warmup_) / round_);
   return parcel;
 }
 

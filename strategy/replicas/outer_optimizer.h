@@ -21,9 +21,15 @@ class OuterOptimizer final : public torch::CustomClassHolder {
       std::tuple<std::int64_t, std::int64_t, std::optional<double>, std::optional<double>, bool>;
   using State = c10::Dict<std::string, at::Tensor>;
 
+  // Under sharding, a replica knows a parameter only by a stand-in for its shard. This has each of those with
+  // the shard's values, which FSDP may move from time to time.
+  using Shards = std::vector<std::tuple<at::Tensor, at::Tensor>>;
+
   // `host` has the ranks that still average every step, and `steps` have been taken so far.
   OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_ptr<group::Group> host,
-                 const Arguments& arguments, std::int64_t steps);
+                 const Arguments& arguments, std::int64_t steps, const Shards& shards);
+
+  void follow(const Shards& shards);
 
   std::int64_t steps() const { return steps_; }
   bool is_apart() const { return steps_ >= warmup_; }
@@ -46,6 +52,7 @@ class OuterOptimizer final : public torch::CustomClassHolder {
   struct Bucket {
     std::int64_t fragment = 0;
     std::vector<std::string> names;
+    std::vector<at::Tensor> keys;  // by which the replica knows them
     std::vector<at::Tensor> parameters;
     std::int64_t numel = 0;
     at::Tensor anchor;
@@ -72,6 +79,7 @@ class OuterOptimizer final : public torch::CustomClassHolder {
     double unit = 1;
   };
 
+  const at::Tensor& values_of(const at::Tensor& key) const;
   void go_apart();
   void take_anchor();
   Parcel send(Bucket& bucket, bool by_work = true);
@@ -91,6 +99,7 @@ class OuterOptimizer final : public torch::CustomClassHolder {
 
   std::int64_t steps_;
   std::int64_t last_contact_;  // the step
+  std::unordered_map<const c10::TensorImpl*, at::Tensor> shards_;
   std::vector<Bucket> buckets_;
   std::vector<Parcel> travelling_;
   bool has_anchor_ = false;

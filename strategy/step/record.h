@@ -49,11 +49,12 @@ struct PlacePart {
 struct Record {
   Wishes wishes = 0;
   Load load{};
+  double work = 0;           // the load as the outer optimizer counts it
   double pace = 0;           // in seconds a sample, or 0
   std::int64_t metrics = 0;  // a digest of the names of the synced metrics that it has logged
   std::vector<PlacePart> place{};
 
-  auto fields() { return std::tie(wishes, load, pace, metrics, place); }
+  auto fields() { return std::tie(wishes, load, work, pace, metrics, place); }
 };
 
 }  // namespace cgx::strategy

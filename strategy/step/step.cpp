@@ -55,7 +55,7 @@ Step::Scales Step::before_backward(bool averages, double pace) {
   const bool is_apart = scope_ == Team::Scope::kHost;
   if (std::exchange(was_apart_, is_apart) && !is_apart) weights_.reset_unit();
   weights_.add(own);
-  work_ += own.weight.value_or(own.is_on_device ? weights_.unit() : 1);
+  unsent_work_ += own.weight.value_or(own.is_on_device ? weights_.unit() : 1);
   double gradients = 1;
   if (averages) {
     send_step(pace);
@@ -123,6 +123,7 @@ void Step::send_step(double pace) {
   send(scope_, "before a backward pass",
        {.wishes = is_world ? wishes_.load() : 0,
         .load = weights_.take_load(),
+        .work = std::exchange(unsent_work_, 0),
         .pace = pace,
         .metrics = std::exchange(metrics_, 0)});
 }
@@ -152,7 +153,10 @@ void Step::receive(bool only_loads) {
     if (!sent->has_loads) continue;
     weights_.count(records);
     paces_.clear();
-    for (const Record& record : records) paces_.push_back(record.pace);
+    for (const Record& record : records) {
+      paces_.push_back(record.pace);
+      work_ += record.work / static_cast<double>(records.size());
+    }
   }
   unread_ = std::move(left);
 }

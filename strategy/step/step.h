@@ -59,6 +59,9 @@ class Step {
   // Returns every rank's numbers. This takes a round trip.
   std::vector<std::vector<double>> poll(const std::string& place, const std::vector<double>& numbers);
 
+  // Waits for the ranks that this one trains with: all, or its host's where hosts may train apart.
+  void meet_within_host(const std::string& place) { team_->exchange(Team::Scope::kHost, place, {})->wait(); }
+
   // A rank that has a batch and another to come does not wait, except in a loader's first draw.
   Deal draw(Supply own, bool is_first);
 
@@ -92,7 +95,8 @@ class Step {
   // False if no rank had a batch.
   bool may_commit() const { return !is_void_; }
   void end_step();
-  // The weight of this rank's own batches since the last call, for the outer optimizer.
+  // For the outer optimizer: the weight of the batches since the last call, as a mean over the ranks that
+  // have averaged them. Each of those may hold another shard, and all must count alike.
   double take_work() { return std::exchange(work_, 0); }
 
   // These return the wishes that are granted. `has_stepped` is false amid accumulated batches. Hosts that are
@@ -126,6 +130,7 @@ class Step {
   bool is_weight_used_ = false;
   bool is_void_ = false;  // no rank had a batch in the last pass; several optimizers may ask
   Weights weights_;
+  double unsent_work_ = 0;
   double work_ = 0;
   std::vector<double> paces_;
 

@@ -94,7 +94,9 @@ class Job {
   // Every generation whose members are all in touch takes a step, which any of them may fail to commit.
   int train() {
     std::set<std::int64_t> trained;
-    for (const auto& [number, generation] : chosen_) {
+    for (const auto& entry : chosen_) {
+      const Generation& generation = entry.second;
+      const std::int64_t number = generation.number;
       std::vector<Process*> members;
       std::vector<std::int64_t> marks;
       for (const int rank : generation.members()) {

@@ -20,8 +20,7 @@ constexpr Duration kDeadline = 20s;
 class Ranks : public testing::Test {
  protected:
   void SetUp() override {
-    std::vector<std::int64_t> processes;
-    for (int rank = 0; rank < 3; ++rank) processes.push_back(start(rank).process());
+    const std::vector<std::int64_t> processes = {start(0).process(), start(1).process(), start(2).process()};
     for (auto& each : ranks) each->begin({3, "127.0.0.1"}, processes, to_blob(7));
     for (auto& each : ranks) each->settle({"a", "b", "c"});
   }

@@ -367,7 +367,7 @@ def refuse(_rank):
 def test_what_cannot_work_is_refused_with_the_fix():
     launch(refuse, 2)
     for strategy in CgxShardedStrategy, fabric.CgxShardedStrategy:
-        for name in "min_ranks", "sync_every", "exact_evaluation":
+        for name in "min_ranks", "exact_evaluation":
             with pytest.raises(ValueError, match=f"{name} cannot be used with (a sharded model|Fabric), "):
                 strategy(**{name: 2})
         with pytest.raises(ValueError, match="cannot take find_unused_parameters, as"):

@@ -226,7 +226,6 @@ class Rank {
     const Step::Scales scales = step_.before_backward(averages, team_.rank);
     const double on_device = scales.needs_device ? batch.weight.value_or(NAN) : 1;
     weight_on_device_ += scales.needs_device ? on_device : 0;
-    work_ += scales.needs_device ? NAN : batch.counts();
     gradient_ = gradient_ / std::exchange(factor_, 1) * scales.gradients +
                 scales.loss * on_device * batch.gradient / divisor.value_or(1);
     if (!averages) return;
@@ -255,11 +254,11 @@ class Rank {
     EXPECT_EQ(step_.may_commit(), expected.weight > 0);
     EXPECT_NEAR(gradient_, expected.gradient, 1e-9);
     EXPECT_EQ(mean_.first_rank, expected.weight > 0 ? expected.first_rank : 0);
-    const double work = step_.take_work();
-    EXPECT_TRUE(std::isnan(work_) ? work > 0 : work == work_);
+    const double work = step_.take_work() * static_cast<double>(step_.paces().size());
+    EXPECT_TRUE(mean_.needs_device ? work > 0 : std::abs(work - expected.weight) < 1e-9);
     step_.end_step();
     ++log_.steps;
-    gradient_ = weight_on_device_ = work_ = 0;
+    gradient_ = weight_on_device_ = 0;
     if (!row.is_apart) check_places(row_);
   }
 
@@ -299,7 +298,6 @@ class Rank {
   double gradient_ = 0;
   double factor_ = 1;
   double weight_on_device_ = 0;
-  double work_ = 0;  // NaN if some of it is on the device
   Step::Mean mean_;
 };
 

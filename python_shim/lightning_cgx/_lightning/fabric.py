@@ -29,7 +29,7 @@ class FabricStrategy(Strategy, strategies.FabricBase):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        self._run = Run(self._compression, self._group_timeout, self.root_device)
+        self._run = self._make_run()
         torchmetrics.sync_any_lengths_from_now_on()
         self._loaders = Loaders(self._run)
         self._reached: list[Model] = []  # by the forward passes since the last backward pass

@@ -25,7 +25,7 @@ from lightning_cgx._lightning.ending import Regroup
 from lightning_cgx._lightning.healing import State
 from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.trainer_run import TrainerRun
-from lightning_cgx._run import ENTRY, Run, Wish
+from lightning_cgx._run import ENTRY, Wish
 from lightning_cgx._torch.patches import Patches
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ class Regrouping:
         self._is_forming = False
         torch.ops.cgx._keep_plain_calls_exact()
         strategy._compression._restart()
-        run = Run(strategy._compression, strategy._group_timeout, strategy.root_device)
+        run = strategy._make_run()
         run.team.seats, run.team.launch_size = members, generations.launch.world_size
         strategy._sit(place)
         earlier = self._part.rescue

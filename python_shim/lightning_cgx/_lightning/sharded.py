@@ -46,6 +46,11 @@ class _Sharded(Strategy):
         balance: bool = False,
         rescue_dir: str | os.PathLike[str] | None = None,
         rescue_every: float | None = 600,
+        sync_every: int = 1,
+        sync_warmup: int = 100,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
+        outer_on_cpu: bool = False,
         shard_size: int | Literal["auto"] = "auto",
         tensor_parallel_size: int = 1,
         save_distributed_checkpoint: bool = True,
@@ -79,6 +84,14 @@ class _Sharded(Strategy):
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         return sharding.sampler_arguments(self.device_mesh)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with sharding.saving_first_replica() if self._options.sync_every > 1 else contextlib.nullcontext():
+            super().save_checkpoint(*args, **kwargs)
+
+    def _ranks_of_host(self) -> list[int]:
+        mesh = self.device_mesh
+        return mesh.mesh[mesh.get_local_rank("replicate")].flatten().tolist()
 
     def _make_mesh(self) -> DeviceMesh:
         options = self._options

@@ -43,7 +43,7 @@ class ShardedRescue(Rescue):
 
     def _mark(self, debt: Debt, **options: bool) -> None:
         if (marks := self._marks) and marks.latest and (marks.latest.is_deep or not marks.has_moved):
-            self._run.step.poll("between steps", [])
+            self._run.step.meet_within_host("between steps")
         fsdp.reshard(self._module)
         super()._mark(debt, **options)
 
@@ -52,7 +52,7 @@ class ShardedRescue(Rescue):
             run_hooks(*args)
             fsdp.reshard(self._module)
             torch.ops.cgx._confirm_gpu_results("the optimizer's step")
-            self._run.step.poll("before the optimizer's step", [])
+            self._run.step.meet_within_host("before the optimizer's step")
 
         super()._commit(run_and_agree)
 

@@ -15,6 +15,7 @@ from lightning_cgx._lightning.launch import Launch, StartMethod
 from lightning_cgx._lightning.private import strategies
 from lightning_cgx._options import Options
 from lightning_cgx._run import Run, check_weight
+from lightning_cgx._team import ranks_of_own_host
 from lightning_cgx._torch import fsdp, sharding
 
 
@@ -106,7 +107,7 @@ class Strategy(Launch):
 
         The ranks may have different numbers of rows, and a stand-in adds none.
         """
-        return (self._run or Run(self._compression, self._group_timeout, self.root_device)).gather(tensor)
+        return (self._run or self._make_run()).gather(tensor)
 
     def synchronize(self) -> None:
         """With sync_every, gives all hosts the mean of their weights. Call it on every rank.
@@ -138,6 +139,12 @@ class Strategy(Launch):
                 "backward",
             )
         }
+
+    def _make_run(self) -> Run:
+        return Run(self._compression, self._group_timeout, self.root_device, self._ranks_of_host)
+
+    def _ranks_of_host(self) -> list[int]:
+        return ranks_of_own_host()
 
     def _take(self, options: Options, *facts: str) -> None:
         options.check("the Trainer" if isinstance(self, strategies.TrainerBase) else "Fabric", *facts)

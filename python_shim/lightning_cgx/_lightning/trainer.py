@@ -46,7 +46,7 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
         if module.trainer.state.fn == "fit":
             self._compression._restart()
             self._spawned_stats = self._last_entry = None
-        run, self._patches = Run(self._compression, self._group_timeout, self.root_device), Patches()
+        run, self._patches = self._make_run(), Patches()
         self._patches.wrap(module.trainer, private.RUN_STAGE, self._guard_loops)
         self._begin_run(run).begin(is_late=self._is_quiet, regroups=self._generations is not None)
 

@@ -8,18 +8,17 @@ import torch
 from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._options import Options
 from lightning_cgx._team import Team
-from lightning_cgx._torch import ddp
 
 if TYPE_CHECKING:
-    from lightning_cgx._torch.hook import DdpModel
+    from lightning_cgx._torch.model import Model
 
 
 class Apart:
     """All ranks must call all methods but `entry` alike."""
 
-    def __init__(self, model: "DdpModel", team: Team, options: Options) -> None:
-        self._model: DdpModel = weakref.proxy(model)
-        self._team, self._options, self._world = team, options, model.averages_over()
+    def __init__(self, model: "Model", team: Team, options: Options) -> None:
+        self._model: Model = weakref.proxy(model)
+        self._team, self._options = team, options
         self._begin(0)
 
     @property
@@ -28,6 +27,7 @@ class Apart:
 
     def end_step(self, work: float) -> bool:
         """Returns whether the hosts have been in touch."""
+        self.follow_shards()
         are_in_touch = self._native.end_step(work)
         if self._replica is self._model.replica:
             self._move()
@@ -39,22 +39,31 @@ class Apart:
 
     def synchronize(self) -> bool:
         """Returns whether the hosts differed."""
+        self.follow_shards()
         if have_differed := self._native.average():
             self._broadcast(parameters=False)
         return have_differed
 
+    def follow_shards(self) -> None:
+        if self._is_sharded:
+            self._native.follow(self._model.shards())
+
     def entry(self) -> dict[str, object]:
-        anchors, momenta = self._native.state()
+        """Only rank 0's is saved. So under sharding, a resumed round starts anew and without momentum."""
+        anchors, momenta = ({}, {}) if self._is_sharded else self._native.state()
         return {"steps": self._native.steps(), "anchors": dict(anchors), "momenta": dict(momenta)}
 
     def resume(self, step: int, entry: dict[str, Any] | None) -> None:
         self._begin(entry["steps"] if entry else step)
-        if entry:
+        if self._is_sharded:
+            self._broadcast(parameters=True)  # each host may have read a rescue of its own
+        elif entry:
             self._native.resume(entry["anchors"], entry["momenta"])
 
     def _begin(self, steps: int) -> None:
         vars(self).pop("_native", None)  # frees its copies of the weights first
-        self._replica, options = self._model.replica, self._options
+        model, options, shards = self._model, self._options, self._model.shards()
+        self._replica, self._is_sharded = model.replica, bool(shards)
         outer = (
             options.sync_every,
             options.sync_warmup,
@@ -62,12 +71,13 @@ class Apart:
             options.outer_momentum,
             options.outer_on_cpu,
         )
-        self._native = torch.classes.cgx._OuterOptimizer(self._replica, self._team.host.boxed(), outer, steps)
+        within = model.twins_within(self._team.host).boxed()
+        self._native = torch.classes.cgx._OuterOptimizer(self._replica, within, outer, steps, shards)
         self._move()
 
     def _move(self) -> None:
-        self._model.move_to(self._team.host if self.has_begun else self._world)
+        self._model.keep_within(self._team.host if self.has_begun else None)
 
     def _broadcast(self, *, parameters: bool) -> None:
         with purpose("the synchronisation of the hosts", "state"):
-            ddp.broadcast_state(self._model.wrapper(), self._team.world, parameters=parameters)
+            self._model.share_state(parameters=parameters)

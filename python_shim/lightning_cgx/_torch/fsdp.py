@@ -59,6 +59,11 @@ def reshard(model: torch.nn.Module) -> None:
         group._to_sharded()
 
 
+def padded_shard(member: Member) -> torch.Tensor:
+    """Returns the values that FSDP gathers, which are also those that the optimizer updates."""
+    return member._sharded_param_data.detach().view(member.padded_sharded_param_size)
+
+
 def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_checkpoint_wrapped_module")
 

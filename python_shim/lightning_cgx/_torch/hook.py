@@ -26,6 +26,7 @@ class DdpModel(Model):
         # DDP hides a hook's state from the garbage collector, so a cycle through it would leak.
         self.reference = weakref.ref(wrapper)
         self.compression, self.group = compression, cgx_group(wrapper.process_group)
+        self._world = wrapper.process_group
         self._optimizers = parameters.Optimizers(compression._optimizers)
         self._backward_pass: int | None = None
         self._bind(None)
@@ -48,11 +49,14 @@ class DdpModel(Model):
     def averages_over(self) -> dist.ProcessGroup:
         return self.wrapper().process_group
 
-    def move_to(self, group: dist.ProcessGroup) -> None:
-        """Has DDP's own calls, such as its broadcast of buffers, and the check for drift use other ranks."""
-        if self.averages_over() is not group:
+    def keep_within(self, host: dist.ProcessGroup | None) -> None:
+        """Such a call is DDP's broadcast of buffers, or the check for drift."""
+        if self.averages_over() is not (group := host or self._world):
             ddp.change_group(self.wrapper(), group)
             self._check_drift_over(cgx_group(group))
+
+    def share_state(self, *, parameters: bool) -> None:
+        ddp.broadcast_state(self.wrapper(), self.group, parameters=parameters)
 
     def follow_unfreezing(self, loss: torch.Tensor | None = None) -> None:
         """DDP reduces only what required a gradient when it was made. `loss` is of a pass that it awaits."""

@@ -20,6 +20,7 @@ class Model(abc.ABC):
 
     reference: "weakref.ref[Any]"
     replica: Native
+    group: dist.ProcessGroup  # the ranks that hold the same values as this one
     drift: Drift
     apart: Apart | None = None  # under sync_every
     trained: list[torch.Tensor]  # the parameters whose gradients are averaged
@@ -44,6 +45,23 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def take_buffers_from(self, rank: int) -> None: ...
+
+    # These four are for sync_every.
+    @abc.abstractmethod
+    def keep_within(self, host: dist.ProcessGroup | None) -> None:
+        """Has its own calls stay within the host, or no longer."""
+
+    def twins_within(self, host: dist.ProcessGroup) -> dist.ProcessGroup:
+        """Returns the ranks of `group` that are there."""
+        return host
+
+    @abc.abstractmethod
+    def share_state(self, *, parameters: bool) -> None:
+        """Gives all replicas the first one's buffers if they share those, and its parameters if asked."""
+
+    def shards(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """See OuterOptimizer::Shards."""
+        return []
 
     def is_updated_by(self, optimizer: Optimizer) -> bool:
         firsts = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}

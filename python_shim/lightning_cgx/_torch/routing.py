@@ -37,11 +37,15 @@ class Routing:
 
     def __init__(self, groups: dict[fsdp.Group, str], ranks: dist.ProcessGroup) -> None:
         self._groups, self._ranks = groups, ranks
+        self._host: dist.ProcessGroup | None = None  # while the replicas train apart
         self._members = [member for group in groups for member in group.fsdp_params]
         self._has_run: set[fsdp.Group] = set()  # since the last backward pass
         self._used: set[fsdp.Member] = set()  # since the replicas last averaged
         self._zeroed: set[fsdp.Member] = set()  # likewise, if they had no gradient before
         self._is_void = False
+
+    def keep_within(self, host: dist.ProcessGroup | None) -> None:
+        self._host = host
 
     def see_forward(self, group: fsdp.Group) -> None:
         if torch.is_grad_enabled():
@@ -49,7 +53,8 @@ class Routing:
 
     def check_replicas(self, replicas: dist.ProcessGroup) -> None:
         """Replicas gather nothing from each other. This call comes first, and names how they differ."""
-        if names := [name for group, name in self._groups.items() if self._has_skipped(group)]:
+        names = [name for group, name in self._groups.items() if self._has_skipped(group)]
+        if names and not self._host:
             with purpose(f"a step without {', '.join(map(repr, names[:4]))} ({_FIX})", str(names)):
                 dist.all_reduce(torch.zeros(1, device="cpu"), group=replicas, async_op=True)
 
@@ -82,7 +87,7 @@ class Routing:
             return
         users = torch.tensor([each in self._used for each in self._members], dtype=torch.uint8, device="cpu")
         with purpose("the parameters that each rank has used", "used parameters"):
-            work = dist.all_reduce(users, dist.ReduceOp.MAX, self._ranks, async_op=True)
+            work = dist.all_reduce(users, dist.ReduceOp.MAX, self._host or self._ranks, async_op=True)
         if unused := self._zeroed - self._used:
             work.wait()
             for member, is_used in zip(self._members, users.tolist(), strict=True):

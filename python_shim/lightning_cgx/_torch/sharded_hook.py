@@ -37,6 +37,8 @@ class ShardedHook:
         host_of = {rank: host[0] for host in torch.ops.cgx._hosts(cgx_group().boxed()) for rank in host}
         spans_hosts = any(len({host_of[rank] for rank in ranks}) > 1 for ranks in replicas)
         self.takes_reduce_scatter = spans_hosts or len(replicas) == 1
+        layout = ["a replica on several hosts"] * spans_hosts + ["a single replica"] * (len(replicas) == 1)
+        compression._options.check(*layout if dist.get_world_size() > 1 else ())
         self._shards, self._has_replicas = len(replicas[0]), len(replicas) > 1
         self.everyone = everyone = _group_of([rank for each in replicas for rank in each])
         self._group = everyone if self.takes_reduce_scatter else cgx_group(info.mesh.get_group(0))
@@ -65,6 +67,10 @@ class ShardedHook:
         if self.is_in_use or self._group.size() == 1:
             return self.replica.summary()
         return "cgx: nothing is compressed, as bits is 32 or NVLink joins all the shards"
+
+    def shards(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Returns each parameter as the replica knows it, with its values."""
+        return [(shape, fsdp.padded_shard(member)) for member, shape in self._shapes.items()]
 
     def _describe(self, model: torch.nn.Module, groups: list[fsdp.Group]) -> None:
         prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}

@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from lightning_cgx._backend.groups import NAME
 from lightning_cgx._backend.native import Native
 from lightning_cgx._compression import Compression
-from lightning_cgx._team import cgx_group
-from lightning_cgx._torch import fsdp, parameters, stand_in
+from lightning_cgx._team import cgx_group, part_of_world
+from lightning_cgx._torch import fsdp, parameters, sharding, stand_in
 from lightning_cgx._torch.drift import Drift
 from lightning_cgx._torch.model import Model
 from lightning_cgx._torch.sharded_hook import ShardedHook
@@ -26,7 +26,8 @@ class ShardedModel(Model):
         self._groups = list(fsdp.groups_in(module))
         self._named = list(module.named_parameters())
         self._exempt = parameters.renormalised(module)
-        replicas = cgx_group(mesh.get_group("replicate"))
+        self._mesh, self._compression, self._team = mesh, compression, cgx_group()
+        self.group = replicas = cgx_group(mesh.get_group("replicate"))
         self.drift = Drift(replicas, weakref.WeakMethod(self._compared), compression)
         groups = dict.fromkeys([*mesh.get_all_groups(), replicas, self.hook.everyone])
         self.subgroups = tuple(
@@ -43,12 +44,32 @@ class ShardedModel(Model):
         return module
 
     def averages_over(self) -> dist.ProcessGroup:
-        return cgx_group()
+        return self._team
+
+    def keep_within(self, host: dist.ProcessGroup | None) -> None:
+        if self._team is not (team := host or cgx_group()):
+            self._team = team
+            self.hook.routing.keep_within(host)
+            twins = self.twins_within(host) if host else self.group
+            self.drift = Drift(twins, weakref.WeakMethod(self._compared), self._compression)
+
+    def twins_within(self, host: dist.ProcessGroup) -> dist.ProcessGroup:
+        return part_of_world([dist.get_rank()])
+
+    def share_state(self, *, parameters: bool) -> None:
+        fsdp.reshard(self.module())  # whole weights that a pass has left would be old
+        if parameters:
+            sharding.share_first_weights(self.module(), self._mesh)
+
+    def shards(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return self.hook.shards()
 
     def begin_backward(self) -> bool:
         """The ranks of a replica mix gradients in every pass, and the replicas only in a step's last."""
         self.has_reduced = self._groups[0].reduce_grads and self._groups[0].all_reduce_grads
         self.drift.native.count_reduction()
+        if self.apart:
+            self.apart.follow_shards()
         return True
 
     @contextlib.contextmanager

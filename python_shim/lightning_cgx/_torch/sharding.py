@@ -99,6 +99,18 @@ def share_first_weights(model: nn.Module, mesh: DeviceMesh) -> None:
         ddp.broadcast(own, mesh.get_group("replicate"))
 
 
+@contextlib.contextmanager
+def saving_first_replica() -> Iterator[None]:
+    """torch would save each tensor from any replica, and so mix the moments of their optimizers."""
+    from torch.distributed.checkpoint import state_dict_saver
+
+    with Patches() as patches:
+        patches.wrap(
+            state_dict_saver, "DefaultSavePlanner", lambda make: make(dedup_save_to_lowest_rank=True)
+        )
+        yield
+
+
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
     """Returns the whole weights on rank 0, on the CPU, and nothing on the others. This is a collective.
 

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
@@ -66,8 +65,9 @@ def restore(metrics: Mapping[str, Metric], states: States) -> None:
         for key, value in states[name].items():
             if isinstance(old := getattr(metric, key), torch.Tensor):
                 value = value.to(old.device, copy=True) if torch.is_tensor(value) else old.new_tensor(value)
-            elif not metric.compute_on_cpu:
-                value = apply_to_collection(value, torch.Tensor, torch.Tensor.to, metric.device)
+            elif isinstance(value, list):
+                device = "cpu" if metric.compute_on_cpu else metric.device
+                value = [each.to(device) if torch.is_tensor(each) else each for each in value]
             setattr(metric, key, value)
 
 
