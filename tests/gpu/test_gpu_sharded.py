@@ -113,6 +113,29 @@ def test_offloaded_shards_stay_on_the_cpu(route):
     run_on_gpus(route, fit_offloaded, backend=None)
 
 
+def fit_apart(rank, device):
+    """The fit ends with the mean of the replicas, which after one step apart is one process's step."""
+    apart, results = {"sync_every": 2, "sync_warmup": STEPS - 1}, []
+    offloaded = follow("Offloading")["Offloaded"]()
+    for model, net in (offloaded, offloaded.net), (own := Model(), own):
+        moved(net, device)
+        strategy = lightning_cgx.CgxShardedStrategy(**apart)
+        fit(strategy, model, ranks=2, accelerator=accelerator_for(device), devices=1)
+        results += (
+            [torch.cat([each.flatten() for each in state.values()])]
+            if (state := strategy.full_state_dict())
+            else []
+        )
+    assert all(1e-4 < distance(each, plain()) < 0.2 for each in results) and len(results) == 2 * (rank == 0)
+    return whole(own)
+
+
+@on_routes(EMULATED_LOOPBACK, CUDA_LOOPBACK)
+@pytest.mark.slow
+def test_replicas_train_apart_also_if_they_are_offloaded(route):
+    assert_identical(run_on_gpus(route, fit_apart, backend=None))
+
+
 def launch_order_under(rank, device, shard_size):
     """As NCCL would read it."""
     strategy = lightning_cgx.fabric.CgxShardedStrategy(shard_size=shard_size)

@@ -120,6 +120,17 @@ def shard_in_other_ways(rank):
     fit(CgxShardedStrategy(bits=32, tensor_parallel_size=2), model := ByHand(tensor_parallel=True), ranks=2)
     assert model.device_mesh.shape == (2, 1, 2) and distance(whole(model), plain()) < EXACT
 
+    # The mean of the replicas after one step apart is one process's step.
+    apart = {"sync_every": 2, "sync_warmup": STEPS - 1}
+    fit(CgxShardedStrategy(**apart), model := ByHand(mp_policy=half))
+    assert distance(whole(model), plain()) < COMPRESSED
+    fit(
+        CgxShardedStrategy(bits=32, tensor_parallel_size=2, **apart),
+        model := ByHand(tensor_parallel=True),
+        ranks=2,
+    )
+    assert distance(whole(model), plain()) < EXACT
+
     heard = listen()
     fit(strategy := CgxShardedStrategy(shard_size=4), model := Model(), accumulate_grad_batches=2)
     assert EXACT < distance(whole(model), plain(2)) < COMPRESSED and 1.1 < ratio(strategy.stats()) < 1.6
