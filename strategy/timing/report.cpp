@@ -36,7 +36,7 @@ std::string cure_for_link(const Breakdown::Seconds& mean, const Traffic& traffic
   if (!traffic.chooses_bits && traffic.bits > 2) return "pass bits=\"auto\"";
   if (is_exact || given.balance || mean.link < mean.busy())
     return "make the batch larger, or accumulate batches";
-  return concat("pass sync_every=32", traffic.chooses_bits ? " in place of bits=\"auto\"" : "",
+  return concat("pass sync_every=16", traffic.chooses_bits ? " and bits=2 in place of bits=\"auto\"" : "",
                 ", so that the hosts exchange rarely");
 }
 

@@ -51,8 +51,8 @@ TEST(Summary, SaysWhenCompressionCannotHelp) {
 TEST(Advice, ForASlowLinkTakesWhatWasGivenIntoAccount) {
   const std::vector<std::pair<Traffic, std::string>> cases = {
       {{.bits = 4}, "pass bits=\"auto\""},
-      {{.bits = 2}, "pass sync_every=32, so"},
-      {{.bits = 2, .chooses_bits = true}, "pass sync_every=32 in place of bits=\"auto\""},
+      {{.bits = 2}, "pass sync_every=16, so"},
+      {{.bits = 2, .chooses_bits = true}, "pass sync_every=16 and bits=2 in place of bits=\"auto\""},
       {{.bits = 2, .given = {true, true}}, "make the batch larger"},
       {{.bits = 4, .trains_apart = true, .given = {.sync_every = 32}}, "raise sync_every"},
       {{.bits = 4, .given = {.sync_every = 32, .sync_warmup = 500}}, "lower sync_warmup"},
