@@ -25,12 +25,16 @@ SLOW_LINK = HERE.parents[1] / "tests" / "tools" / "slow-link"
 class Sections:
     """Each method that is named in ALL measures one part of the page, and returns its text."""
 
-    ALL = ("short", "long", "optimizers", "pretrained", "unlike", "rare", "hosts", "sharded")
+    ALL = ("short", "long", "remedies", "optimizers", "pretrained", "unlike", "rare", "hosts", "sharded")
 
     def __init__(self, results: Path, images: Path, trial: bool) -> None:
         self.results, self.images, self.trial = results, images, trial
         simulations = Simulations(self.folder("simulated"), trial)
-        self.optimizers, self.hosts = simulations.optimizers, simulations.hosts
+        self.remedies, self.optimizers, self.hosts = (
+            simulations.remedies,
+            simulations.optimizers,
+            simulations.hosts,
+        )
 
     def folder(self, name: str) -> Path:
         (path := self.results / name).mkdir(parents=True, exist_ok=True)
@@ -46,7 +50,14 @@ class Sections:
 
     def keep_output(self, path: Path, *command: object) -> str:
         if not path.exists():
-            path.write_bytes(subprocess.check_output(list(map(str, command))))
+            lines = []
+            with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+                for line in process.stdout or ():
+                    print(line, end="", flush=True)  # minutes of silence would look like a hang
+                    lines.append(line)
+            if process.returncode:
+                raise subprocess.CalledProcessError(process.returncode, process.args)
+            path.write_text("".join(lines))
         return path.read_text().strip()
 
     def on_link(self, path: Path, rate: str, arguments: str = "") -> None:

@@ -62,6 +62,10 @@ def scales_of(matrices: torch.Tensor) -> torch.Tensor:
     return rows.amax(0) * rounded(torch.maximum(relative, least) / 256).amax(0)
 
 
+def is_exact(parameter: torch.Tensor) -> bool:
+    return parameter.dim() < 2 or parameter.numel() < LAYER_MIN_SIZE
+
+
 def through_codec(values: torch.Tensor, bits: int, seed: int) -> torch.Tensor:
     packed = torch.ops.cgx.quantize(values, bits, BLOCK, "hadamard", seed)
     return torch.ops.cgx.dequantize(packed, values.numel(), values.dtype).view_as(values)
@@ -69,7 +73,7 @@ def through_codec(values: torch.Tensor, bits: int, seed: int) -> torch.Tensor:
 
 def average(values: torch.Tensor, bits: int, seed: int) -> torch.Tensor:
     """Returns what the all-reduce makes of one parameter's values, with each rank on a host of its own."""
-    if bits == 32 or values.dim() < 3 or values[0].numel() < LAYER_MIN_SIZE:
+    if bits == 32 or is_exact(values[0]):
         return values.mean(0)
     ranks, scales = len(values), scales_of(values)
     scaled = (values / scales).nan_to_num_(0).view(ranks, ranks, -1)  # by sender and owner
@@ -78,11 +82,10 @@ def average(values: torch.Tensor, bits: int, seed: int) -> torch.Tensor:
     return through_codec(received.mean(0), bits, 2 * seed + 1).view_as(scales) * scales
 
 
-def fewer_bytes(model: nn.Module, bits: int) -> float:
+def fewer_bytes(model: nn.Module, bits: float) -> float:
     """Counts the codes, their blocks' headers, the scales and the exact parameters."""
     raw = packed = 0.0
     for each in model.parameters():
         raw += each.nbytes
-        is_exact = each.dim() < 2 or each.numel() < LAYER_MIN_SIZE
-        packed += each.nbytes if is_exact else each.numel() * (bits / 8 + 4 / BLOCK) + sum(each.shape)
+        packed += each.nbytes if is_exact(each) else each.numel() * (bits / 8 + 4 / BLOCK) + sum(each.shape)
     return raw / packed

@@ -1,16 +1,18 @@
 """Trains a GPT on simulated ranks, which average their gradients or train apart."""
 
 import math
+import statistics
 from collections.abc import Iterator
 
 import torch
 from optimizers import OPTIMIZERS, adamw
+from remedies import REMEDIES
 from simulated_ranks import average, side_by_side
-from tasks import WARM_UP_STEPS, Gpt, SmallGpt, WideGpt
+from tasks import WARM_UP_STEPS, Gpt, LongGpt, SmallGpt, WideGpt
+from torch.nn.utils import parameters_to_vector
 from torch.optim import Optimizer
 
-MODELS: dict[str, type[Gpt]] = {"small": SmallGpt, "wide": WideGpt}
-SEQUENCES = 16  # in a step of all ranks together, so that one exact run serves for any number of them
+MODELS: dict[str, type[Gpt]] = {"small": SmallGpt, "wide": WideGpt, "long": LongGpt}
 FRAGMENTS = 8
 
 
@@ -21,7 +23,7 @@ def start(model: str, seed: int) -> Gpt:
 
 def backward_passes(model: Gpt, ranks: int, seed: int, steps: int) -> Iterator[int]:
     """Yields the number of each step, once each rank has the gradient of its own batch."""
-    model.batch_size = SEQUENCES
+    model.batch_size = model.simulated_batch_size
     for step, batch in enumerate(model.batches(seed, 0, 1, steps)):
         model.zero_grad()
         (ranks * model.training_step(batch)).backward()
@@ -40,10 +42,18 @@ def seed_of(seed: int, step: int, parameter: int) -> int:
 
 
 def together(
-    *, model: str, optimizer: str, rate: float, ranks: int, bits: tuple[int, ...], steps: int, seed: int
+    *,
+    model: str,
+    optimizer: str,
+    rate: float,
+    ranks: int,
+    steps: int,
+    seed: int,
+    bits: tuple[int, ...] = (),
+    remedy: str = "",
 ) -> float:
-    """Returns the held-out loss. `bits` has those for the parameters of each of the optimizers."""
-    net = start(model, seed)
+    """Returns the held-out loss. Takes a remedy, or the bits for the parameters of each of the optimizers."""
+    net, changed = start(model, seed), REMEDIES[remedy]() if remedy else None
     copies = side_by_side(net, ranks) if ranks > 1 else net
     optimizers = OPTIMIZERS[optimizer](net, rate)
     bits_of = {
@@ -58,8 +68,13 @@ def together(
     for each in schedule_free:
         each.train()
     for step in backward_passes(copies, ranks, seed, steps):
-        for number, (parameter, stack) in enumerate(pairs):
-            parameter.grad = average(stack.grad.contiguous(), bits_of[parameter], seed_of(seed, step, number))
+        gradients = [stack.grad.contiguous() for _, stack in pairs]
+        means = changed.average(gradients, seed_of(seed, step, 0)) if changed else []
+        for number, (parameter, _) in enumerate(pairs):
+            own_seed = seed_of(seed, step, number)
+            parameter.grad = (
+                means[number] if means else average(gradients[number], bits_of[parameter], own_seed)
+            )
         torch.nn.utils.clip_grad_norm_(net.parameters(), net.clip, foreach=True)
         for each in *optimizers, *schedules:
             each.step()
@@ -70,12 +85,39 @@ def together(
     return net.held_out()[0]
 
 
+def rounding_errors(*, model: str, rate: float, ranks: int, steps: int, seed: int) -> dict[str, float]:
+    """Returns each remedy's squared error over the gradients' squares, in some steps of an exact run."""
+    copies = side_by_side(start(model, seed), ranks)
+    stacks = list(copies.parameters())
+    [schedule] = schedules_for([optimizer := adamw(stacks, rate)], steps)
+    errors: dict[str, list[float]] = {name: [] for name in REMEDIES}
+    for step in backward_passes(copies, ranks, seed, steps):
+        gradients = [each.grad.contiguous() for each in stacks]
+        means = [each.mean(0) for each in gradients]
+        for name in REMEDIES if step % WARM_UP_STEPS == WARM_UP_STEPS - 1 else ():
+            rounded = REMEDIES[name]().average(gradients, seed_of(seed, step, 0))
+            exact = parameters_to_vector(means)
+            errors[name].append(((parameters_to_vector(rounded) - exact).norm() / exact.norm()).item() ** 2)
+        for stack, mean in zip(stacks, means, strict=True):
+            stack.grad.copy_(mean)
+        clip_each_rank(stacks, copies.clip)
+        optimizer.step()
+        schedule.step()
+    return {name: statistics.mean(each) for name, each in errors.items()}
+
+
 @torch.no_grad()
 def clip_each_rank(stacks: list[torch.Tensor], limit: float) -> None:
     norms = torch.stack([each.grad.flatten(1).norm(dim=1) for each in stacks]).norm(dim=0)
     factors = (limit / (norms + 1e-6)).clamp(max=1)
     for each in stacks:
         each.grad.mul_(factors.view(-1, *[1] * (each.dim() - 1)))
+
+
+def outer_defaults(hosts: int, every: int) -> dict[str, float]:
+    """The strategy's, for two hosts and for four or more."""
+    rate, momentum = (0.6, 0.7) if hosts == 2 else (0.5, 0.8) if every < 24 else (0.8, 0.7)
+    return {"outer_lr": rate, "outer_momentum": momentum}
 
 
 class Outer:

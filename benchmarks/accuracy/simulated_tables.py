@@ -1,4 +1,4 @@
-"""The tables that come from simulated ranks. Settings were tuned on seed 0, which none of them uses."""
+"""The tables that come from simulated ranks. Settings were tuned on seeds that none of them uses."""
 
 import functools
 import json
@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from remedies import BITS, REMEDIES
 from report import plus_minus
 from simulated_ranks import fewer_bytes
-from simulated_runs import apart, start, together
+from simulated_runs import apart, outer_defaults, rounding_errors, start, together
 from wire.page import table
 
 # Each optimizer's best learning rate, the bits that the strategy gives under it, and its seeds.
@@ -22,9 +23,10 @@ OPTIMIZERS = {
     "SOAP": (0.016, (6, 6), 3),
 }
 RATES = {"small": 0.008, "wide": 0.004}
-OUTER_RATES = {2: 0.6, 4: 0.8, 8: 0.8}  # the strategy's, by the number of hosts
-OUTER_MOMENTUM = 0.7
-SEEDS_APART = {"small": 2, "wide": 1}
+HOSTS = 2, 4, 8
+SEEDS_APART = 2
+LONG_RATE, SEEDS_OF_REMEDIES = 0.004, 2
+UNTRAINED_REMEDIES = {"stratified rounding"}  # as it adds to the error
 
 
 class Simulations:
@@ -33,7 +35,7 @@ class Simulations:
     def __init__(self, results: Path, trial: bool) -> None:
         self.results, self.trial = results, trial
 
-    def loss(self, train: Callable[..., float], **arguments: Any) -> float:
+    def result(self, train: Callable[..., Any], **arguments: Any) -> Any:
         path = self.results / ("_".join(f"{key}={arguments[key]}" for key in sorted(arguments)) + ".json")
         if not path.exists():
             path.write_text(json.dumps(train(**arguments)))
@@ -47,8 +49,8 @@ class Simulations:
         shared = {"optimizer": "AdamW"} | {
             key: arguments[key] for key in {"model", "optimizer", "rate"} & {*arguments}
         }
-        exact = functools.partial(self.loss, together, **shared, ranks=1, bits=(32, 32), steps=steps)
-        ours = functools.partial(self.loss, train, **arguments, steps=steps)
+        exact = functools.partial(self.result, together, **shared, ranks=1, bits=(32, 32), steps=steps)
+        ours = functools.partial(self.result, train, **arguments, steps=steps)
         return plus_minus([100 * (ours(seed=seed) / exact(seed=seed) - 1) for seed in range(1, seeds + 1)])
 
     def optimizers(self) -> str:
@@ -63,26 +65,33 @@ class Simulations:
             ["Optimizer", "Learning rate", "Seeds", "Default bits", "Loss, %", "With `bits=4`, %"], rows
         )
 
+    def remedies(self) -> str:
+        shared = {"model": "long", "rate": LONG_RATE, "ranks": 4}
+        errors = self.result(rounding_errors, **shared, steps=40 if self.trial else 400, seed=1)
+        train = functools.partial(self.change, together, SEEDS_OF_REMEDIES, 2000, optimizer="AdamW", **shared)
+        rows = []
+        for name, make in REMEDIES.items():
+            remedy = make()
+            ratio = fewer_bytes(start("long", 0), (BITS + remedy.sum_bits) / 2)
+            error = "" if remedy.feedback else f"{errors[name]:.2f}"
+            loss = "" if name in UNTRAINED_REMEDIES else train(remedy=name)
+            rows.append([name.capitalize(), f"{ratio:.1f}x", error, loss])
+        return table(["What is changed", "Fewer bytes", "Squared error", "Loss, %"], rows)
+
     def hosts(self) -> str:
         rows = []
-        for model, seeds in SEEDS_APART.items():
+        for model, rate in RATES.items():
             for every, bits in (32, 4), (16, 2):
-                arguments = {"model": model, "rate": RATES[model], "every": every, "bits": bits}
+                arguments = {"model": model, "rate": rate, "every": every, "bits": bits}
                 cells = [
                     self.change(
-                        apart,
-                        seeds,
-                        1000,
-                        hosts=hosts,
-                        outer_lr=rate,
-                        outer_momentum=OUTER_MOMENTUM,
-                        **arguments,
+                        apart, SEEDS_APART, 1000, hosts=hosts, **outer_defaults(hosts, every), **arguments
                     )
-                    for hosts, rate in OUTER_RATES.items()
+                    for hosts in HOSTS
                 ]
                 setting = f"`sync_every={every}`" if bits == 4 else f"`sync_every={every}, bits={bits}`"
                 ratio = every * fewer_bytes(start(model, 0), bits)
-                rows.append([model.capitalize(), setting, f"{ratio:.0f}x", seeds, *cells])
+                rows.append([model.capitalize(), setting, f"{ratio:.0f}x", SEEDS_APART, *cells])
         return table(
-            ["GPT", "Setting", "Fewer bytes", "Seeds", *(f"{hosts} hosts, %" for hosts in OUTER_RATES)], rows
+            ["GPT", "Setting", "Fewer bytes", "Seeds", *(f"{hosts} hosts, %" for hosts in HOSTS)], rows
         )

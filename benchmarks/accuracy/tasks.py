@@ -89,6 +89,7 @@ class Gpt(Task):
     batch_size, clip = 8, 1.0
     context, characters, width = 32, 128, 80
     held_out_windows = 512
+    simulated_batch_size = 16  # of all ranks together, so that one exact run serves for any number of them
 
     def __init__(self) -> None:
         super().__init__()
@@ -131,6 +132,12 @@ class WideGpt(Gpt):
     """No setting is tuned on this one."""
 
     width, held_out_windows = 128, 1024
+
+
+class LongGpt(Gpt):
+    """The one of the longer runs on four ranks. More held-out data makes its loss less noisy."""
+
+    simulated_batch_size, held_out_windows = 32, 4096
 
 
 class ConvNet(Task):

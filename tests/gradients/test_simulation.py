@@ -16,7 +16,7 @@ from support.small_fit import launch, squared_error
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks" / "accuracy"))
 from simulated_ranks import average, side_by_side
-from simulated_runs import Outer
+from simulated_runs import Outer, outer_defaults
 
 pytestmark = pytest.mark.slow
 
@@ -49,18 +49,19 @@ def test_the_noise_of_an_average_is_as_large_and_lies_in_the_same_places():
         assert errors[0] == pytest.approx(errors[1], rel=0.05)
 
 
-def train_apart(rank):
+def train_apart(rank, hosts, every):
     torch.manual_seed(0)
     net = nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(6, 6), nn.LayerNorm(6))))
-    copies = side_by_side(net, 2)
-    outer = Outer([each.detach() for each in copies.parameters()], 16, 32, 0.6, 0.7, seed=0)
-    runner = Fabric(accelerator="cpu", strategy=fabric.CgxStrategy(bits=32, sync_every=16, sync_warmup=0))
+    copies = side_by_side(net, hosts)
+    stacks = [each.detach() for each in copies.parameters()]
+    outer = Outer(stacks, every, 32, *outer_defaults(hosts, every).values(), seed=0)
+    runner = Fabric(accelerator="cpu", strategy=fabric.CgxStrategy(bits=32, sync_every=every, sync_warmup=0))
     runner.launch()
     model, optimizer = runner.setup(net, torch.optim.SGD(net.parameters(), 0.01))
     simulated_optimizer = torch.optim.SGD(copies.parameters(), 0.01)
-    for batches in torch.randn(41, 2, 8, 6):
+    for batches in torch.randn(2 * every + 9, hosts, 8, 6):
         runner.backward((model(batches[rank]) - batches[rank]).square().mean())
-        (2 * (copies(batches) - batches).square().mean()).backward()
+        (hosts * (copies(batches) - batches).square().mean()).backward()
         for each in optimizer, simulated_optimizer:
             each.step()
             each.zero_grad()
@@ -69,5 +70,6 @@ def train_apart(rank):
     torch.testing.assert_close([each.detach() for each in net.parameters()], outer.mean(), atol=1e-3, rtol=0)
 
 
-def test_a_round_that_is_spread_out_has_the_same_arithmetic():
-    launch(train_apart, 2)
+@pytest.mark.parametrize(("hosts", "every"), [(2, 16), (4, 16), (4, 32)])
+def test_a_round_that_is_spread_out_has_the_same_arithmetic_and_defaults(hosts, every):
+    launch(train_apart, hosts, hosts, every)
