@@ -98,7 +98,9 @@ class ShardFiles(RescueFile):
         return True
 
     def _partials(self) -> list[Path]:
-        return list(self.path.glob(".partial*"))
+        with contextlib.suppress(FileNotFoundError):  # another rank may be removing the directory
+            return list(self.path.glob(".partial*"))
+        return []
 
 
 def read(

@@ -69,9 +69,9 @@ class Strategy(Launch):
             rescue_every: The seconds between rescues that are written although nothing has failed.
             sync_every: Above 1, hosts train apart and synchronise once in so many optimizer steps.
             sync_warmup: The steps before that, in which all ranks average their gradients.
-            outer_lr: The learning rate with which the hosts' mean change is applied. By default 0.6 for two
-                hosts, 0.7 for three and 0.8 for more.
-            outer_momentum: Its Nesterov momentum. By default 0.7.
+            outer_lr: The learning rate with which the hosts' mean change is applied. By default 0.5 to 0.8,
+                by the number of hosts and sync_every.
+            outer_momentum: Its Nesterov momentum. By default 0.7 or 0.8, likewise.
             outer_on_cpu: Keeps the two copies of the weights that this needs in the host's memory.
             process_group_backend: The backend of the default group. By default "cgx".
             timeout: How long a collective may wait for the other ranks.
