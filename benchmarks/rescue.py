@@ -53,8 +53,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as directory:
         features = {"nothing": {}, "rescue_dir": {"rescue_dir": directory}, "min_ranks": {"min_ranks": 1}}
         rounds = [
-            {name: fastest_step(options.steps, **arguments) for name, arguments in features.items()}
-            for _ in range(options.rounds)
+            {name: fastest_step(options.steps, **features[name]) for name in order}
+            for order in itertools.islice(itertools.cycle(itertools.permutations(features)), options.rounds)
         ]
     if torch.distributed.get_rank() == 0:
         print(f"a step takes {1000 * statistics.median(each['nothing'] for each in rounds):.0f} ms")

@@ -20,6 +20,7 @@
 #include "strategy/step/group_team.h"
 #include "strategy/step/metrics.h"
 #include "strategy/step/step.h"
+#include "strategy/step/turns.h"
 #include "strategy/strategy.h"
 #include "strategy/timing/links.h"
 
@@ -111,6 +112,14 @@ void bind_step(torch::Library& library) {
                      const at::Tensor& weight) { with_torch_errors([&] { self->add(weight); }); })
       .def("check", [](Ref<DeviceWeights> self) { with_torch_errors([&] { self->check(true); }); });
 
+  library.class_<Held<Turns>>("_Turns")
+      .def(torch::init([] { return hold(std::make_shared<Turns>()); }))
+      .def("count",
+           [](Ref<Held<Turns>> self, Integer optimizer, const std::vector<Integer>& own) {
+             return self->it->count(optimizer, own);
+           },
+           "", {arg("optimizer"), arg("own")});
+
   using Self = Ref<Held<Step>>;
   auto step = library.class_<Held<Step>>("_Step");
   bind_places(step);
@@ -119,6 +128,12 @@ void bind_step(torch::Library& library) {
       .def("poll", [](Self self, const std::string& place,
                       const std::vector<double>& numbers) { return self->it->poll(place, numbers); })
       .def("meet_within_host", [](Self self, const std::string& place) { self->it->meet_within_host(place); })
+      .def("start_loader",
+           [](Self self, const std::string& place, double length, bool is_predictable) {
+             const Step::Loaders all = self->it->start_loader(place, length, is_predictable);
+             return std::tuple(all.length, all.may_differ, all.may_be_empty);
+           },
+           "", {arg("place"), arg("length"), arg("is_predictable")})
       .def("draw",
            [](Self self, Integer supply, bool is_first) {
              const Step::Deal deal = self->it->draw(static_cast<Step::Supply>(supply), is_first);
@@ -156,7 +171,11 @@ void bind_step(torch::Library& library) {
            },
            "", {arg("has_stepped"), arg("are_hosts_in_touch")})
       .def("boundary", [](Self self, const std::string& place) { return self->it->boundary(place); })
-      .def("take_actions", [](Self self, bool has_stepped) { return self->it->take_actions(has_stepped); });
+      .def("take_actions",
+           [](Self self, Integer moment, bool has_stepped) {
+             return self->it->take_actions(static_cast<Step::Moment>(moment), has_stepped);
+           },
+           "", {arg("moment"), arg("has_stepped")});
 }
 
 void bind_strategy(torch::Library& library) {
@@ -226,7 +245,8 @@ void bind_replicas(torch::Library& library) {
       .def("count_reduction", &DriftCheck::count_reduction)
       .def("count_step", &DriftCheck::count_step)
       .def("start", &DriftCheck::start)
-      .def("finish", &DriftCheck::finish);
+      .def("finish", &DriftCheck::finish)
+      .def("has_found_drift", &DriftCheck::has_found_drift);
   library.def("_hosts", hosts_of);
   library.def("_plan_mesh", plan_mesh);
 }
@@ -281,6 +301,13 @@ void bind_data(torch::Library& library) {
         const Resumption found = find_resumption({counts(epochs), counts(batches), is_last, accumulation});
         return std::tuple(found.epoch, found.is_within, found.batches, found.is_last_batch,
                           static_cast<Integer>(found.debt));
+      });
+  library.def(
+      "_end_epoch_early(int batches, float length, bool was_last_batch) -> (bool steps_schedulers, bool "
+      "owes_validation)",
+      [](Integer batches, double length, bool was_last_batch) {
+        const EarlyEnd end = end_epoch_early(batches, length, was_last_batch);
+        return std::tuple(end.steps_schedulers, end.owes_validation);
       });
   library.def("_batch_to_resume_at(int batch, int saved_length, int length, int accumulation) -> int",
               batch_to_resume_at);
@@ -382,6 +409,7 @@ void bind_quorum(torch::Library& library) {
              }
            },
            "", {arg("world"), arg("admits")})
+      .def("generation", [](Self self) { return self->it->generation(); })
       .def("members", [](Self self) { return c10::fmap<Integer>(self->it->members()); })
       .def("serve_store", [](Self self, Integer port) { self->it->serve_store(static_cast<int>(port)); })
       .def("find_store",

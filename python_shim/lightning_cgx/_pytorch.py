@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from lightning_cgx._launch.environment import Environment
 from lightning_cgx._lightning.sharded import ShardedTrainer
-from lightning_cgx._lightning.trainer import ReplicatedTrainer
+from lightning_cgx._lightning.trainer.strategy import ReplicatedTrainer
 
 __all__ = ["CgxEnvironment", "CgxShardedStrategy", "CgxStrategy"]
 

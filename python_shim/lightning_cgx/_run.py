@@ -5,8 +5,7 @@ import enum
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -28,7 +27,12 @@ from lightning_cgx._torch.model import Model
 ENTRY = "lightning_cgx"
 _ENTRY_VERSION = 3
 
+Closure = Callable[[], Any]
 _T = TypeVar("_T")
+
+
+class Logger(Protocol):
+    def log_metrics(self, metrics: dict[str, float], step: int) -> None: ...
 
 
 class Wish(enum.IntFlag):
@@ -43,6 +47,14 @@ class Wish(enum.IntFlag):
     REGROUP = 64
 
 
+class Moment(enum.IntEnum):
+    """As Step::Moment."""
+
+    AFTER_BATCH = 0
+    BEFORE_VALIDATION = 1
+    AFTER_EPOCH = 2
+
+
 class _NoBatchError(Exception):
     """Leaves an optimizer's step from within its closure."""
 
@@ -54,18 +66,11 @@ def check_weight(weight: object) -> None:
 
 
 class Run:
-    """Lasts for one run of a Trainer, or for a Fabric. All ranks must call its methods alike."""
+    """Serves a Trainer's run, a Fabric, or a model under register_hook. All ranks must call alike."""
 
-    def __init__(
-        self,
-        compression: Compression,
-        timeout: timedelta,
-        device: torch.device,
-        host: Callable[[], list[int]],
-    ) -> None:
-        """`host` gives the ranks that keep together under sync_every."""
+    def __init__(self, compression: Compression, team: Team, device: torch.device) -> None:
         self.compression, self.native, self.options = compression, compression._native, compression._options
-        self.team, self.device = Team(timeout, host() if self.options.sync_every > 1 else None), device
+        self.team, self.device = team, device
         self.step = torch.classes.cgx._Step(self.team.native)
         options = self.options
         self.native.note_options(
@@ -112,9 +117,7 @@ class Run:
         if isinstance(weight, torch.Tensor) and not weight.is_cpu and self.step.takes_weights_on_device():
             weight = weight.detach().reshape(()).float()
             self._device_weights.add(weight)
-            self._weight = weight.nan_to_num(0, 0, 0).clamp(
-                min=0
-            )  # a wrong one does no harm until it is refused
+            self._weight = weight.nan_to_num(0, 0, 0).clamp(min=0)  # harmless until it is refused
             self.step.weigh(None)
         else:
             self.step.weigh(float(weight))
@@ -169,9 +172,7 @@ class Run:
             self._take_mean(divisor)
         return has_averaged
 
-    def commit(
-        self, run: Callable[[Callable[[], Any] | None], _T], closure: Callable[[], Any] | None
-    ) -> _T | None:
+    def commit(self, run: Callable[[Closure | None], _T], closure: Closure | None) -> _T | None:
         """Has `run` take the optimizer's step with a closure, unless no rank had a batch."""
 
         def checked() -> object:
@@ -240,7 +241,9 @@ class Run:
             if model.apart:
                 model.apart.resume(entry["step"], next(outer, None))
 
-    def report(self, loggers: Sequence[Any], step: int, every: int, is_stopping: bool) -> None:
+    def report(
+        self, loggers: Sequence[Logger] = (), step: int = 0, every: int = 0, is_stopping: bool = False
+    ) -> None:
         """For the first rank alone."""
         for notice in self.native.take_notices():
             log.warning(notice)

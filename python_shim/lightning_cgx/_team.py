@@ -1,69 +1,109 @@
-"""The process groups of a run."""
+"""The process groups of a run. No other file makes one, apart from the default group."""
 
+import contextlib
+import dataclasses
 import weakref
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_cgx._backend import groups
 from lightning_cgx._backend.purpose import purpose
 
+MESH_DIMENSIONS = ("replicate", "shard", "tensor_parallel")
+
 _T = TypeVar("_T")
 
-# Groups outlive a run, so that a process's later runs need not make them again.
+# These outlive a run, so that later runs need not make them again, and find their models on the same mesh.
 _twins: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 _parts: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]]
-_parts = weakref.WeakKeyDictionary()
+_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[torch.Size, str], DeviceMesh]]
+_parts, _meshes = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
 
 
-def cgx_group(group: dist.ProcessGroup | None = None) -> dist.ProcessGroup:
-    """Returns `group` if its backend is ours, and else a group of the same ranks. All of them must call."""
-    group = group or dist.distributed_c10d._get_default_group()
-    if groups.NAME in dist.get_backend(group):
-        return group
-    if group not in _twins:
-        ranks = dist.get_process_group_ranks(group)
-        _twins[group] = new_group(ranks, None, is_part=len(ranks) < dist.get_world_size())
-    return _twins[group]
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """The processes that train together. With min_ranks, they may be only some of the launch."""
+
+    number: int
+    seats: list[int]  # the rank that each has in the launch
+    launch_size: int
 
 
-def new_group(ranks: list[int], timeout: timedelta | None, *, is_part: bool = True) -> dist.ProcessGroup:
-    group = dist.new_group(ranks, timeout, groups.NAME, use_local_synchronization=is_part)
-    assert isinstance(group, dist.ProcessGroup)
-    return group
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a sharded model lies on the ranks."""
 
+    mesh: DeviceMesh
+    summary: str
 
-def part_of_world(ranks: list[int], timeout: timedelta | None = None) -> dist.ProcessGroup:
-    """All of those ranks must call."""
-    known = _parts.setdefault(cgx_group(), {})
-    if tuple(ranks) not in known:
-        known[tuple(ranks)] = new_group(ranks, timeout)
-    return known[tuple(ranks)]
+    @classmethod
+    def plan(cls, device: torch.device, shard_size: int | None, tensor_size: int) -> "Layout":
+        """Without a `shard_size`, each host holds a replica. This is a collective."""
+        replicas, summary = torch.ops.cgx._plan_mesh(_twin_of(None).boxed(), shard_size, tensor_size)
+        ranks = torch.tensor(replicas, device="cpu").view(len(replicas), -1, tensor_size).squeeze(2)
+        known = _meshes.setdefault(_twin_of(None), {})
+        if (key := (ranks.shape, device.type)) not in known:
+            known[key] = DeviceMesh(device.type, ranks, mesh_dim_names=MESH_DIMENSIONS[: ranks.dim()])
+        return cls(known[key], summary)
 
+    def own_replica(self) -> list[int]:
+        return self.mesh.mesh[self.mesh.get_local_rank("replicate")].flatten().tolist()
 
-def ranks_of_own_host() -> list[int]:
-    """On a single host each rank is alone."""
-    hosts, rank = torch.ops.cgx._hosts(cgx_group().boxed()), dist.get_rank()
-    return next(each for each in hosts if rank in each) if len(hosts) > 1 else [rank]
+    def sampler_arguments(self) -> dict[str, int]:
+        """The ranks of one tensor-parallel group get the same samples."""
+        mesh = self.mesh
+        replica, shard, *_ = mesh.get_coordinate() or ()
+        return {"num_replicas": mesh.size(0) * mesh.size(1), "rank": replica * mesh.size(1) + shard}
 
 
 class Team:
-    """All ranks must make one, and call its methods alike."""
+    """Lasts for one generation. All ranks must make one, and call its methods alike."""
 
-    def __init__(self, timeout: timedelta | None = None, host: list[int] | None = None) -> None:
-        """`host` has the ranks that keep together, if hosts train apart."""
-        self.world = cgx_group()
-        self.host = part_of_world(host, timeout) if host else self.world
-        self.is_first = self.world.rank() == 0
-        # With min_ranks, these ranks may be only some of the launch. Each keeps its rank in that as its seat.
-        self.seats, self.launch_size = list(range(self.world.size())), self.world.size()
+    def __init__(
+        self,
+        world: dist.ProcessGroup | None = None,
+        *,
+        timeout: timedelta | None = None,
+        trains_apart: bool = False,
+        layout: Layout | None = None,
+        generation: Generation | None = None,
+    ) -> None:
+        self._groups: dict[dist.ProcessGroup, None] = {}  # in which another rank may wait for this one
+        self.world = self.host = self.twin_of(world)
+        self.is_first, size = self.world.rank() == 0, self.world.size()
+        self.generation = generation or Generation(0, list(range(size)), size)
+        self.seat = self.generation.seats[self.world.rank()]
+        if trains_apart:
+            self.host = self.part(layout.own_replica() if layout else self._own_host(), timeout)
+        self._groups |= dict.fromkeys(filter(_is_ours, layout.mesh.get_all_groups() if layout else ()))
         self.native = torch.classes.cgx._Team(self.world.boxed(), self.host.boxed())
 
-    @property
-    def seat(self) -> int:
-        return self.seats[self.world.rank()]
+    def twin_of(self, group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+        """Returns `group` if it has our backend, and else a group of the same ranks. Only those call."""
+        self._groups[twin := _twin_of(group)] = None
+        return twin
+
+    def part(self, ranks: list[int], timeout: timedelta | None = None) -> dist.ProcessGroup:
+        """Only those ranks must call."""
+        known = _parts.setdefault(self.world, {})
+        if tuple(ranks) not in known:
+            known[tuple(ranks)] = _new_group(ranks, timeout, is_part=True)
+        return self.twin_of(known[tuple(ranks)])
+
+    def hosts(self) -> list[list[int]]:
+        """Returns the ranks of each."""
+        return torch.ops.cgx._hosts(self.world.boxed())
+
+    def announce_failure(self, text: str) -> None:
+        """For one rank alone. Whoever waits for it, in any group, gets an error with this text."""
+        for group in self._groups:
+            with contextlib.suppress(dist.DistBackendError):
+                torch.ops.cgx._announce_failure(group.boxed(), text)
 
     def gather(self, own: _T, what: str, *, within_host: bool = False) -> list[_T]:
         """`what` names the call in errors."""
@@ -75,13 +115,56 @@ class Team:
 
     def gather_on_first(self, own: _T, what: str) -> list[_T]:
         """The other ranks get an empty list."""
-        gathered = [own] * self.world.size() if self.world.rank() == 0 else None
+        gathered = [own] * self.world.size() if self.is_first else None
         with purpose(what, what):
             dist.gather_object(own, gathered, group=self.world, group_dst=0)
         return gathered or []
 
-    def broadcast(self, own: _T, source: int, what: str, *, within_host: bool = False) -> _T:
-        box, group = [own], self.host if within_host else self.world
+    def broadcast(self, own: _T, source: int, what: str, group: dist.ProcessGroup | None = None) -> _T:
+        """`source` counts within the group."""
+        box = [own]
         with purpose(what, what):
-            dist.broadcast_object_list(box, group=group, group_src=source, device=torch.device("cpu"))
+            dist.broadcast_object_list(
+                box, group=group or self.world, group_src=source, device=torch.device("cpu")
+            )
         return box[0]
+
+    def _own_host(self) -> list[int]:
+        """On a single host each rank is alone."""
+        hosts, rank = self.hosts(), dist.get_rank()
+        return next(each for each in hosts if rank in each) if len(hosts) > 1 else [rank]
+
+
+@contextlib.contextmanager
+def endless_barrier() -> Iterator[None]:
+    """Waits for prepare_data however long it takes. Lightning's would also wait for a rank that is lost."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        yield
+        return
+    group = _new_group(None, timedelta(days=365), is_part=False)
+    try:
+        yield
+    finally:
+        with purpose("the wait for prepare_data"):
+            dist.all_reduce(torch.zeros(1), group=group)  # a barrier might start NCCL
+        dist.destroy_process_group(group)
+
+
+def _is_ours(group: dist.ProcessGroup) -> bool:
+    return groups.NAME in dist.get_backend(group)
+
+
+def _twin_of(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    group = group or dist.distributed_c10d._get_default_group()
+    if _is_ours(group):
+        return group
+    if group not in _twins:
+        ranks = dist.get_process_group_ranks(group)
+        _twins[group] = _new_group(ranks, None, is_part=len(ranks) < dist.get_world_size())
+    return _twins[group]
+
+
+def _new_group(ranks: list[int] | None, timeout: timedelta | None, *, is_part: bool) -> dist.ProcessGroup:
+    group = dist.new_group(ranks, timeout, groups.NAME, use_local_synchronization=is_part)
+    assert isinstance(group, dist.ProcessGroup)
+    return group

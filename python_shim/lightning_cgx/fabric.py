@@ -8,7 +8,7 @@ from lightning.fabric.plugins.environments import ClusterEnvironment
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
 
 from lightning_cgx._launch.environment import Environment
-from lightning_cgx._lightning.fabric import ReplicatedFabric
+from lightning_cgx._lightning.fabric.strategy import ReplicatedFabric
 from lightning_cgx._lightning.sharded import ShardedFabric
 
 __all__ = ["CgxEnvironment", "CgxShardedStrategy", "CgxStrategy"]

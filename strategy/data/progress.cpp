@@ -1,5 +1,7 @@
 #include "strategy/data/progress.h"
 
+#include <cmath>
+
 namespace cgx::strategy {
 
 Resumption find_resumption(const SavedProgress& saved) {
@@ -25,6 +27,12 @@ Resumption find_resumption(const SavedProgress& saved) {
 std::int64_t batch_to_resume_at(std::int64_t batch, std::int64_t saved_length, std::int64_t length,
                                 std::int64_t accumulation) {
   return batch == saved_length ? length : batch * length / saved_length / accumulation * accumulation;
+}
+
+EarlyEnd end_epoch_early(std::int64_t batches, double length, bool was_last_batch) {
+  if (batches == 0 || static_cast<double>(batches) >= length) return {};
+  // Without a length, Lightning validates after the last batch.
+  return {!was_last_batch, !was_last_batch || std::isfinite(length)};
 }
 
 }  // namespace cgx::strategy

@@ -40,4 +40,13 @@ Resumption find_resumption(const SavedProgress& saved);
 std::int64_t batch_to_resume_at(std::int64_t batch, std::int64_t saved_length, std::int64_t length,
                                 std::int64_t accumulation);
 
+// What Lightning has left out of an epoch whose loaders have run out after `batches`, where they said
+// `length`. It steps the epoch's schedulers in a batch that it knows to be the last, and validates after
+// batch `length`.
+struct EarlyEnd {
+  bool steps_schedulers = false;
+  bool owes_validation = false;
+};
+EarlyEnd end_epoch_early(std::int64_t batches, double length, bool was_last_batch);
+
 }  // namespace cgx::strategy

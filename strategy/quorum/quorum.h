@@ -53,6 +53,7 @@ class Quorum final : private Network {
   bool regroup(const std::vector<int>& lost, bool admits);
 
   // Of the generation that this process is in.
+  std::int64_t generation() const { return current_.number; }
   std::vector<int> members() const { return current_.members(); }
 
   // Until its process group is made: the store to meet at, once it is served, and why they never will.

@@ -145,7 +145,10 @@ std::string DriftCheck::finish() {
     if (mixed_processors && most(row)[kRate] == least(row)[kRate]) {
       allowance += kShareOfUpdate * most(row)[kDistanceMoved] + epsilon_of(values) * norm;
     }
-    if (distance_between(most(row), least(row)) > allowance) report(comparison, row, allowance);
+    if (distance_between(most(row), least(row)) > allowance) {
+      has_found_drift_ = true;
+      report(comparison, row, allowance);
+    }
   }
 
   // One such batch may be chance, and a batch of zeros only stands in for data that comes another way.

@@ -36,6 +36,7 @@ class DriftCheck final : public torch::CustomClassHolder {
   void start(const std::vector<Parameter>& parameters, const std::string& occasion);
   // Throws on all ranks if the replicas that `start` compared differ. Returns a warning, or "".
   std::string finish();
+  bool has_found_drift() const { return has_found_drift_; }
 
  private:
   struct History {
@@ -66,6 +67,7 @@ class DriftCheck final : public torch::CustomClassHolder {
   std::int64_t compared_step_ = 0;
   std::int64_t reductions_ = 0;  // since the last comparison
   std::optional<Comparison> comparison_;
+  bool has_found_drift_ = false;
 };
 
 }  // namespace cgx::strategy

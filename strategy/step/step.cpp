@@ -1,6 +1,7 @@
 #include "strategy/step/step.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 #include "base/hash.h"
@@ -9,6 +10,18 @@ namespace cgx::strategy {
 
 std::vector<std::vector<double>> Step::poll(const std::string& place, const std::vector<double>& numbers) {
   return read_all<std::vector<double>>(*team_->exchange(Team::Scope::kWorld, place, to_blob(numbers)));
+}
+
+Step::Loaders Step::start_loader(const std::string& place, double length, bool is_predictable) {
+  double least = length;
+  double most = length;
+  bool are_sure = true;
+  for (const std::vector<double>& each : poll(place, {length, is_predictable ? 1.0 : 0.0})) {
+    least = std::min(least, each.at(0));
+    most = std::max(most, each.at(0));
+    are_sure &= each.at(1) != 0 && std::isfinite(each.at(0));
+  }
+  return {most, team_->size() > 1 && (!are_sure || least < most), !are_sure || (least == 0 && most > 0)};
 }
 
 Step::Deal Step::draw(Supply own, bool is_first) {
@@ -111,11 +124,16 @@ Wishes Step::grant() {
   return granted;
 }
 
-Wishes Step::take_actions(bool has_stepped) {
+Wishes Step::take_actions(Moment moment, bool has_stepped) {
   constexpr Wishes kLasting = kTerminate | kRegroup;  // each ends this Step, where the program is able to
-  if (!has_stepped) return granted_ & kTerminate;
-  const Wishes granted = std::exchange(granted_, granted_ & kLasting);
-  return granted & (kLasting | kRescue | ((granted & kHasRequeued) != 0 ? 0 : Wishes{kRequeue}));
+  Wishes actions = granted_ & kTerminate;
+  if (has_stepped) {
+    const Wishes granted = std::exchange(granted_, granted_ & kLasting);
+    actions = granted & (kLasting | kRescue | ((granted & kHasRequeued) != 0 ? 0 : Wishes{kRequeue}));
+  }
+  // A validation belongs to its step, and a rank that returns needs an epoch to join.
+  if (moment == Moment::kBeforeValidation) return actions & ~kLasting;
+  return moment == Moment::kAfterEpoch ? actions & ~Wishes{kRegroup} : actions;
 }
 
 void Step::send_step(double pace) {

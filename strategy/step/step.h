@@ -13,6 +13,7 @@ namespace cgx::strategy {
 // Decides everything about a training step. The Trainer and Fabric only turn their hooks into its events,
 // which come in this order, and carry out its answers:
 //
+//   start_loader
 //   draw                              for a loader that may run out earlier on some ranks
 //   begin_batch, and perhaps weigh
 //   before_backward, after_backward   for each pass
@@ -33,6 +34,13 @@ class Step {
   // What a rank's loader has given.
   enum class Supply : std::uint8_t { kNothing, kLastBatch, kBatch };
 
+  // The ranks' loaders, taken together.
+  struct Loaders {
+    double length;      // the longest, which may be infinite
+    bool may_differ;    // so each batch needs a `draw`
+    bool may_be_empty;  // on some ranks, and not on all
+  };
+
   struct Deal {
     Supply supply;              // the most that any rank has
     std::optional<int> lender;  // the rank that must lend its batch, since another has never had one
@@ -52,6 +60,9 @@ class Step {
     int first_rank = 0;         // that had a batch, and whose buffers count
   };
 
+  // Where a program stands when it could act on wishes.
+  enum class Moment : std::uint8_t { kAfterBatch, kBeforeValidation, kAfterEpoch };
+
   explicit Step(std::shared_ptr<Team> team) : team_(std::move(team)), places_(team_->size()) {}
 
   void wish(Wishes wishes) { wishes_ |= wishes; }
@@ -61,6 +72,9 @@ class Step {
 
   // Waits for the ranks that this one trains with: all, or its host's where hosts may train apart.
   void meet_within_host(const std::string& place) { team_->exchange(Team::Scope::kHost, place, {})->wait(); }
+
+  // Only a predictable loader is believed to have its length. This takes a round trip.
+  Loaders start_loader(const std::string& place, double length, bool is_predictable);
 
   // A rank that has a batch and another to come does not wait, except in a loader's first draw.
   Deal draw(Supply own, bool is_first);
@@ -105,7 +119,7 @@ class Step {
   Wishes boundary(const std::string& place);
 
   // Of those, the ones to act on now. A checkpoint has no room for accumulated gradients.
-  Wishes take_actions(bool has_stepped);
+  Wishes take_actions(Moment moment, bool has_stepped);
 
  private:
   struct Sent {

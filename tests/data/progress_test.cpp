@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <vector>
 
 namespace cgx::strategy {
@@ -47,6 +48,19 @@ TEST(Progress, FindsTheSamePartOfAnEpochOfAnotherLength) {
   EXPECT_EQ(batch_to_resume_at(6, 12, 8, 3), 3);
   EXPECT_EQ(batch_to_resume_at(12, 12, 8, 3), 8);
   EXPECT_EQ(batch_to_resume_at(0, 12, 8, 3), 0);
+}
+
+TEST(Progress, MakesUpForWhatAnEarlyEndLeavesOut) {
+  const auto end = [](std::int64_t batches, double length, bool was_last_batch) {
+    const EarlyEnd found = end_epoch_early(batches, length, was_last_batch);
+    return std::pair(found.steps_schedulers, found.owes_validation);
+  };
+  EXPECT_EQ(end(5, 5, false), std::pair(false, false));
+  EXPECT_EQ(end(0, 5, false), std::pair(false, false));
+  EXPECT_EQ(end(3, 5, false), std::pair(true, true));
+  EXPECT_EQ(end(3, 5, true), std::pair(false, true));
+  EXPECT_EQ(end(3, INFINITY, false), std::pair(true, true));
+  EXPECT_EQ(end(3, INFINITY, true), std::pair(false, false));
 }
 
 }  // namespace

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -45,6 +46,23 @@ def one_after_another(_rank):
 def test_fit_then_test_then_more_trainers_on_uneven_nodes():
     for reports in zip(*run_on_hosts(one_after_another, [2, 1], backend=None), strict=True):
         check_reports(reports, UNEVEN)
+
+
+def count_nodes(_rank):
+    os.environ.update(NODE_RANK="1", MASTER_ADDR="localhost", MASTER_PORT="1")
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        os.environ.pop(name, None)
+    places = []
+    for make, package in ((Trainer, lightning_cgx), (Fabric, lightning_cgx.fabric)):
+        for kind in (package.CgxStrategy, package.CgxShardedStrategy):
+            strategy = make(accelerator="cpu", devices=2, num_nodes=3, strategy=kind()).strategy
+            places.append((strategy.num_nodes, strategy.world_size, strategy.global_rank))
+    return places
+
+
+def test_every_strategy_that_starts_its_own_processes_takes_the_number_of_nodes():
+    [places] = run_ranks(count_nodes, 1, backend=None)
+    assert set(places) == {(3, 6, 2)}
 
 
 def shard_with_fabric(_rank):

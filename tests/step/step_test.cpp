@@ -16,6 +16,7 @@ namespace {
 
 using Scope = Team::Scope;
 using Supply = Step::Supply;
+using enum Step::Moment;
 using testing::Each;
 
 struct Batch {
@@ -421,13 +422,46 @@ TEST(Step, HoldsActionsThatSaveUntilTheStepIsWhole) {
   const auto program = [](Step& step, int rank) {
     step.wish(rank == 0 ? kRescue | kStop : kRequeue);
     EXPECT_EQ(step.boundary("here"), kRescue | kStop | kRequeue);
-    EXPECT_EQ(step.take_actions(false), 0);
-    EXPECT_EQ(step.take_actions(true), kRescue | kRequeue);
-    EXPECT_EQ(step.take_actions(true), 0);
+    EXPECT_EQ(step.take_actions(kAfterBatch, false), 0);
+    EXPECT_EQ(step.take_actions(kAfterBatch, true), kRescue | kRequeue);
+    EXPECT_EQ(step.take_actions(kAfterBatch, true), 0);
 
     step.wish(rank == 0 ? kHasRequeued : kRequeue | kTerminate);
     step.boundary("here");
-    for (const bool has_stepped : {false, true, true}) EXPECT_EQ(step.take_actions(has_stepped), kTerminate);
+    for (const bool has_stepped : {false, true, true})
+      EXPECT_EQ(step.take_actions(kAfterBatch, has_stepped), kTerminate);
+  };
+  EXPECT_THAT(on_two_ranks(program), Each(""));
+}
+
+TEST(Step, EndsNeitherBeforeAValidationNorForAReturnAfterAnEpoch) {
+  const auto program = [](Step& step, int rank) {
+    step.wish(rank == 0 ? kTerminate | kRescue : kRegroup);
+    step.boundary("here");
+    EXPECT_EQ(step.take_actions(kBeforeValidation, false), 0);
+    EXPECT_EQ(step.take_actions(kBeforeValidation, true), kRescue);
+    EXPECT_EQ(step.take_actions(kAfterEpoch, true), kTerminate);
+    EXPECT_EQ(step.take_actions(kAfterBatch, true), kTerminate | kRegroup);
+  };
+  EXPECT_THAT(on_two_ranks(program), Each(""));
+}
+
+TEST(Step, BelievesOnlyTheLengthsOfPredictableLoaders) {
+  struct Case {
+    std::array<double, 2> lengths;
+    bool is_second_predictable;
+    std::tuple<double, bool, bool> expected;
+  };
+  const std::vector<Case> cases = {
+      {{4, 4}, true, {4, false, false}}, {{4, 5}, true, {5, true, false}},
+      {{0, 5}, true, {5, true, true}},   {{0, 0}, true, {0, false, false}},
+      {{4, 4}, false, {4, true, true}},  {{INFINITY, INFINITY}, true, {INFINITY, true, true}}};
+  const auto program = [&](Step& step, int rank) {
+    for (const Case& each : cases) {
+      const auto [length, may_differ, may_be_empty] =
+          step.start_loader("here", each.lengths.at(rank), rank == 0 || each.is_second_predictable);
+      EXPECT_EQ(std::tuple(length, may_differ, may_be_empty), each.expected) << &each - cases.data();
+    }
   };
   EXPECT_THAT(on_two_ranks(program), Each(""));
 }

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from lightning_cgx._backend import ending, files, groups
 from lightning_cgx._launch import roll_call
 from lightning_cgx._launch.roll_call import Place
-from lightning_cgx._team import Team
+from lightning_cgx._team import Generation, Team
 
 _TIME_TO_CONNECT = timedelta(seconds=30)  # to a store that is being served already
 
@@ -83,8 +83,8 @@ class Generations:
         if dist.is_initialized():
             dist.destroy_process_group()
 
-    def make_group(self, device: torch.device) -> tuple[Place, list[int]]:
-        """Returns this process's place in it, and the rank that each member has in the launch."""
+    def make_group(self, device: torch.device) -> tuple[Place, Generation]:
+        """Returns this process's place in it, and whose it is."""
         self.drop_groups()
         members = self.native.members()
         rank, hook = members.index(self.launch.global_rank), sys.excepthook
@@ -99,7 +99,8 @@ class Generations:
                 device_id=None if device.type == "cpu" else device,
             )
         sys.excepthook, self._has_group = hook, True  # torch would wrap it once more each time
-        return dataclasses.replace(self.launch, global_rank=rank, world_size=len(members)), members
+        place = dataclasses.replace(self.launch, global_rank=rank, world_size=len(members))
+        return place, Generation(self.native.generation(), members, self.launch.world_size)
 
     def settle(self, team: Team) -> str:
         """Returns who has been lost or taken back since the last call."""

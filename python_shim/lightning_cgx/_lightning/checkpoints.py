@@ -11,8 +11,11 @@ import fsspec  # type: ignore[import-untyped]
 import torch
 
 from lightning_cgx._backend import files
+from lightning_cgx._torch import sharding
 
 PathLike = str | Path
+# How Lightning writes: through its checkpoint plugin, one file by itself, or a directory of shards.
+Way = Literal["plugin", "file", "shards"]
 
 _LAST_FILE = "meta.pt"  # Lightning takes a directory for a checkpoint if it has this
 
@@ -35,12 +38,10 @@ class _Strategy(Protocol):
 
 
 @contextlib.contextmanager
-def saving(
-    strategy: _Strategy, path: PathLike, way: Literal["plugin", "file", "shards"]
-) -> Iterator[PathLike]:
+def saving(strategy: _Strategy, path: PathLike, way: Way, *, are_alike: bool) -> Iterator[PathLike]:
     """Yields the path to give to the `save_checkpoint` of Lightning's strategy.
 
-    `way` is how that writes: through its checkpoint plugin, one file by itself, or a directory of shards.
+    `are_alike` says that the replicas' optimizers are, and so any replica's shards will do.
     """
     # A GPU goes on to the optimizer's step with gradients that a fault has left unfinished.
     torch.ops.cgx._confirm_gpu_results("saving a checkpoint")
@@ -51,7 +52,8 @@ def saving(
         place = _whole_directory(strategy, Path(path))
     elif strategy.global_rank == 0 and "://" not in str(path) and not os.path.isdir(path):
         place = files.whole_file(path)
-    with place as target:
+    is_any = are_alike or way != "shards"
+    with place as target, contextlib.nullcontext() if is_any else sharding.saving_first_replica():
         yield target
 
 

@@ -1,6 +1,8 @@
-"""The Trainer's type. The shim serves several flavours, and must not import one that the program does not."""
+"""Lightning's types. The shim serves several flavours, and must not import one that the program does not."""
 
 from typing import TYPE_CHECKING, Any
+
+Checkpoint = dict[str, Any]
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

@@ -1,12 +1,13 @@
 """CgxShardedStrategy, less its base class, which is Lightning's ModelParallelStrategy."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -15,100 +16,98 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from lightning_cgx._lightning import shard_files
-from lightning_cgx._lightning.fabric import FabricStrategy
+from lightning_cgx._lightning import checkpoints
+from lightning_cgx._lightning.fabric.strategy import FabricStrategy
+from lightning_cgx._lightning.hints import Checkpoint
 from lightning_cgx._lightning.launch import Launch, StartMethod
-from lightning_cgx._lightning.private import strategies
+from lightning_cgx._lightning.private.strategies import StrategyBase
+from lightning_cgx._lightning.rescue import shard_files
 from lightning_cgx._lightning.strategy import Strategy
-from lightning_cgx._lightning.trainer import TrainerStrategy
+from lightning_cgx._lightning.trainer.strategy import TrainerStrategy
 from lightning_cgx._options import Options
 from lightning_cgx._run import Run
-from lightning_cgx._team import Team
+from lightning_cgx._team import Layout, Team
 from lightning_cgx._torch import fsdp, sharding
 from lightning_cgx._torch.patches import Patches
 from lightning_cgx._torch.sharded_model import ShardedModel
+
+Parallelize = Callable[[nn.Module, DeviceMesh], nn.Module]
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _SHARDED = "a sharded model"  # in the table of refusals
 
 
-class _Sharded(Strategy):
-    def __init__(
-        self,
-        *,
-        bits: int | Literal["auto"] | None = None,
-        codec: str = "hadamard",
-        block_size: int | None = None,
-        layer_min_size: int = 1024,
-        layers: Mapping[str, int] | None = None,
-        transport: str = "auto",
-        global_batch_size: int | None = None,
-        balance: bool = False,
-        rescue_dir: str | os.PathLike[str] | None = None,
-        rescue_every: float | None = 600,
-        sync_every: int = 1,
-        sync_warmup: int = 100,
-        outer_lr: float | None = None,
-        outer_momentum: float | None = None,
-        outer_on_cpu: bool = False,
-        shard_size: int | Literal["auto"] = "auto",
-        tensor_parallel_size: int = 1,
-        save_distributed_checkpoint: bool = True,
-        parallelize_fn: Callable[[nn.Module, DeviceMesh], nn.Module] | None = None,
-        process_group_backend: str | None = None,
-        timeout: timedelta | None = dist.default_pg_timeout,
-        start_method: StartMethod = "popen",
-        **refused: object,
-    ) -> None:
-        """Takes these arguments. The others are as CgxStrategy's.
+def _construct(
+    self: Strategy,
+    *,
+    bits: int | Literal["auto"] | None = None,
+    codec: str = "hadamard",
+    block_size: int | None = None,
+    layer_min_size: int = 1024,
+    layers: Mapping[str, int] | None = None,
+    transport: str = "auto",
+    global_batch_size: int | None = None,
+    balance: bool = False,
+    rescue_dir: str | os.PathLike[str] | None = None,
+    rescue_every: float | None = 600,
+    sync_every: int = 1,
+    sync_warmup: int = 100,
+    outer_lr: float | None = None,
+    outer_momentum: float | None = None,
+    outer_on_cpu: bool = False,
+    shard_size: int | Literal["auto"] = "auto",
+    tensor_parallel_size: int = 1,
+    save_distributed_checkpoint: bool = True,
+    parallelize_fn: Parallelize | None = None,
+    process_group_backend: str | None = None,
+    timeout: timedelta | None = dist.default_pg_timeout,
+    start_method: StartMethod = "popen",
+    **refused: object,
+) -> None:
+    """Takes these arguments. The others are as CgxStrategy's.
 
-        Args:
-            shard_size: How many ranks share one replica. "auto" is those of a host.
-            tensor_parallel_size: The size of the mesh's "tensor_parallel" dimension.
-            save_distributed_checkpoint: Each rank saves its shards. With False, rank 0 saves one file.
-            parallelize_fn: Under Fabric, shards a model over a mesh. The default shards repeated blocks.
-        """
-        fsdp.check_release()
-        self._take(Options.among(locals()), _SHARDED, *refused, *["parallelize_fn"] * bool(parallelize_fn))
-        if refused:
-            raise ValueError(
-                f"CgxShardedStrategy cannot take {next(iter(refused))}, as it has no such argument and no "
-                "DistributedDataParallel to pass it on to. Remove it, or use CgxStrategy"
-            )
-        self._users_way = parallelize_fn
-        whole: Literal["plugin", "file"] = "plugin" if isinstance(self, TrainerStrategy) else "file"
-        self._way_to_save = "shards" if save_distributed_checkpoint else whole
-        launch = process_group_backend, timeout, start_method
-        Launch.__init__(self, *launch, save_distributed_checkpoint=save_distributed_checkpoint)
-
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, int]:
-        return sharding.sampler_arguments(self.device_mesh)
-
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with sharding.saving_first_replica() if self._options.sync_every > 1 else contextlib.nullcontext():
-            super().save_checkpoint(*args, **kwargs)
-
-    def _ranks_of_host(self) -> list[int]:
-        mesh = self.device_mesh
-        return mesh.mesh[mesh.get_local_rank("replicate")].flatten().tolist()
-
-    def _make_mesh(self) -> DeviceMesh:
-        options = self._options
-        mesh, self._layout = sharding.make_mesh(
-            self.root_device, cast(int | None, options.shard_size), options.tensor_parallel_size
+    Args:
+        shard_size: How many ranks share one replica. "auto" is those of a host.
+        tensor_parallel_size: The size of the mesh's "tensor_parallel" dimension.
+        save_distributed_checkpoint: Each rank saves its shards. With False, rank 0 saves one file.
+        parallelize_fn: Under Fabric, shards a model over a mesh. The default shards repeated blocks.
+    """
+    fsdp.check_release()
+    options = self._accept(
+        Options.among(locals()), _SHARDED, *refused, *["parallelize_fn"] * bool(parallelize_fn)
+    )
+    if refused:
+        raise ValueError(
+            f"CgxShardedStrategy cannot take {next(iter(refused))}, as it has no such argument and no "
+            "DistributedDataParallel to pass it on to. Remove it, or use CgxStrategy"
         )
-        return mesh
-
-    def _compress(self, module: nn.Module, run: Run) -> ShardedModel:
-        sharding.share_first_weights(module, self.device_mesh)
-        model = ShardedModel(module, self._compression, self.device_mesh)
-        run.add(model)
-        rank_zero_info(f"{model.hook.summary()}\n  {self._layout}")
-        return model
+    whole: checkpoints.Way = "file" if self._is_fabrics else "plugin"
+    self._way_to_save = "shards" if save_distributed_checkpoint else whole
+    launch = Launch(self._environment_class, process_group_backend, timeout, start_method)
+    theirs: dict[str, object] = {"save_distributed_checkpoint": save_distributed_checkpoint}
+    theirs |= {"parallelize_fn": functools.partial(_parallelize, parallelize_fn)} if self._is_fabrics else {}
+    StrategyBase.__init__(self, options, launch, **theirs)
 
 
-class ShardedTrainer(_Sharded, TrainerStrategy, strategies.ShardedTrainerBase):
+def _parallelize(users_way: Parallelize | None, module: nn.Module, mesh: DeviceMesh) -> object:
+    module = users_way(module, mesh) if users_way else module
+    if isinstance(module, nn.Module):
+        sharding.shard_the_rest(module, mesh)
+    return module
+
+
+def _compress(module: nn.Module, run: Run, layout: Layout | None) -> ShardedModel:
+    assert layout
+    sharding.share_first_weights(module, layout.mesh)
+    model = ShardedModel(module, run.compression, run.team, layout.mesh)
+    run.add(model)
+    rank_zero_info(f"{model.hook.summary()}\n  {layout.summary}")
+    return model
+
+
+class ShardedTrainer(TrainerStrategy):
+    __init__, _is_sharded = _construct, True
+
     def setup(self, trainer: Any) -> None:
         from torch.distributed.fsdp import register_fsdp_forward_method
 
@@ -124,10 +123,10 @@ class ShardedTrainer(_Sharded, TrainerStrategy, strategies.ShardedTrainerBase):
             patches.wrap(module, "configure_model", lambda configure: configure())  # Lightning insists on one
             super().setup(trainer)
         if trainer.state.fn == "fit":
-            self._compress(module, self._running().run)
+            _compress(module, self._running().run, self._layout)
             self._compression._native.check_patterns()
 
-    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> Checkpoint:
         """A rescue that has been moved is a checkpoint too. Lightning adds `weights_only` from 2.6 on."""
         path, weights_only = Path(self.broadcast(checkpoint_path)), (*args, kwargs.get("weights_only"))[0]
         rescue, _ = shard_files.read(path, Team(), self.device_mesh, weights_only)
@@ -160,16 +159,19 @@ class ShardedTrainer(_Sharded, TrainerStrategy, strategies.ShardedTrainerBase):
                 each.set_requires_all_reduce(True, recurse=False)
 
 
-class ShardedFabric(_Sharded, FabricStrategy, strategies.ShardedFabricBase):
+class ShardedFabric(FabricStrategy):
+    __init__, _is_sharded = _construct, True
+
     def setup_module(self, module: nn.Module) -> nn.Module:
         with sharding.materializing():
             module = super().setup_module(module)
-        model = self._compress(module, self._running())
+        loop = self._running()
+        model = _compress(module, loop.run, self._layout)
 
         @torch.compiler.disable
         def before_forward(_module: nn.Module, *arguments: object) -> None:
             if torch.is_grad_enabled():
-                self._on_forward(model, arguments)
+                loop.on_forward(model, arguments)
 
         module.register_forward_pre_hook(before_forward, with_kwargs=True, prepend=True)
         return module
@@ -194,9 +196,3 @@ class ShardedFabric(_Sharded, FabricStrategy, strategies.ShardedFabricBase):
                     getattr(*places[id(each)]) if id(each) in places else each for each in group["params"]
                 ]
         return results
-
-    def _parallelize(self, module: nn.Module, mesh: DeviceMesh) -> object:
-        module = self._users_way(module, mesh) if self._users_way else module
-        if isinstance(module, nn.Module):
-            sharding.shard_the_rest(module, mesh)
-        return module

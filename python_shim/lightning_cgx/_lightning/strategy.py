@@ -1,27 +1,34 @@
 """The arguments and the methods that the strategies offer, under the Trainer and Fabric alike."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_cgx._compression import Compression
-from lightning_cgx._lightning import ddp_arguments
+from lightning_cgx._lightning import checkpoints, ddp_arguments
 from lightning_cgx._lightning.launch import Launch, StartMethod
-from lightning_cgx._lightning.private import strategies
+from lightning_cgx._lightning.private.strategies import StrategyBase
 from lightning_cgx._options import Options
 from lightning_cgx._run import Run, check_weight
-from lightning_cgx._team import ranks_of_own_host
+from lightning_cgx._team import Generation, Layout, Team
 from lightning_cgx._torch import fsdp, sharding
 
 
-class Strategy(Launch):
+class Strategy(StrategyBase):
+    """Holds a Launch and a Compression, and a Run while there is one."""
+
     _run: Run | None = None
-    _way_to_save: Literal["plugin", "file", "shards"] = "plugin"
+    _layout: Layout | None = None  # of a sharded strategy that has been launched
+    _way_to_save: checkpoints.Way = "plugin"
+    _of_run: tuple[str, ...]  # the attributes that only a run needs
 
     def __init__(
         self,
@@ -79,9 +86,10 @@ class Strategy(Launch):
         """
         groups = [name for name in ("process_group", "device_mesh") if kwargs.get(name) is not None]
         groups += ["process_group_backend"] * (str(process_group_backend).lower() not in ("none", "cgx"))
-        self._take(Options.among(locals()), *groups)
+        options = self._accept(Options.among(locals()), *groups)
         ddp_arguments.check_hooks(kwargs)
-        super().__init__(process_group_backend, timeout, start_method, **kwargs)
+        launch = Launch(self._environment_class, process_group_backend, timeout, start_method)
+        super().__init__(options, launch, start_method=start_method, **kwargs)
 
     def stats(self) -> dict[str, Any]:
         """Returns the steps, the bytes before and after packing, and figures for each parameter and rank.
@@ -120,35 +128,50 @@ class Strategy(Launch):
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Returns the whole model's weights on rank 0, on the CPU, and {} elsewhere. All ranks must call."""
         self.synchronize()
-        is_trainers = isinstance(self, strategies.TrainerBase)
-        return sharding.full_state_dict(self.lightning_module if is_trainers else self._latest_module())
+        return sharding.full_state_dict(self._latest_module())
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() if isinstance(self, strategies.TrainerBase) else vars(self)
-        return {
-            name: value
-            for name, value in state.items()
-            if name
-            not in (
-                "_run",
-                "_trainer_run",
-                "_training",
-                "_regrouping",
-                "_generations",
-                "_patches",
-                "backward",
-            )
-        }
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        if self._layout:
+            return self._layout.sampler_arguments()
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
 
-    def _make_run(self) -> Run:
-        return Run(self._compression, self._group_timeout, self.root_device, self._ranks_of_host)
+    def setup_environment(self) -> None:
+        with self._launch.starting(self.accelerator.auto_device_count, outlasts_launch=self._is_fabrics):
+            if self._is_sharded:
+                self._set_up_with_mesh(self._lay_out)
+            else:
+                super().setup_environment()
 
-    def _ranks_of_host(self) -> list[int]:
-        return ranks_of_own_host()
+    def __getstate__(self) -> dict[str, object]:
+        """A spawned loader worker may be sent the strategy, and has no use for the run."""
+        state = vars(self) if self._is_fabrics else super().__getstate__()
+        return {name: each for name, each in state.items() if name not in self._of_run}
 
-    def _take(self, options: Options, *facts: str) -> None:
-        options.check("the Trainer" if isinstance(self, strategies.TrainerBase) else "Fabric", *facts)
-        self._options, self._compression = options, Compression(options)
+    def _accept(self, options: Options, *facts: str) -> Options:
+        options.check("Fabric" if self._is_fabrics else "the Trainer", *facts)
+        self._compression = Compression(options)
+        return options
+
+    def _lay_out(self) -> DeviceMesh:
+        shard_size = cast(int | None, self._options.shard_size)
+        self._layout = Layout.plan(self.root_device, shard_size, self._options.tensor_parallel_size)
+        return self._layout.mesh
+
+    def _make_run(self, generation: Generation | None = None) -> Run:
+        team = Team(
+            timeout=self._launch.timeout,
+            trains_apart=self._options.sync_every > 1,
+            layout=self._layout,
+            generation=generation,
+        )
+        return Run(self._compression, team, self.root_device)
+
+    def _latest_module(self) -> nn.Module:
+        return self.lightning_module
+
+    def _saving(self, path: str | Path) -> contextlib.AbstractContextManager[str | Path]:
+        return checkpoints.saving(self, path, self._way_to_save, are_alike=self._options.sync_every == 1)
 
     def _check_model(self, module: nn.Module) -> None:
         if fsdp.sharded_modules(module):

@@ -28,7 +28,6 @@ class Drift:
         processor = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
         if rows and rows[0][1].is_cuda:
             processor = torch.cuda.get_device_name(rows[0][1].device)
-        self.is_found = self._has_started = False
         self.native = torch.classes.cgx._DriftCheck(group.boxed(), processor, rows)
 
     def see_batch(self, batch: object) -> None:
@@ -37,30 +36,20 @@ class Drift:
 
     def end_step(self) -> None:
         """Starts a comparison if one is due. Its verdict comes a step later, so nothing waits for it."""
-        if self._has_started:
-            self._finish()
+        if warning := self.native.finish():
+            warnings.warn(warning, stacklevel=1)
         if self.native.count_step():
             self._start("after a step")
 
     def compare(self, occasion: str) -> None:
-        self._finish()
+        earlier = self.native.finish()
         self._start(occasion)
-        self._finish()
+        if warning := self.native.finish() or earlier:
+            warnings.warn(warning, stacklevel=1)
 
     def _start(self, occasion: str) -> None:
         if rows := self._rows():
             self.native.start(rows, occasion)
-            self._has_started = True
-
-    def _finish(self) -> None:
-        self._has_started = False
-        try:
-            warning = self.native.finish()
-        except RuntimeError as error:
-            self.is_found = not isinstance(error, dist.DistBackendError)
-            raise
-        if warning:
-            warnings.warn(warning, stacklevel=1)
 
     def _rows(self) -> list[tuple[str, torch.Tensor, float, bool]]:
         rates: dict[torch.Tensor, float] = {}

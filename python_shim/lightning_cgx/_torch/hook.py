@@ -15,17 +15,17 @@ from lightning_cgx._backend.collectives import future_of
 from lightning_cgx._backend.native import Native
 from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._compression import Compression
-from lightning_cgx._team import cgx_group
+from lightning_cgx._team import Team
 from lightning_cgx._torch import ddp, parameters, stand_in
 from lightning_cgx._torch.drift import Drift
 from lightning_cgx._torch.model import Model
 
 
 class DdpModel(Model):
-    def __init__(self, wrapper: DistributedDataParallel, compression: Compression) -> None:
+    def __init__(self, wrapper: DistributedDataParallel, compression: Compression, team: Team) -> None:
         # DDP hides a hook's state from the garbage collector, so a cycle through it would leak.
         self.reference = weakref.ref(wrapper)
-        self.compression, self.group = compression, cgx_group(wrapper.process_group)
+        self.compression, self.group = compression, team.twin_of(wrapper.process_group)
         self._world = wrapper.process_group
         self._optimizers = parameters.Optimizers(compression._optimizers)
         self._backward_pass: int | None = None
@@ -53,7 +53,7 @@ class DdpModel(Model):
         """Such a call is DDP's broadcast of buffers, or the check for drift."""
         if self.averages_over() is not (group := host or self._world):
             ddp.change_group(self.wrapper(), group)
-            self._check_drift_over(cgx_group(group))
+            self._check_drift_over(host or self.group)
 
     def share_state(self, *, parameters: bool) -> None:
         ddp.broadcast_state(self.wrapper(), self.group, parameters=parameters)

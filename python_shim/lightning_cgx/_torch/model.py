@@ -24,7 +24,6 @@ class Model(abc.ABC):
     drift: Drift
     apart: Apart | None = None  # under sync_every
     trained: list[torch.Tensor]  # the parameters whose gradients are averaged
-    subgroups: tuple[dist.ProcessGroup, ...] = ()  # of our backend, in which ranks may wait for this one
     has_reduced = False  # in the latest backward pass
 
     @abc.abstractmethod

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from lightning_cgx._backend.native import Native
 from lightning_cgx._compression import Activity, Compression, spending
-from lightning_cgx._team import cgx_group, new_group
+from lightning_cgx._team import Team
 from lightning_cgx._torch import ddp, fsdp, parameters, routing
 from lightning_cgx._torch.sharding import unsharded_parameters
 
@@ -22,10 +22,14 @@ class ShardedHook:
     it takes that of the reduce-scatter, and averages whole gradients over all replicas and shards at once.
     """
 
-    replica: Any = None
+    replica: Native
 
     def __init__(
-        self, model: torch.nn.Module, compression: Compression, on_round: Callable[[], None] | None = None
+        self,
+        model: torch.nn.Module,
+        compression: Compression,
+        team: Team,
+        on_round: Callable[[], None] | None = None,
     ) -> None:
         fsdp.check_release()
         self._on_round = on_round
@@ -34,18 +38,19 @@ class ShardedHook:
         groups = fsdp.groups_in(model)
         info = _one_mesh(model, [*groups])
         replicas = _replicas_in(info)
-        host_of = {rank: host[0] for host in torch.ops.cgx._hosts(cgx_group().boxed()) for rank in host}
+        host_of = {rank: host[0] for host in team.hosts() for rank in host}
         spans_hosts = any(len({host_of[rank] for rank in ranks}) > 1 for ranks in replicas)
         self.takes_reduce_scatter = spans_hosts or len(replicas) == 1
         layout = ["a replica on several hosts"] * spans_hosts + ["a single replica"] * (len(replicas) == 1)
         compression._options.check(*layout if dist.get_world_size() > 1 else ())
         self._shards, self._has_replicas = len(replicas[0]), len(replicas) > 1
-        self.everyone = everyone = _group_of([rank for each in replicas for rank in each])
-        self._group = everyone if self.takes_reduce_scatter else cgx_group(info.mesh.get_group(0))
+        ranks = [rank for each in replicas for rank in each]
+        everyone = team.world if len(ranks) == team.world.size() else team.part(ranks)
+        self._group = everyone if self.takes_reduce_scatter else team.twin_of(info.mesh.get_group(0))
         # Tensor-parallel ranks hold copies of some weights, which would drift apart under different bits.
-        self._timed = cgx_group() if compression._options.chooses_bits else everyone
+        self._timed = team.world if compression._options.chooses_bits else everyone
         self._describe(model, [*groups])
-        self._bind()
+        self._bind(None)
         self.routing = routing.Routing(groups, everyone)
         self._pending: list[dist.Work] = []
         self._is_in_backward = False
@@ -92,11 +97,11 @@ class ShardedHook:
     def _shapes_by_parameter(self) -> dict[int, torch.Tensor]:
         return {id(member.sharded_param): shape for member, shape in self._shapes.items()}
 
-    def _bind(self) -> None:
+    def _bind(self, earlier: Native | None) -> None:
         for member, shape in self._shapes.items():
             shape.requires_grad_(shape.requires_grad or member.sharded_param.requires_grad)
         groups = self._group.boxed(), self._timed.boxed()
-        self.replica = self._native.bind(*groups, self._uses, self._wrapping, self.replica)
+        self.replica = self._native.bind(*groups, self._uses, self._wrapping, earlier)
 
     def _forward(self, group: fsdp.Group, pre_forward: Callable[..., object], *args: object) -> object:
         self._is_in_backward &= ddp.is_in_backward()  # one that raised has had no end
@@ -153,7 +158,7 @@ class ShardedHook:
         self._calls += 1
         shapes = [self._shapes[each] for each in self._members] * copies
         if not all(each.requires_grad for each in shapes):  # it has been unfrozen
-            self._bind()
+            self._bind(self.replica)
         if self._calls == 1:
             self._optimizers.tell(self.replica, self._shapes_by_parameter)
         return dist.Work.unbox(self.replica.reduce(tensor, shapes, self._calls - 1, False))
@@ -181,12 +186,6 @@ def _finish_sum(
     """`tensor` has the mean over the group."""
     if op != dist.ReduceOp.AVG:
         tensor.mul_(group.size())
-
-
-def _group_of(ranks: list[int]) -> dist.ProcessGroup:
-    if len(ranks) == dist.get_world_size():
-        return cgx_group()
-    return new_group(ranks, None)
 
 
 def _one_mesh(model: torch.nn.Module, groups: list[fsdp.Group]) -> fsdp.MeshInfo:

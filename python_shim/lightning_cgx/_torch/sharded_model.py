@@ -9,10 +9,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_cgx._backend.groups import NAME
 from lightning_cgx._backend.native import Native
 from lightning_cgx._compression import Compression
-from lightning_cgx._team import cgx_group, part_of_world
+from lightning_cgx._team import Team
 from lightning_cgx._torch import fsdp, parameters, sharding, stand_in
 from lightning_cgx._torch.drift import Drift
 from lightning_cgx._torch.model import Model
@@ -20,19 +19,16 @@ from lightning_cgx._torch.sharded_hook import ShardedHook
 
 
 class ShardedModel(Model):
-    def __init__(self, module: nn.Module, compression: Compression, mesh: DeviceMesh) -> None:
-        self.reference, self.hook = weakref.ref(module), ShardedHook(module, compression)
+    def __init__(self, module: nn.Module, compression: Compression, team: Team, mesh: DeviceMesh) -> None:
+        self.reference, self.hook = weakref.ref(module), ShardedHook(module, compression, team)
         self.trained = list(module.parameters())
         self._groups = list(fsdp.groups_in(module))
         self._named = list(module.named_parameters())
         self._exempt = parameters.renormalised(module)
-        self._mesh, self._compression, self._team = mesh, compression, cgx_group()
-        self.group = replicas = cgx_group(mesh.get_group("replicate"))
-        self.drift = Drift(replicas, weakref.WeakMethod(self._compared), compression)
-        groups = dict.fromkeys([*mesh.get_all_groups(), replicas, self.hook.everyone])
-        self.subgroups = tuple(
-            each for each in groups if NAME in dist.get_backend(each) and each is not cgx_group()
-        )
+        self._mesh, self._compression, self._team = mesh, compression, team
+        self._host: dist.ProcessGroup | None = None  # while the replicas train apart
+        self.group = team.twin_of(mesh.get_group("replicate"))
+        self.drift = Drift(self.group, weakref.WeakMethod(self._compared), compression)
 
     @property
     def replica(self) -> Native:  # type: ignore[override]
@@ -44,17 +40,17 @@ class ShardedModel(Model):
         return module
 
     def averages_over(self) -> dist.ProcessGroup:
-        return self._team
+        return self._host or self._team.world
 
     def keep_within(self, host: dist.ProcessGroup | None) -> None:
-        if self._team is not (team := host or cgx_group()):
-            self._team = team
+        if self._host is not host:
+            self._host = host
             self.hook.routing.keep_within(host)
             twins = self.twins_within(host) if host else self.group
             self.drift = Drift(twins, weakref.WeakMethod(self._compared), self._compression)
 
     def twins_within(self, host: dist.ProcessGroup) -> dist.ProcessGroup:
-        return part_of_world([dist.get_rank()])
+        return self._team.part([dist.get_rank()])
 
     def share_state(self, *, parameters: bool) -> None:
         fsdp.reshard(self.module())  # whole weights that a pass has left would be old

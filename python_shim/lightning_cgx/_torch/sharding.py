@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import re
-import weakref
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,39 +11,18 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_cgx._backend.purpose import purpose
-from lightning_cgx._team import cgx_group
+from lightning_cgx._team import MESH_DIMENSIONS
 from lightning_cgx._torch import ddp, fsdp, routing
 from lightning_cgx._torch.patches import Patches
 
-_DIMENSIONS = ("replicate", "shard", "tensor_parallel")
 _CHOICES = re.compile("expert|head|adapter|branch|task", re.IGNORECASE)
-
-# A later run of a process must find its model on the same mesh.
-_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[torch.Size, str], DeviceMesh]]
-_meshes = weakref.WeakKeyDictionary()
-
-
-def make_mesh(device: torch.device, shard_size: int | None, tensor_size: int) -> tuple[DeviceMesh, str]:
-    """Also returns a line for the summary. Without a `shard_size`, each host holds a replica."""
-    replicas, layout = torch.ops.cgx._plan_mesh(cgx_group().boxed(), shard_size, tensor_size)
-    ranks = torch.tensor(replicas, device="cpu").view(len(replicas), -1, tensor_size).squeeze(2)
-    known = _meshes.setdefault(cgx_group(), {})
-    if (key := (ranks.shape, device.type)) not in known:
-        known[key] = DeviceMesh(device.type, ranks, mesh_dim_names=_DIMENSIONS[: ranks.dim()])
-    return known[key], layout
-
-
-def sampler_arguments(mesh: DeviceMesh) -> dict[str, int]:
-    """The ranks of one tensor-parallel group get the same samples."""
-    replica, shard, *_ = mesh.get_coordinate() or ()
-    return {"num_replicas": mesh.size(0) * mesh.size(1), "rank": replica * mesh.size(1) + shard}
 
 
 def shard_the_rest(model: nn.Module, mesh: DeviceMesh) -> None:
     """Shards the repeated blocks, unless the program has sharded something, and then the root."""
     from torch.distributed.fsdp import fully_shard
 
-    mesh, root = mesh[_DIMENSIONS[:2]], fsdp.uncompiled(model)
+    mesh, root = mesh[MESH_DIMENSIONS[:2]], fsdp.uncompiled(model)
     is_default = not fsdp.sharded_modules(model)
     for block in _repeated_blocks(root, _uses(root)) if is_default else ():
         fully_shard(block, mesh=mesh)

@@ -6,7 +6,7 @@ They have no public counterpart in Lightning 2.4 to 2.6. Files outside this fold
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_cgx._lightning.hints import Trainer
+from lightning_cgx._lightning.hints import Checkpoint, Trainer
 from lightning_cgx._torch.patches import Patches
 
 # Methods that a run wraps, as paths from the Trainer. A Callback could serve for a few. But it would show in
@@ -135,7 +135,7 @@ def forget_loops(trainer: Trainer) -> None:
     trainer._logger_connector.reset_metrics()
 
 
-def restore_in_place(trainer: Trainer, checkpoint: dict[str, Any], wrap_model: Callable[[], None]) -> None:
+def restore_in_place(trainer: Trainer, checkpoint: Checkpoint, wrap_model: Callable[[], None]) -> None:
     """In the order in which a fit resumes."""
     connector = trainer._checkpoint_connector
     with Patches() as patches:

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 
 from torch.torch_version import TorchVersion
 
+from lightning_cgx._options import Options
+
 # Paths within a flavour's package. Methods end in (), and the rest are attributes of instances.
 SCRIPT_LAUNCHER = "strategies.launchers.subprocess_script._SubprocessScriptLauncher"
 SPAWN_LAUNCHER = "strategies.launchers.multiprocessing._MultiProcessingLauncher"
@@ -38,6 +40,7 @@ _SHARED_NAMES = (
 FABRIC_NAMES = (
     *_SHARED_NAMES,
     f"{FABRIC_CONNECTOR}._check_config_and_set_final_flags()",
+    "strategies.DDPStrategy._num_nodes",
     "strategies.DDPStrategy._set_world_ranks()",
     "strategies.DDPStrategy._setup_distributed()",
 )
@@ -124,8 +127,17 @@ _SHARDED_NAMES = (
     "strategies.ModelParallelStrategy._setup_distributed()",
     "strategies.ModelParallelStrategy._device_mesh",
 )
-SHARDED_FABRIC_NAMES = (*FABRIC_NAMES, *_SHARDED_NAMES, "strategies.ModelParallelStrategy._set_world_ranks()")
-SHARDED_TRAINER_NAMES = (*TRAINER_NAMES, *_SHARDED_NAMES, "core.LightningModule._device_mesh")
+_SHARDED_FABRIC_NAMES = (*_SHARDED_NAMES, "strategies.ModelParallelStrategy._set_world_ranks()")
+_SHARDED_TRAINER_NAMES = (*_SHARDED_NAMES, "core.LightningModule._device_mesh")
+
+
+def needed_by(options: Options, is_fabrics: bool, is_sharded: bool) -> list[str]:
+    return [
+        *(FABRIC_NAMES if is_fabrics else TRAINER_NAMES),
+        *(_SHARDED_FABRIC_NAMES if is_fabrics else _SHARDED_TRAINER_NAMES) * is_sharded,
+        *RESCUE_NAMES * options.marks_steps,
+        *REGROUPING_NAMES * bool(options.min_ranks),
+    ]
 
 
 def _exists(path: str) -> bool:

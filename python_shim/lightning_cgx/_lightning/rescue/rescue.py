@@ -3,7 +3,6 @@
 import contextlib
 import math
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,13 +12,14 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_cgx._compression import log
-from lightning_cgx._lightning import loggers, private, traits
-from lightning_cgx._lightning.feed import Feed
-from lightning_cgx._lightning.healing import State
-from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.marks import Mark, Marks
-from lightning_cgx._lightning.places import Debt, Places
-from lightning_cgx._lightning.rescue_file import RESCUE_ENTRY, Checkpoint, RescueFile
+from lightning_cgx._lightning import private
+from lightning_cgx._lightning.hints import Checkpoint, Trainer
+from lightning_cgx._lightning.regrouping.healing import State
+from lightning_cgx._lightning.rescue import loggers, traits
+from lightning_cgx._lightning.rescue.file import RESCUE_ENTRY, RescueFile
+from lightning_cgx._lightning.rescue.marks import Mark, Marks
+from lightning_cgx._lightning.trainer.feed import Feed
+from lightning_cgx._lightning.trainer.places import Debt, Places
 from lightning_cgx._run import ENTRY, Run, Wish
 from lightning_cgx._torch.drift import local
 from lightning_cgx._torch.patches import Patches, lookup
@@ -42,9 +42,8 @@ class Rescue:
         self._entry: dict[str, Any] = {}  # of the rescue that this fit goes on from
         self._traits: dict[str, dict[str, str]] = {}
         self._marks: Marks | None = None  # not in the trial runs of a LearningRateFinder
-        self._is_armed = self._is_saving = self._is_interrupted = self._is_finished = self._is_cut_short = (
-            False
-        )
+        self._is_armed = self._is_saving = self._is_interrupted = False
+        self._is_finished = self._is_cut_short = False
         self._next_time = time.monotonic() + (run.options.rescue_every or math.inf)
 
     def begin(self, patches: Patches) -> None:
@@ -64,13 +63,7 @@ class Rescue:
         for logger, version in zip(trainer.loggers, self._entry.get("loggers", ()), strict=False):
             if private.keep_version(logger, version) and trainer.is_global_zero:
                 loggers.keep_table(logger)
-        launcher = (
-            "ray"
-            if "ray.train" in sys.modules
-            else place.launcher
-            if (place := trainer.strategy._place())
-            else ""
-        )
+        launcher = trainer.strategy._launch.launcher_name
         warning = torch.ops.cgx._warning_about_launcher(launcher, self._run.options.rescue_every)
         if warning and trainer.is_global_zero and trainer.world_size > 1:
             log.warning(warning)
@@ -244,7 +237,7 @@ class Rescue:
             self._run.step.poll("after a rescue", [])
 
     def _dump(self, mark: Mark, are_all_here: bool) -> Checkpoint:
-        trainer, feed, ranks = self._trainer, self._feed, self._run.team.launch_size
+        trainer, feed, ranks = self._trainer, self._feed, self._run.team.generation.launch_size
         if are_all_here:
             torch.ops.cgx._confirm_gpu_results("saving a rescue")
         checkpoint = lookup(trainer, private.DUMP_CHECKPOINT)(False)

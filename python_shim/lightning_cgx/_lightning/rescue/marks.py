@@ -9,9 +9,9 @@ import torch
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.places import Debt, Places
-from lightning_cgx._lightning.snapshot import Snapshot, modules_of_callbacks
-from lightning_cgx._lightning.source import Place
+from lightning_cgx._lightning.trainer.places import Debt, Places
+from lightning_cgx._lightning.trainer.snapshot import Snapshot, modules_of_callbacks
+from lightning_cgx._lightning.trainer.source import Place
 from lightning_cgx._torch.drift import local
 from lightning_cgx._torch.parameters import Slot, slots_in, version_of
 from lightning_cgx._torch.patches import assign, lookup

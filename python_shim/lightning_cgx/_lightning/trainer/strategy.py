@@ -2,32 +2,32 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_info
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_cgx._backend import ending
 from lightning_cgx._backend.purpose import purpose
-from lightning_cgx._compression import log
-from lightning_cgx._launch.generations import Generations
-from lightning_cgx._lightning import checkpoints, private
-from lightning_cgx._lightning.private import strategies
-from lightning_cgx._lightning.regrouping import Regrouping
+from lightning_cgx._lightning import private
+from lightning_cgx._lightning.hints import Checkpoint
+from lightning_cgx._lightning.regrouping.regrouping import Regrouping
 from lightning_cgx._lightning.strategy import Strategy
-from lightning_cgx._lightning.trainer_run import TrainerRun
-from lightning_cgx._lightning.training import Training
-from lightning_cgx._run import ENTRY, Run
+from lightning_cgx._lightning.trainer.run import TrainerRun
+from lightning_cgx._lightning.trainer.training import Training
+from lightning_cgx._run import ENTRY, Closure, Run
 from lightning_cgx._torch.hook import DdpModel
 from lightning_cgx._torch.patches import Patches
 
 
-class TrainerStrategy(Strategy, strategies.TrainerBase):
-    _trainer_run: TrainerRun | None = None
+class TrainerStrategy(Strategy):
+    _of_run = "_run", "_loop", "_training", "_patches", "_regrouping"
+    _loop: TrainerRun | None = None
     _training: Training  # of that run
     _patches: Patches  # that last for all generations of that run
     _spawned_stats: dict[str, Any] | None = None  # from the process that ran the fit, if this one did not
@@ -36,8 +36,12 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
     def stats(self) -> dict[str, Any]:
         return self._spawned_stats or super().stats()
 
+    def set_world_ranks(self) -> None:
+        self._launch.settle_ranks()
+
     def setup_environment(self) -> None:
         super().setup_environment()
+        self._replace_endless_barrier()
         ending.watch_for_interrupts()  # an earlier run's teardown has set the signal handlers anew
         self._end_run()
         module = self.lightning_module
@@ -48,7 +52,7 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
             self._spawned_stats = self._last_entry = None
         run, self._patches = self._make_run(), Patches()
         self._patches.wrap(module.trainer, private.RUN_STAGE, self._guard_loops)
-        self._begin_run(run).begin(is_late=self._is_quiet, regroups=self._generations is not None)
+        self._begin_run(run).begin(is_late=self._launch.is_quiet, regroups=bool(self._launch.generations))
 
     def setup_optimizers(self, trainer: object) -> None:
         super().setup_optimizers(trainer)
@@ -56,7 +60,7 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
             self._running().run.add_optimizer(optimizer)
 
     def teardown(self) -> None:
-        rescue = self._trainer_run and self._trainer_run.rescue
+        rescue = self._loop and self._loop.rescue
         self._end_run()
         super().teardown()  # which waits for checkpoints that are written in the background
         if rescue:
@@ -64,17 +68,17 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
 
     def process_dataloader(self, dataloader: object) -> object:
         dataloader = super().process_dataloader(dataloader)
-        return self._trainer_run.prepare_loader(dataloader) if self._trainer_run else dataloader
+        return self._loop.prepare_loader(dataloader) if self._loop else dataloader
 
     def on_train_start(self) -> None:
         super().on_train_start()
         self._running().begin_training()
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, *args: object, **kwargs: object) -> Any:
         return self._training.step(super().training_step, args, kwargs)
 
     def backward(
-        self, closure_loss: torch.Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+        self, closure_loss: torch.Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object
     ) -> torch.Tensor:
         """As Lightning's, with the weights around the pass itself, where no hook sees them."""
         training, precision, module = self._training, self.precision_plugin, self.lightning_module
@@ -87,7 +91,7 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
         return loss
 
     def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+        self, optimizer: Optimizer, closure: Closure, model: nn.Module | None = None, **kwargs: object
     ) -> object:
         step = functools.partial(super().optimizer_step, optimizer, model=model, **kwargs)
         return self._training.run.commit(step, closure)
@@ -101,19 +105,21 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
         self._last_entry = self._running().end_training()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self._trainer_run and self._trainer_run.ending.are_all_here():
-            self._trainer_run.synchronize()
+        if self._loop and self._loop.ending.are_all_here():
+            self._loop.synchronize()
         return super().lightning_module_state_dict()
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        entry = self._trainer_run.entry_for(checkpoint) if self._trainer_run else None
+    def save_checkpoint(
+        self, checkpoint: Checkpoint, filepath: str | Path, storage_options: object = None
+    ) -> None:
+        entry = self._loop.entry_for(checkpoint) if self._loop else None
         if (entry := entry or self._last_entry) and "optimizer_states" in checkpoint:
             checkpoint = {**checkpoint, ENTRY: entry}
-        with checkpoints.saving(self, filepath, self._way_to_save) as target:
+        with self._saving(filepath) as target:
             super().save_checkpoint(checkpoint, target, storage_options)
 
     def barrier(self, name: str | None = None) -> None:
-        end = self._trainer_run and self._trainer_run.ending
+        end = self._loop and self._loop.ending
         if end and end.is_requeueing_alone:
             return
         # What a callback does about an exception must not replace it with the fault that it has caused.
@@ -123,8 +129,8 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        if self._trainer_run:
-            self._trainer_run.ending.fail(exception)
+        if self._loop:
+            self._loop.ending.fail(exception)
 
     def _guard_loops(self, run_loops: Callable[[], object]) -> object:
         try:
@@ -140,21 +146,21 @@ class TrainerStrategy(Strategy, strategies.TrainerBase):
         """`earlier` is that of the generation before."""
         if earlier:
             earlier.close()
-        self._run, self._trainer_run = run, TrainerRun(self.lightning_module.trainer, run, earlier)
-        self._training = self._trainer_run.training
-        return self._trainer_run
+        self._run, self._loop = run, TrainerRun(self.lightning_module.trainer, run, earlier)
+        self._training = self._loop.training
+        return self._loop
 
     def _running(self) -> TrainerRun:
-        if self._trainer_run is None:
+        if self._loop is None:
             raise RuntimeError("This hook of the strategy is for the Trainer to call, during a run")
-        return self._trainer_run
+        return self._loop
 
     def _end_run(self) -> None:
-        if self._trainer_run:
-            self._trainer_run.close()
+        if self._loop:
+            self._loop.close()
             self._patches.close()
             del self._training, self._patches
-        self._trainer_run = self._run = None
+        self._loop = self._run = None
 
 
 class ReplicatedTrainer(TrainerStrategy):
@@ -165,14 +171,14 @@ class ReplicatedTrainer(TrainerStrategy):
         trainer = self.lightning_module and self.lightning_module.trainer
         is_fit = trainer and trainer.state.fn == "fit" and trainer.state.status == "running"
         if self._options.min_ranks and is_fit and not private.is_trial(trainer):
-            self._open_door(self._options.min_ranks)
+            self._launch.open_door(self._options.min_ranks)
         try:
             super().setup_environment()
         except BaseException:
             self._close_door()
             raise
-        if self._generations:
-            self._regrouping = Regrouping(self, self._generations)
+        if self._launch.generations:
+            self._regrouping = Regrouping(self, self._launch, self._launch.generations)
             self._patches.wrap(trainer, private.LOG_METRICS, self._regrouping.log_metrics)
 
     def teardown(self) -> None:
@@ -182,32 +188,23 @@ class ReplicatedTrainer(TrainerStrategy):
             self._close_door()
 
     def setup_distributed(self) -> None:
-        self._make_group()
+        self._launch.make_group(self.root_device)
         super().setup_distributed()
 
     def configure_ddp(self) -> None:
         self._check_model(self.model)
         super().configure_ddp()
-        model = DdpModel(self.model, self._compression)
-        self._compression._native.check_patterns()
+        run = self._running().run
+        model = DdpModel(self.model, run.compression, run.team)
+        run.native.check_patterns()
         model.attach()
-        summary = self._running().run.add(model)
-        if not self._running().follows_another:
+        summary = run.add(model)
+        if run.team.generation.number == 0:
             rank_zero_info(summary)
 
     def _run_loops(self, run_loops: Callable[[], object]) -> object:
         return self._regrouping.train(run_loops) if self._regrouping else super()._run_loops(run_loops)
 
-    def _open_door(self, min_ranks: int) -> None:
-        place = self._seat or self._own_environment()._place()
-        launcher = "multiprocessing" if self._spawn_variables else place.launcher
-        if warning := torch.ops.cgx._why_not_to_regroup("ray" if "ray.train" in sys.modules else launcher):
-            if place.global_rank == 0:
-                log.warning(warning)
-        elif max(place.world_size, min_ranks) > 1:
-            self._generations = Generations(place, min_ranks, self._group_timeout)
-
     def _close_door(self) -> None:
-        if self._generations:
-            self._generations.close()
-        self._generations = self._regrouping = None
+        self._launch.close_door()
+        self._regrouping = None

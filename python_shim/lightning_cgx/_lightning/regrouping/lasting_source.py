@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_cgx._compression import log
-from lightning_cgx._lightning.source import Place, Source
+from lightning_cgx._lightning.trainer.source import Place, Source
 from lightning_cgx._torch.padding import END, Supply, copy_of
 
 _Taken = tuple[Place, object, Supply]  # a batch, with the place before it

@@ -5,13 +5,12 @@ from collections.abc import Callable
 import torch
 
 from lightning_cgx._compression import log
-from lightning_cgx._lightning import shard_files
-from lightning_cgx._lightning.feed import Feed
-from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.marks import Mark
-from lightning_cgx._lightning.places import Debt, Places
-from lightning_cgx._lightning.rescue import Rescue
-from lightning_cgx._lightning.rescue_file import Checkpoint
+from lightning_cgx._lightning.hints import Checkpoint, Trainer
+from lightning_cgx._lightning.rescue import shard_files
+from lightning_cgx._lightning.rescue.marks import Mark
+from lightning_cgx._lightning.rescue.rescue import Rescue
+from lightning_cgx._lightning.trainer.feed import Feed
+from lightning_cgx._lightning.trainer.places import Debt, Places
 from lightning_cgx._run import Run
 from lightning_cgx._torch import fsdp
 from lightning_cgx._torch.patches import Patches

@@ -9,17 +9,15 @@ import traceback
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 
 from lightning_cgx._backend.ending import describe
 from lightning_cgx._backend.purpose import users_call
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.training import Training
+from lightning_cgx._lightning.trainer.training import Training
 from lightning_cgx._run import Run, Wish
 from lightning_cgx._torch.parameters import has_sharded_state
 from lightning_cgx._torch.patches import assign, lookup
-from lightning_cgx._torch.sharded_model import ShardedModel
 
 _HOOK = re.compile(r"on_\w+|(training|validation|test|predict)_step|\w+_dataloader|backward")
 
@@ -61,10 +59,7 @@ class Ending:
         trainer = self._trainer
         if os.getpid() != self._process:
             return
-        is_sharded = any(isinstance(each, ShardedModel) for each in self._run.models)
-        is_sharded |= (
-            any(map(has_sharded_state, trainer.optimizers)) or trainer.strategy._way_to_save != "plugin"
-        )
+        is_sharded = trainer.strategy._is_sharded or any(map(has_sharded_state, trainer.optimizers))
         if trainer.training or is_sharded or not trainer.is_global_zero:
             self._run.step.wish(Wish.REQUEUE)
             return
@@ -105,9 +100,7 @@ class Ending:
     def fail(self, exception: BaseException) -> bool:
         """Tells the other ranks of the run's end, once. Returns whether the replicas can still be trusted."""
         if isinstance(exception, SystemExit) and self.is_termination(exception) and not exception.code:
-            exception.code = (
-                128 + signal.SIGTERM
-            )  # Lightning's 0 would tell the launcher that the fit is done
+            exception.code = 128 + signal.SIGTERM  # Lightning's 0 would say that the fit is done
         if not (self._has_failed or self.is_alone):
             self._has_failed = True
             group = self._run.team.world.boxed()
@@ -116,12 +109,9 @@ class Ending:
                 has_left_out = self._training.has_left_out_step and self._run.share == 0
                 explanation = torch.ops.cgx._explain_mismatch(group, self._site_of(exception), has_left_out)
                 exception.args = (f"{exception}{explanation}",)
-            for each in (group, *(one.boxed() for model in self._run.models for one in model.subgroups)):
-                with contextlib.suppress(dist.DistBackendError):
-                    torch.ops.cgx._announce_failure(each, describe(exception))
-        return torch.ops.cgx._fault() != "mismatch" and not any(
-            each.drift.is_found for each in self._run.models
-        )
+            self._run.team.announce_failure(describe(exception))
+        has_drifted = any(each.drift.native.has_found_drift() for each in self._run.models)
+        return torch.ops.cgx._fault() != "mismatch" and not has_drifted
 
     def _site_of(self, exception: BaseException) -> list[str]:
         """Returns the fields of a C++ Site."""

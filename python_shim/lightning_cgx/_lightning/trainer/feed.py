@@ -9,11 +9,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from lightning_cgx._compression import Activity
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.lasting_source import LastingSource
-from lightning_cgx._lightning.source import Source
+from lightning_cgx._lightning.regrouping.lasting_source import LastingSource
+from lightning_cgx._lightning.trainer.source import Source
 from lightning_cgx._run import Run
 from lightning_cgx._torch import loaders
 from lightning_cgx._torch.padding import END, Padding, Supply
@@ -143,11 +145,11 @@ class Feed(private.Fetcher):
         """Returns the epoch's length. A loader may have another in each epoch. This is a collective."""
         trainer = self._trainer
         own = self.source.measure(trainer.limit_train_batches)
-        found = self._run.step.poll("when a loader is started", [own, self.source.is_predictable])
-        lengths, are_predictable = zip(*found, strict=True)
-        self._pads = len(found) > 1 and not (all(are_predictable) and min(lengths) == max(lengths))
+        length, self._pads, _ = self._run.step.start_loader(
+            "when a loader is started", own, self.source.is_predictable
+        )
         self._run.may_lack_batches = self._pads or self._global_batches is not None
-        self.length = math.inf if math.inf in lengths else int(max(lengths))
+        self.length = length if length == math.inf else int(length)
         return self.length
 
     def begin_epoch(self) -> None:
@@ -165,15 +167,16 @@ class Feed(private.Fetcher):
     def end_early(self) -> bool:
         """Ends an epoch whose loaders have had fewer batches than they said. Returns whether to validate."""
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
-        if not (self.is_in_use and self.done and self.fetched):
+        if not (self.is_in_use and self.done):
             return False
-        is_unannounced = not loop.batch_progress.is_last_batch and self.fetched < self.length
-        if is_unannounced:
+        steps_schedulers, owes_validation = torch.ops.cgx._end_epoch_early(
+            self.fetched, self.length, loop.batch_progress.is_last_batch
+        )
+        if steps_schedulers:
             loop.batch_progress.is_last_batch = True
             lookup(trainer, private.STEP_SCHEDULERS)("epoch", update_plateau_schedulers=False)
-        is_missed = is_unannounced or self.fetched < self.length < math.inf
         is_due = trainer.val_check_batch == self.length and trainer.check_val_every_n_epoch is not None
-        return is_missed and is_due and private.validates_in_this_epoch(trainer)
+        return owes_validation and is_due and private.validates_in_this_epoch(trainer)
 
     def _request(
         self, source: Source, given: list[Any], request: Callable[[object], object], origin: object

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 from torch.utils.data import Subset
 
-from lightning_cgx._lightning.feed import Feed
 from lightning_cgx._lightning.hints import Trainer
+from lightning_cgx._lightning.trainer.feed import Feed
 from lightning_cgx._options import Options
 from lightning_cgx._torch.batches import digest_of
 

@@ -10,8 +10,8 @@ from torch import nn
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.metrics import SyncedMetrics
-from lightning_cgx._lightning.places import Places
+from lightning_cgx._lightning.trainer.metrics import SyncedMetrics
+from lightning_cgx._lightning.trainer.places import Places
 from lightning_cgx._run import Run, Wish
 from lightning_cgx._torch import ddp, stand_in
 from lightning_cgx._torch.hook import DdpModel

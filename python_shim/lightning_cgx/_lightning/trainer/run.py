@@ -11,20 +11,19 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_cgx._compression import Activity, spending
 from lightning_cgx._lightning import private
-from lightning_cgx._lightning.ending import Ending, Regroup
-from lightning_cgx._lightning.evaluation import Evaluation
-from lightning_cgx._lightning.feed import Feed
-from lightning_cgx._lightning.healing import State
-from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.metrics import SyncedMetrics
-from lightning_cgx._lightning.places import Debt, Places
-from lightning_cgx._lightning.private import strategies
-from lightning_cgx._lightning.rescue import Rescue
-from lightning_cgx._lightning.resume import Resume
-from lightning_cgx._lightning.sharded_rescue import ShardedRescue
-from lightning_cgx._lightning.snapshot import weights_of_callbacks
-from lightning_cgx._lightning.training import Training
-from lightning_cgx._run import Run, Wish
+from lightning_cgx._lightning.hints import Checkpoint, Trainer
+from lightning_cgx._lightning.regrouping.healing import State
+from lightning_cgx._lightning.rescue.rescue import Rescue
+from lightning_cgx._lightning.rescue.sharded import ShardedRescue
+from lightning_cgx._lightning.trainer.ending import Ending, Regroup
+from lightning_cgx._lightning.trainer.evaluation import Evaluation
+from lightning_cgx._lightning.trainer.feed import Feed
+from lightning_cgx._lightning.trainer.metrics import SyncedMetrics
+from lightning_cgx._lightning.trainer.places import Debt, Places
+from lightning_cgx._lightning.trainer.resume import Resume
+from lightning_cgx._lightning.trainer.snapshot import weights_of_callbacks
+from lightning_cgx._lightning.trainer.training import Training
+from lightning_cgx._run import Moment, Run, Wish
 from lightning_cgx._torch import loaders, stand_in, torchmetrics
 from lightning_cgx._torch.patches import Patches, lookup
 
@@ -33,7 +32,7 @@ class TrainerRun:
     def __init__(self, trainer: Trainer, run: Run, earlier: "TrainerRun | None" = None) -> None:
         """With min_ranks there is one for each generation, and `earlier` is the one before."""
         self._trainer, self.run, self._patches = trainer, run, Patches()
-        self.follows_another, self._is_late = earlier is not None, False
+        self._is_late = False
         self.before_first_batch: Callable[[], None] | None = None
         self._metrics = SyncedMetrics(trainer, run, self._patches)
         self._feed: Feed = Feed(trainer, run, earlier._feed if earlier else None)
@@ -83,12 +82,12 @@ class TrainerRun:
         self._feed.regroups, self._feed.reshards = regroups, is_late
         is_fit = trainer.state.fn == "fit" and not private.is_trial(trainer)
         if (regroups or self.run.options.rescue_dir) and is_fit and not is_late:
-            kind = ShardedRescue if isinstance(trainer.strategy, strategies.ShardedTrainerBase) else Rescue
+            kind = ShardedRescue if trainer.strategy._is_sharded else Rescue
             self.rescue = kind(trainer, self.run, self._feed, self._places)
             self._begin_rescue(self.rescue)
             self.rescue.find()
 
-    def go_on_from(self, state: State, checkpoint: dict[str, Any], wrap_model: Callable[[], None]) -> None:
+    def go_on_from(self, state: State, checkpoint: Checkpoint, wrap_model: Callable[[], None]) -> None:
         """In a later generation, this takes the place of all that comes before the loops."""
         assert self.rescue
         self.rescue.held = state
@@ -145,7 +144,7 @@ class TrainerRun:
             rank_zero_info(report)
         return self._places.entry(are_all_here=True)
 
-    def entry_for(self, checkpoint: dict[str, Any]) -> dict[str, object] | None:
+    def entry_for(self, checkpoint: Checkpoint) -> dict[str, object] | None:
         if self._trainer.state.fn != "fit":
             return None
         if are_all_here := self.ending.are_all_here():
@@ -260,7 +259,7 @@ class TrainerRun:
             self._places.begin_step()
             if self.rescue:
                 self.rescue.begin_step()
-        if actions := self.run.step.take_actions(has_stepped):
+        if actions := self.run.step.take_actions(Moment.AFTER_BATCH, has_stepped):
             self._act(actions)
 
     def _validate(self, validate: Callable[[], object]) -> object:
@@ -273,7 +272,7 @@ class TrainerRun:
                 self._boundary("before validation")
             if self.rescue and has_stepped:
                 self.rescue.begin_validation()
-            self._act(self.run.step.take_actions(has_stepped) & ~(Wish.TERMINATE | Wish.REGROUP))
+            self._act(self.run.step.take_actions(Moment.BEFORE_VALIDATION, has_stepped))
             with self.ending.validating(ends_at_once=self.rescue is not None):
                 return self._evaluate(validate)
 
@@ -317,7 +316,7 @@ class TrainerRun:
         end()
         if self.rescue:
             self.rescue.end_epoch()
-        self._act(self.run.step.take_actions(True) & ~Wish.REGROUP)
+        self._act(self.run.step.take_actions(Moment.AFTER_EPOCH, True))
 
     def _end_fit(self, end: Callable[[], None]) -> None:
         self.synchronize()

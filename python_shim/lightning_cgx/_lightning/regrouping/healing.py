@@ -2,20 +2,17 @@
 
 import dataclasses
 import io
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._lightning import private
-from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.source import Place
+from lightning_cgx._lightning.hints import Checkpoint, Trainer
+from lightning_cgx._lightning.trainer.source import Place
 from lightning_cgx._run import ENTRY
 from lightning_cgx._team import Team
 from lightning_cgx._torch import ddp, gradients, torchmetrics
-
-Checkpoint = dict[str, Any]
 
 _LIVE = "lightning_cgx_live"  # what a checkpoint lacks, as a restarted script would set it up anew
 
@@ -79,7 +76,7 @@ class State:
                 furthest["state_dict"][name] = each + change / count
         marks = team.gather(self.mark, "the search for the host's furthest state", within_host=True)
         source = torch.ops.cgx._plan_healing(marks, True)[0] or 0
-        states = team.broadcast(own["optimizer_states"], source, "the host's optimizers", within_host=True)
+        states = team.broadcast(own["optimizer_states"], source, "the host's optimizers", team.host)
         for each, hosts in zip(furthest["optimizer_states"], states, strict=True):
             each["state"] = hosts["state"]
         return furthest

@@ -14,11 +14,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_cgx._backend import files
-from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._compression import log
-from lightning_cgx._lightning.rescue_file import Checkpoint, RescueFile, Save, load_whole, save_with_checksums
+from lightning_cgx._lightning.hints import Checkpoint
+from lightning_cgx._lightning.rescue.file import RescueFile, Save, load_whole, save_with_checksums
 from lightning_cgx._run import Run
-from lightning_cgx._team import Team, cgx_group
+from lightning_cgx._team import Team
 from lightning_cgx._torch import fsdp
 from lightning_cgx._torch.drift import local
 
@@ -132,12 +132,9 @@ def read(
 
 def _complete(own: Any, have: tuple[bool, ...], path: Path, team: Team, mesh: DeviceMesh) -> Checkpoint:
     """A rank without its file gets it from another replica. What is not sharded is rank 0's, as ever."""
-    twins = cgx_group(mesh.get_group("replicate"))
-    if not all(have[rank] for rank in dist.get_process_group_ranks(twins)):
-        box, source = [own], next(rank for rank in dist.get_process_group_ranks(twins) if have[rank])
-        with purpose("the furthest rescue"):
-            dist.broadcast_object_list(box, source, twins, torch.device("cpu"))
-        own = box[0]
+    twins = team.twin_of(mesh.get_group("replicate"))
+    if not all(theirs := [have[rank] for rank in dist.get_process_group_ranks(twins)]):
+        own = team.broadcast(own, theirs.index(True), "the furthest rescue", twins)
     torch.ops.cgx._check_shards_version(str(path), own[SHARDS_ENTRY]["version"])
     common = {name: each for name, each in own.items() if name not in own[SHARDS_ENTRY]["own"]}
     return own | team.broadcast(common, 0, "the furthest rescue")

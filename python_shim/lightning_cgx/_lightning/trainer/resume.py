@@ -9,18 +9,17 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 
 from lightning_cgx._lightning import private
-from lightning_cgx._lightning.feed import Feed
-from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.metrics import SyncedMetrics
-from lightning_cgx._lightning.places import Debt, Places
-from lightning_cgx._lightning.snapshot import undoing_what_checkpoints_hold
-from lightning_cgx._lightning.source import Place
+from lightning_cgx._lightning.hints import Checkpoint, Trainer
+from lightning_cgx._lightning.trainer.feed import Feed
+from lightning_cgx._lightning.trainer.metrics import SyncedMetrics
+from lightning_cgx._lightning.trainer.places import Debt, Places
+from lightning_cgx._lightning.trainer.snapshot import undoing_what_checkpoints_hold
+from lightning_cgx._lightning.trainer.source import Place
 from lightning_cgx._run import ENTRY, Run
 from lightning_cgx._torch import torchmetrics
 from lightning_cgx._torch.padding import END
 from lightning_cgx._torch.patches import Patches, assign, lookup
 
-Checkpoint = dict[str, Any]
 # Gets a fit's ckpt_path and a way to load it, and may return another path with its checkpoint.
 Chooser = Callable[[object, Callable[[], Checkpoint]], tuple[str, Checkpoint] | None]
 
@@ -41,13 +40,8 @@ class Resume:
     def __init__(
         self, trainer: Trainer, run: Run, feed: Feed, metrics: SyncedMetrics, places: Places
     ) -> None:
-        self._trainer, self._run, self._feed, self._metrics, self._places = (
-            trainer,
-            run,
-            feed,
-            metrics,
-            places,
-        )
+        self._trainer, self._run = trainer, run
+        self._feed, self._metrics, self._places = feed, metrics, places
         self._due: _Resumption | None = None  # until the fit has gone back to its place
         self._entry: Mapping[str, Any] = {}
         self._place: Place = {}
@@ -228,7 +222,7 @@ class Resume:
 
     def _own_place_in(self, entry: Mapping[str, Any]) -> Place:
         places, team = entry.get("places", ()), self._run.team
-        return places[team.seat] if len(places) == team.launch_size else {}
+        return places[team.seat] if len(places) == team.generation.launch_size else {}
 
     def _restore_metrics(self, *, is_within_epoch: bool) -> None:
         """Another rank's stand for those of a rank that has left none."""

@@ -13,11 +13,11 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from lightning_utilities.core.overrides import is_overridden
 
 from lightning_cgx._lightning import private
-from lightning_cgx._lightning.feed import Feed
 from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.metrics import SyncedMetrics
-from lightning_cgx._lightning.snapshot import state_of_data_module
-from lightning_cgx._lightning.source import Place
+from lightning_cgx._lightning.trainer.feed import Feed
+from lightning_cgx._lightning.trainer.metrics import SyncedMetrics
+from lightning_cgx._lightning.trainer.snapshot import state_of_data_module
+from lightning_cgx._lightning.trainer.source import Place
 from lightning_cgx._run import Run
 from lightning_cgx._torch import torchmetrics
 from lightning_cgx._torch.batches import is_plain
@@ -121,11 +121,11 @@ class Places:
         if are_all_here:
             places = (run.team.gather if for_all else run.team.gather_on_first)(own, "the ranks' places")
         else:
-            places = [_unpack(each) for each in run.step.kept_places()] or [{}] * len(run.team.seats)
+            places = [_unpack(each) for each in run.step.kept_places()] or [{}] * run.team.world.size()
             places = [each if each.get("epoch") == own.get("epoch") else {} for each in places]
             places[run.team.world.rank()] = own
-        if places and len(places) < run.team.launch_size:
-            present = dict(zip(run.team.seats, places, strict=True))
+        if places and len(places) < run.team.generation.launch_size:
+            present = dict(zip(run.team.generation.seats, places, strict=True))
             absent = [each if each.get("epoch") == own.get("epoch") else {} for each in self.earlier]
             places = [present.get(seat, each | {"absent": True}) for seat, each in enumerate(absent)]
         return run.entry(trainer.global_step) | {

@@ -1,13 +1,12 @@
 """Has validation and test count each sample once, whatever their loaders pad."""
 
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from lightning_cgx._lightning import private
-from lightning_cgx._lightning.feed import allowing_no_batches
 from lightning_cgx._lightning.hints import Trainer
+from lightning_cgx._lightning.trainer.feed import allowing_no_batches
 from lightning_cgx._run import Run
 from lightning_cgx._torch import loaders
 
@@ -21,12 +20,8 @@ class Evaluation:
 
     def set_up(self, loop: Any, set_up: Callable[[], None]) -> None:
         """Lightning calls this before each of the loop's runs, and it does nothing if it has loaders."""
-        earlier, self._loop, self._batches, self._is_setting_up = (
-            private.evaluation_limits(loop),
-            loop,
-            {},
-            True,
-        )
+        earlier = private.evaluation_limits(loop)
+        self._loop, self._batches, self._is_setting_up = loop, {}, True
         try:
             with allowing_no_batches(self._trainer):
                 warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
@@ -36,9 +31,9 @@ class Evaluation:
         if (limits := private.evaluation_limits(loop)) is earlier:
             return
         is_sure = all(loaders.is_indexed(each) or loaders.is_predictable(each) for each in self._loaders())
-        found = self._run.step.poll("when a loader is set up", [sum(limits) if is_sure else math.inf])
-        counts = [count for (count,) in found]
-        self._may_lack_batches = any(counts) and (min(counts) == 0 or math.inf in counts)
+        *_, self._may_lack_batches = self._run.step.start_loader(
+            "when a loader is set up", sum(limits), is_sure
+        )
         if self._may_lack_batches and not any(limits):
             limits[0] = 1  # Lightning would skip the loop on this rank, with its hooks' collectives
 

@@ -178,10 +178,8 @@ class _Iteration:
         if self._has_joined or is_under_join:
             return
         self._has_joined = True
-        found = run.step.poll(
-            "when a loader is started", [loaders.length_of(source), loaders.is_predictable(source)]
-        )
-        self._pads = any(each != found[0] for each in found) or not found[0][1]
+        length, is_predictable = loaders.length_of(source), loaders.is_predictable(source)
+        _, self._pads, _ = run.step.start_loader("when a loader is started", length, is_predictable)
         run.may_lack_batches |= self._pads
         for _ in range(self._count if self._pads else 0):
             self.loader.padding.agree(self._latest, Supply.BATCH)

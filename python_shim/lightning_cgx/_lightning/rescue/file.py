@@ -11,15 +11,15 @@ import time
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 
 from lightning_cgx._backend import files
 from lightning_cgx._compression import log
+from lightning_cgx._lightning.hints import Checkpoint
 from lightning_cgx._run import Run
 
-Checkpoint = dict[str, Any]
 Save = Callable[[BinaryIO], object]
 
 RESCUE_ENTRY = "lightning_cgx_rescue"

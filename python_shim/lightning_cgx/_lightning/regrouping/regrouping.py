@@ -20,21 +20,25 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from lightning_cgx._backend import files
 from lightning_cgx._compression import log
 from lightning_cgx._launch.generations import Admission, Generations
-from lightning_cgx._lightning import healing, loggers, private
-from lightning_cgx._lightning.ending import Regroup
-from lightning_cgx._lightning.healing import State
+from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.trainer_run import TrainerRun
+from lightning_cgx._lightning.launch import Launch
+from lightning_cgx._lightning.regrouping import healing
+from lightning_cgx._lightning.regrouping.healing import State
+from lightning_cgx._lightning.rescue import loggers
+from lightning_cgx._lightning.trainer.ending import Regroup
+from lightning_cgx._lightning.trainer.run import TrainerRun
 from lightning_cgx._run import ENTRY, Wish
-from lightning_cgx._torch.patches import Patches
+from lightning_cgx._torch.patches import Patches, lookup
 
 if TYPE_CHECKING:
-    from lightning_cgx._lightning.trainer import ReplicatedTrainer
+    from lightning_cgx._lightning.trainer.strategy import ReplicatedTrainer
 
 
 class Regrouping:
-    def __init__(self, strategy: "ReplicatedTrainer", generations: Generations) -> None:
-        self._strategy, self._generations, self._quorum = strategy, generations, generations.native
+    def __init__(self, strategy: "ReplicatedTrainer", launch: Launch, generations: Generations) -> None:
+        self._strategy, self._launch = strategy, launch
+        self._generations, self._quorum = generations, generations.native
         self._trainer: Trainer = strategy.lightning_module.trainer
         self._is_forming = False
         self._cause, self._since = "", 0.0  # until the fit trains again
@@ -66,7 +70,7 @@ class Regrouping:
         return self._strategy._running()
 
     def _begin(self) -> None:
-        trainer, options = self._trainer, self._strategy._options
+        trainer, options = self._trainer, self._part.run.options
         greeting = {"loggers": loggers.versions_of(trainer.loggers), "model": self._digest_of_model()}
         self._generations.begin(self._part.run.team, greeting)
         self._keep_folders()
@@ -87,7 +91,7 @@ class Regrouping:
                 f"cgx: rank {rank} cannot return, as the fit at this MASTER_PORT trains another model. "
                 "Start it with the same command, or give another job another port"
             )
-        if self._strategy._options.global_batch_size and not self._trainer.reload_dataloaders_every_n_epochs:
+        if self._part.run.options.global_batch_size and not self._trainer.reload_dataloaders_every_n_epochs:
             self._trainer.fit_loop.setup_data()
         while (admission := self._quorum.ask_for_seat(0.2)) == Admission.WAITING:
             if self._part.ending.has_got_sigterm:
@@ -143,13 +147,12 @@ class Regrouping:
     def _enter_generation(self) -> None:
         strategy, trainer, generations = self._strategy, self._trainer, self._generations
         self._is_forming = True
-        place, members = generations.make_group(strategy.root_device)
+        place, generation = generations.make_group(strategy.root_device)
         self._is_forming = False
         torch.ops.cgx._keep_plain_calls_exact()
         strategy._compression._restart()
-        run = strategy._make_run()
-        run.team.seats, run.team.launch_size = members, generations.launch.world_size
-        strategy._sit(place)
+        run = strategy._make_run(generation)
+        self._launch.sit(place)
         earlier = self._part.rescue
         if any(each for (each,) in run.step.poll("in a regrouping", [bool(earlier and earlier.has_mark)])):
             self._part.hold()
@@ -172,11 +175,8 @@ class Regrouping:
 
     def _wrap_model(self) -> None:
         with Patches() as patches:  # the weights are alike already
-            patches.set(
-                self._strategy,
-                private.DDP_ARGUMENTS,
-                self._strategy._arguments_for_ddp() | {"init_sync": False},
-            )
+            arguments = lookup(self._strategy, private.DDP_ARGUMENTS)
+            patches.set(self._strategy, private.DDP_ARGUMENTS, arguments | {"init_sync": False})
             self._strategy.configure_ddp()
         for optimizer in self._trainer.optimizers:
             self._part.run.add_optimizer(optimizer)
@@ -188,7 +188,7 @@ class Regrouping:
         if not trainer.is_global_zero:
             return
         line = f"cgx: {change}. The fit goes on at step {trainer.global_step} on {trainer.world_size} of "
-        line += f"{part.run.team.launch_size} ranks, after {seconds:.1f} s"
+        line += f"{part.run.team.generation.launch_size} ranks, after {seconds:.1f} s"
         if change.startswith("lost") and not part.run.options.global_batch_size:
             line += ". The rest of a lost rank's shard is left out of this epoch, unless that rank returns"
         log.warning("\n" * bool(trainer.progress_bar_callback) + line)
@@ -202,7 +202,7 @@ class Regrouping:
         if bar := trainer.progress_bar_callback:
             private.close_bar(trainer, bar)
             bar.enable() if is_first else bar.disable()
-        strategy._keep_quiet(not is_seated)
+        self._launch.keep_quiet(not is_seated)
         for logger in trainer.loggers if is_first and not was_first else ():
             loggers.keep_table(logger)
 

@@ -1,0 +1,1 @@
+"""Takes a fit with min_ranks through the loss and the return of ranks."""

@@ -1,0 +1,1 @@
+"""Saves the last whole step of a fit, for rescue_dir and min_ranks."""
