@@ -27,7 +27,9 @@ class Model(pl.LightningModule):
 
     def training_step(self, words: torch.Tensor) -> torch.Tensor:
         self.starts.append(time.perf_counter())
-        return nn.functional.cross_entropy(self.layers(words).flatten(0, 1), words.flatten())
+        loss = nn.functional.cross_entropy(self.layers(words).flatten(0, 1), words.flatten())
+        self.log("loss", loss, on_epoch=True)
+        return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters())
@@ -47,7 +49,7 @@ def fastest_step(steps: int, **arguments: object) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=90)
     parser.add_argument("--steps", type=int, default=8)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:

@@ -100,7 +100,7 @@ KINDS = {
 }
 
 
-def _resume(rank, directory, kinds):
+def _resume(rank, directory, kinds, steps=(3, 5, 7, 8)):
     for kind in kinds:
         make_loader, options = KINDS[kind]
 
@@ -111,7 +111,7 @@ def _resume(rank, directory, kinds):
 
         saver = ModelCheckpoint(directory / kind, "{step}", every_n_train_steps=1, save_top_k=-1)
         unbroken = run(saver, enable_checkpointing=True)
-        for step in (3, 5, 7, 8):
+        for step in steps:
             path = directory / kind / f"step={step}.ckpt"
             torch.load(path, weights_only=True)
             model = run(ckpt_path=path if rank == 0 or step != 7 else directory / "on-another-disk.ckpt")
@@ -133,6 +133,16 @@ def test_any_loader(tmp_path, kind):
 @pytest.mark.smoke
 def test_a_random_stream_with_unequal_shards(tmp_path):
     launch(_resume, 2, tmp_path, ["random stream"])
+
+
+def _resume_with_bit_generators(rank, directory):
+    for name in ("PCG64", "Philox", "SFC64"):
+        numpy.random.set_bit_generator(getattr(numpy.random, name)())
+        _resume(rank, directory / name, ["augmented"], steps=[3])
+
+
+def test_any_bit_generator_of_numpy(tmp_path):
+    launch(_resume_with_bit_generators, 2, tmp_path)
 
 
 class Scored(Model):

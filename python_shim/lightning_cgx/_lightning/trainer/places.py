@@ -117,7 +117,7 @@ class Places:
         if own:
             own["metrics"] = _as_plain(own["metrics"])
         if debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH):
-            own["outputs"] = apply_to_collection(self.outputs, torch.Tensor, lambda each: each.detach().cpu())
+            own["outputs"] = _on_cpu(self.outputs)
         if are_all_here:
             places = (run.team.gather if for_all else run.team.gather_on_first)(own, "the ranks' places")
         else:
@@ -149,11 +149,23 @@ class Places:
 
 def _as_plain(metrics: Mapping[str, Any]) -> dict[str, object]:
     """Numbers are quicker to pickle than tensors, but only a few."""
-    sums = torchmetrics.few_sums(metrics["torchmetrics"])
-    others = {name: each for name, each in metrics["torchmetrics"].items() if name not in sums}
-    plain = apply_to_collection({**metrics, "torchmetrics": sums}, torch.Tensor, torch.Tensor.tolist)
-    plain["torchmetrics"] |= apply_to_collection(others, torch.Tensor, lambda each: each.detach().cpu())
-    return plain
+    states, sums = metrics["torchmetrics"], torchmetrics.few_sums(metrics["torchmetrics"])
+    return {
+        "logged": {key: (call, [*map(_numbers, each)]) for key, (call, each) in metrics["logged"].items()},
+        "for callbacks": {name: _numbers(each) for name, each in metrics["for callbacks"].items()},
+        "torchmetrics": {
+            name: {key: _numbers(each) for key, each in state.items()} if name in sums else _on_cpu(state)
+            for name, state in states.items()
+        },
+    }
+
+
+def _numbers(value: object) -> object:
+    return value.tolist() if isinstance(value, torch.Tensor) else value
+
+
+def _on_cpu(nest: object) -> object:
+    return apply_to_collection(nest, torch.Tensor, lambda each: each.detach().cpu())
 
 
 def _unpack(parts: Mapping[str, torch.Tensor]) -> Place:
