@@ -45,6 +45,7 @@ def test_the_program_runs_by_itself(tmp_path):
     assert float(done.stdout.rpartition("held-out loss:")[2]) < UNTRAINED_LOSS / 3
 
 
+@pytest.mark.slow
 def test_on_two_hosts_it_learns_and_prints_the_summary_of_the_page(start, tmp_path):
     job = start(_follow, [1, 1], PLAIN, tmp_path, backend=None, env=ON_CPUS)
     assert max(job.values()) < UNTRAINED_LOSS / 3

@@ -69,9 +69,11 @@ def fail_at(rank, program, victim, failure, step):
 @pytest.mark.parametrize(
     "cases",
     [
-        [(fit, 0, DEVICE), (fit, 2, INIT), (fit_on_gloo, 1, INIT)],
+        pytest.param([(fit, 0, DEVICE), (fit, 2, INIT), (fit_on_gloo, 1, INIT)], marks=pytest.mark.slow),
         [(fit, 0, PREPARING), (fit, 1, SETUP), (fit, 0, WRAPPING)],
-        [(plain, 0, GLOO), (plain, 1, HANDSHAKE), (beside_gloo, 2, GLOO)],
+        pytest.param(
+            [(plain, 0, GLOO), (plain, 1, HANDSHAKE), (beside_gloo, 2, GLOO)], marks=pytest.mark.slow
+        ),
     ],
     ids=["after a roll call", "in the group", "without one"],
 )

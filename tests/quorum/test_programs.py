@@ -91,7 +91,8 @@ def _fit_elaborately(_rank, fates, awaits, accumulation):
     return weights(model), best.best_model_score.item(), saved, rates, trainer.world_size
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in (1, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
 def test_losses_in_any_hooks_and_a_return_end_as_the_unbroken_fit(start, seed):
     accumulation, hooks = 1 + seed % 2, random.Random(0).sample(HOOKS, len(HOOKS))[4 * seed :][:5]
     victims, epoch = random.Random(seed).sample(range(7), 5), 6 // accumulation

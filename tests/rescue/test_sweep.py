@@ -169,5 +169,6 @@ def test_a_fault_after_a_batch_and_in_the_last_checkpoint(tmp_path):
     launch(_sweep, 2, tmp_path, 1, ["on_train_batch_end", "on_save_checkpoint"])
 
 
+@pytest.mark.slow
 def test_a_stream_whose_state_is_shared_only_now_and_then(tmp_path):
     launch(_sweep, 2, tmp_path, BULKY, ["on_before_backward", "on_train_batch_end"])

@@ -101,6 +101,7 @@ def _compress_and_resume(_rank, directory):
     return whole(model), whole(resumed), model.saved, resumed.loaded, losses, ratio(strategy.stats())
 
 
+@pytest.mark.slow
 def test_it_compresses_and_resumes_with_one_replicas_optimizer(tmp_path):
     results = run_on_hosts(_compress_and_resume, [2, 2], tmp_path, backend=None)
     for part in 0, 1:

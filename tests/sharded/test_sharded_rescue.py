@@ -183,6 +183,7 @@ def _sweep(rank, directory, variant, hooks):
         assert _sweep_fit(directory / hook, Fault(), variant) == expected, (hook, call, victim)
 
 
+@pytest.mark.slow
 def test_a_fault_amid_accumulated_batches_and_a_teacher_that_follows(tmp_path):
     launch(_sweep, 4, tmp_path, 3, ["on_train_batch_end"])
 
