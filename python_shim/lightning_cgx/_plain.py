@@ -37,7 +37,7 @@ def register_hook(
         check_type("ddp_model", ddp_model, DistributedDataParallel)
     wrapper = ddp_model if isinstance(ddp_model, DistributedDataParallel) else None
     team = Team(wrapper.process_group if wrapper else None)
-    run = Run(compression, team, next(ddp_model.parameters()).device)
+    run = Run(compression, team, torch.device("cpu"))  # only batch weights would use a device
     if wrapper and not is_sharded:
         model = DdpModel(wrapper, compression, team)
         run.native.check_patterns()

@@ -20,7 +20,7 @@ from recorded_fit import SAMPLES, Recorder, check_reports, make_trainer, read_re
 import lightning_cgx.fabric
 from lightning_cgx import CgxEnvironment, CgxStrategy
 from support.hosts import run_on_hosts
-from support.ranks import run_ranks
+from support.ranks import CONTEXT, run_ranks
 
 UNEVEN = ["node0", "node0", "node1"]
 
@@ -202,6 +202,13 @@ def choose_gpu(visible, environment=None, **options):
     return trainer.local_rank, trainer.strategy.root_device.index
 
 
+def leave_together(rank, function, barrier):
+    """A stand-in for init_process_group waits for nobody, and one of the ranks serves the store."""
+    result = function(rank)
+    barrier.wait(60)
+    return result
+
+
 def choose_gpus(rank):
     own = str(7 - rank)
     choices = {
@@ -218,7 +225,7 @@ def choose_gpus(rank):
 
 
 def test_each_process_selects_its_gpu():
-    ranks = run_on_hosts(choose_gpus, [2, 1], backend=None)
+    ranks = run_on_hosts(leave_together, [2, 1], choose_gpus, CONTEXT.Barrier(3), backend=None)
     choices = {name: [rank[name] for rank in ranks] for name in ranks[0]}
     assert all("ranks 0-1 on node0 would use the same GPU" in refusal for refusal in choices.pop("too few"))
     assert choices == {
@@ -250,7 +257,9 @@ def warnings_of_idle_gpus(rank):
 
 
 def test_rank_zero_warns_of_visible_gpus_that_no_rank_took():
-    first, *others = run_on_hosts(warnings_of_idle_gpus, [2, 1], backend=None)
+    first, *others = run_on_hosts(
+        leave_together, [2, 1], warnings_of_idle_gpus, CONTEXT.Barrier(3), backend=None
+    )
     assert "no rank took them: 2 on node0, 1 on node1." in first[0][0]
     assert first[1:] == [[], []] and others == [[[], [], []]] * 2
 
@@ -261,7 +270,8 @@ def choose_gpu_under_torchrun(rank):
 
 
 def test_torchrun_with_a_virtual_local_rank():
-    assert run_ranks(choose_gpu_under_torchrun, 2, backend=None) == [(0, 0), (1, 0)]
+    choices = run_ranks(leave_together, 2, choose_gpu_under_torchrun, CONTEXT.Barrier(2), backend=None)
+    assert choices == [(0, 0), (1, 0)]
 
 
 def fit_and_test_in_forks(_rank, directory, environment_class):
