@@ -1,6 +1,7 @@
 add_library(cgx_strategy_core STATIC
+  data/cursor.cpp
+  data/draws.cpp
   data/progress.cpp
-  faults/rescue.cpp
   gradients/bit_chooser.cpp
   gradients/error_estimate.cpp
   gradients/optimizers.cpp
@@ -12,6 +13,10 @@ add_library(cgx_strategy_core STATIC
   quorum/generation.cpp
   quorum/quorum.cpp
   quorum/voter.cpp
+  rescue/claim.cpp
+  rescue/marks.cpp
+  rescue/rescue.cpp
+  rescue/writers.cpp
   step/metrics.cpp
   step/places.cpp
   step/step.cpp

@@ -7,20 +7,24 @@
 #include "ops/group/description.h"
 #include "ops/group/registry.h"
 #include "ops/group/work.h"
+#include "strategy/crossing.h"
+#include "strategy/data/cursor.h"
+#include "strategy/data/draws.h"
 #include "strategy/data/progress.h"
 #include "strategy/data/shares.h"
 #include "strategy/faults/failure.h"
-#include "strategy/faults/rescue.h"
 #include "strategy/options.h"
 #include "strategy/quorum/quorum.h"
 #include "strategy/replicas/drift.h"
 #include "strategy/replicas/mesh.h"
 #include "strategy/replicas/outer_optimizer.h"
+#include "strategy/rescue/marks.h"
+#include "strategy/rescue/rescue.h"
+#include "strategy/rescue/writers.h"
 #include "strategy/step/device_weights.h"
 #include "strategy/step/group_team.h"
 #include "strategy/step/metrics.h"
 #include "strategy/step/step.h"
-#include "strategy/step/turns.h"
 #include "strategy/strategy.h"
 #include "strategy/timing/links.h"
 
@@ -35,45 +39,32 @@ using torch::arg;
 template <typename T>
 using Ref = const c10::intrusive_ptr<T>&;
 
-// Lets Python hold an object that knows nothing of torch.
-template <typename T>
-struct Held final : torch::CustomClassHolder {
-  explicit Held(std::shared_ptr<T> object) : it(std::move(object)) {}
-  std::shared_ptr<T> it;
-};
-
-template <typename T>
-c10::intrusive_ptr<Held<T>> hold(std::shared_ptr<T> object) {
-  return c10::make_intrusive<Held<T>>(std::move(object));
-}
-
 void bind_team(torch::Library& library) {
   using Metric = Ref<Held<Team::Exchange>>;
   library.class_<Held<Team::Exchange>>("_PostedMetric")
-      .def("has_arrived", [](Metric self) { return self->it->has_arrived(); })
+      .def("has_arrived", method(&Team::Exchange::has_arrived))
       .def("reduce", [](Metric self, const std::string& op) { return reduce_metric(self->it->wait(), op); });
 
-  using Self = Ref<Held<GroupTeam>>;
+  library.class_<Held<Subteam>>("_Subteam").def("scope", [](Ref<Held<Subteam>> self) {
+    return static_cast<Integer>(self->it->scope);
+  });
+
   library.class_<Held<GroupTeam>>("_Team")
-      .def(torch::init([](const ProcessGroupPtr& world, const ProcessGroupPtr& host) {
-             return hold(std::make_shared<GroupTeam>(adapter::group_of(*world), adapter::group_of(*host)));
+      .def(torch::init([](const ProcessGroupPtr& world, const ProcessGroupPtr& host, Integer generation) {
+             return hold(std::make_shared<GroupTeam>(adapter::group_of(*world), adapter::group_of(*host),
+                                                     generation));
            }),
-           "", {arg("world"), arg("host")})
-      .def("post_metric",
-           [](Self self, const std::string& name, Integer stage, const at::Tensor& value, double weight,
-              bool within_host) {
-             const Team::Scope scope = within_host ? Team::Scope::kHost : Team::Scope::kWorld;
-             return hold(self->it->post_metric(scope, name, stage, value, weight));
-           },
-           "", {arg("name"), arg("stage"), arg("value"), arg("weight"), arg("within_host")})
-      .def("expect_all_to_live",
-           [](Self self, bool expects) {
-             for (const Team::Scope scope : {Team::Scope::kWorld, Team::Scope::kHost})
-               self->it->group(scope).monitor()->expect_all_to_live(expects);
+           "", {arg("world"), arg("host"), arg("generation")})
+      .def("add",
+           [](Ref<Held<GroupTeam>> self, const ProcessGroupPtr& group) {
+             return hold(
+                 std::make_shared<Subteam>(Subteam{self->it, self->it->add(adapter::group_of(*group))}));
            })
-      .def("seconds_to_leave", [](Self self, const std::vector<Integer>& lower_ranks) {
-        return seconds_to_leave(lower_ranks, self->it->group(Team::Scope::kWorld).monitor()->lost_ranks());
-      });
+      .def("disband", method(&GroupTeam::disband))
+      .def("post_metric", method(&GroupTeam::post_metric), "",
+           {arg("name"), arg("stage"), arg("value"), arg("weight"), arg("within_host")})
+      .def("expect_all_to_live", method(&GroupTeam::expect_all_to_live))
+      .def("announce_failure", method(&GroupTeam::announce_failure));
 }
 
 // A place travels as a tensor of bytes for each of its parts.
@@ -112,70 +103,34 @@ void bind_step(torch::Library& library) {
                      const at::Tensor& weight) { with_torch_errors([&] { self->add(weight); }); })
       .def("check", [](Ref<DeviceWeights> self) { with_torch_errors([&] { self->check(true); }); });
 
-  library.class_<Held<Turns>>("_Turns")
-      .def(torch::init([] { return hold(std::make_shared<Turns>()); }))
-      .def("count",
-           [](Ref<Held<Turns>> self, Integer optimizer, const std::vector<Integer>& own) {
-             return self->it->count(optimizer, own);
-           },
-           "", {arg("optimizer"), arg("own")});
-
-  using Self = Ref<Held<Step>>;
   auto step = library.class_<Held<Step>>("_Step");
   bind_places(step);
-  step.def(torch::init([](Ref<Held<GroupTeam>> team) { return hold(std::make_shared<Step>(team->it)); }))
-      .def("wish", [](Self self, Wishes wishes) { self->it->wish(wishes); })
-      .def("poll", [](Self self, const std::string& place,
-                      const std::vector<double>& numbers) { return self->it->poll(place, numbers); })
-      .def("meet_within_host", [](Self self, const std::string& place) { self->it->meet_within_host(place); })
-      .def("start_loader",
-           [](Self self, const std::string& place, double length, bool is_predictable) {
-             const Step::Loaders all = self->it->start_loader(place, length, is_predictable);
-             return std::tuple(all.length, all.may_differ, all.may_be_empty);
-           },
-           "", {arg("place"), arg("length"), arg("is_predictable")})
-      .def("draw",
-           [](Self self, Integer supply, bool is_first) {
-             const Step::Deal deal = self->it->draw(static_cast<Step::Supply>(supply), is_first);
-             return std::tuple(static_cast<Integer>(deal.supply), std::optional<Integer>(deal.lender));
-           },
-           "", {arg("supply"), arg("is_first")})
-      .def("set_apart", [](Self self, bool is_apart) { self->it->set_apart(is_apart); })
-      .def("begin_batch", [](Self self, std::optional<Integer> share) { self->it->begin_batch(share); })
-      .def("weigh", [](Self self,
-                       std::optional<double> weight) { with_torch_errors([&] { self->it->weigh(weight); }); })
-      .def("takes_weights_on_device", [](Self self) { return self->it->takes_weights_on_device(); })
-      .def("skip_batch", [](Self self, bool lacks_graph) { self->it->skip_batch(lacks_graph); })
-      .def("forget_weight", [](Self self) { self->it->forget_weight(); })
-      .def("expects_weights", [](Self self) { return self->it->expects_weights(); })
-      .def("note_metric", [](Self self, const std::string& name) { self->it->note_metric(name); })
-      .def("take_metrics_differ", [](Self self) { return self->it->take_metrics_differ(); })
-      .def("before_backward",
-           [](Self self, bool averages, double pace) {
-             const auto [loss, gradients, needs_device] = self->it->before_backward(averages, pace);
-             return std::tuple(loss, gradients, needs_device);
-           },
-           "", {arg("averages"), arg("pace")})
-      .def("after_backward",
-           [](Self self, std::optional<Integer> divisor) {
-             const auto [numerator, weight, needs_device, first_rank] = self->it->after_backward(divisor);
-             return std::tuple(numerator, weight, needs_device, Integer{first_rank});
-           })
-      .def("paces", [](Self self) { return self->it->paces(); })
-      .def("may_commit", [](Self self) { return self->it->may_commit(); })
-      .def("end_step", [](Self self) { self->it->end_step(); })
-      .def("take_work", [](Self self) { return self->it->take_work(); })
-      .def("end_batch",
-           [](Self self, bool has_stepped, bool are_hosts_in_touch) {
-             return self->it->end_batch(has_stepped, are_hosts_in_touch);
-           },
-           "", {arg("has_stepped"), arg("are_hosts_in_touch")})
-      .def("boundary", [](Self self, const std::string& place) { return self->it->boundary(place); })
-      .def("take_actions",
-           [](Self self, Integer moment, bool has_stepped) {
-             return self->it->take_actions(static_cast<Step::Moment>(moment), has_stepped);
-           },
-           "", {arg("moment"), arg("has_stepped")});
+  step.def(constructor<Step, std::shared_ptr<GroupTeam>>())
+      .def("wish", method(&Step::wish))
+      .def("poll", method(&Step::poll))
+      .def("meet_within_host", method(&Step::meet_within_host))
+      .def("start_loader", method(&Step::start_loader), "",
+           {arg("place"), arg("length"), arg("is_predictable")})
+      .def("draw", method(&Step::draw), "", {arg("supply"), arg("is_first")})
+      .def("set_apart", method(&Step::set_apart))
+      .def("begin_batch", method(&Step::begin_batch))
+      .def("weigh", method(&Step::weigh))
+      .def("takes_weights_on_device", method(&Step::takes_weights_on_device))
+      .def("skip_batch", method(&Step::skip_batch))
+      .def("forget_weight", method(&Step::forget_weight))
+      .def("expects_weights", method(&Step::expects_weights))
+      .def("note_metric", method(&Step::note_metric))
+      .def("take_metrics_differ", method(&Step::take_metrics_differ))
+      .def("before_backward", method(&Step::before_backward), "", {arg("averages"), arg("pace")})
+      .def("after_backward", method(&Step::after_backward))
+      .def("paces", method(&Step::paces))
+      .def("may_commit", method(&Step::may_commit))
+      .def("end_step", method(&Step::end_step))
+      .def("take_work", method(&Step::take_work))
+      .def("end_turn", method(&Step::end_turn), "", {arg("model"), arg("optimizer"), arg("own")})
+      .def("end_batch", method(&Step::end_batch), "", {arg("has_stepped"), arg("are_hosts_in_touch")})
+      .def("boundary", method(&Step::boundary))
+      .def("take_actions", method(&Step::take_actions), "", {arg("moment"), arg("has_stepped")});
 }
 
 void bind_strategy(torch::Library& library) {
@@ -202,7 +157,16 @@ void bind_strategy(torch::Library& library) {
              self->note_options({has_global_batch, balance, sync_every, sync_warmup});
            },
            "", {arg("has_global_batch"), arg("balance"), arg("sync_every"), arg("sync_warmup")})
-      .def("bind", &Strategy::bind)
+      .def("bind",
+           [](Ref<Strategy> self, Ref<Held<Subteam>> ranks, Ref<Held<Subteam>> timed,
+              const std::vector<Strategy::Use>& uses, Integer exact_bytes, Integer shards,
+              bool reduces_all_shards, const std::optional<c10::intrusive_ptr<Replica>>& earlier) {
+             return self->bind(*ranks->it, *timed->it, uses, {exact_bytes, shards, reduces_all_shards},
+                               earlier ? earlier->get() : nullptr);
+           },
+           "",
+           {arg("ranks"), arg("timed"), arg("uses"), arg("exact_bytes"), arg("shards"),
+            arg("reduces_all_shards"), arg("earlier")})
       .def("check_patterns", &Strategy::check_patterns)
       .def("follow_step", &Strategy::follow_step)
       .def("end_step", &Strategy::end_step)
@@ -222,11 +186,10 @@ void bind_strategy(torch::Library& library) {
 
 void bind_replicas(torch::Library& library) {
   library.class_<OuterOptimizer>("_OuterOptimizer")
-      .def(torch::init([](c10::intrusive_ptr<Replica> replica, const ProcessGroupPtr& host,
+      .def(torch::init([](c10::intrusive_ptr<Replica> replica, Ref<Held<Subteam>> host,
                           const OuterOptimizer::Arguments& arguments, Integer steps,
                           const OuterOptimizer::Shards& shards) {
-        return c10::make_intrusive<OuterOptimizer>(std::move(replica), adapter::group_of(*host), arguments,
-                                                   steps, shards);
+        return c10::make_intrusive<OuterOptimizer>(std::move(replica), *host->it, arguments, steps, shards);
       }))
       .def("follow", &OuterOptimizer::follow)
       .def("steps", &OuterOptimizer::steps)
@@ -236,9 +199,9 @@ void bind_replicas(torch::Library& library) {
       .def("state", &OuterOptimizer::state)
       .def("resume", &OuterOptimizer::resume);
   library.class_<DriftCheck>("_DriftCheck")
-      .def(torch::init([](const ProcessGroupPtr& process_group, const std::string& processor,
+      .def(torch::init([](Ref<Held<Subteam>> ranks, const std::string& processor,
                           const std::vector<DriftCheck::Parameter>& parameters) {
-        return c10::make_intrusive<DriftCheck>(adapter::group_of(*process_group), processor, parameters);
+        return c10::make_intrusive<DriftCheck>(*ranks->it, processor, parameters);
       }))
       .def("is_due", &DriftCheck::is_due)
       .def("see_batch", &DriftCheck::see_batch)
@@ -255,7 +218,6 @@ void bind_replicas(torch::Library& library) {
 thread_local std::vector<std::unique_ptr<group::Purpose>> shim_purposes;
 
 void bind_failure(torch::Library& library) {
-  library.def("_announce_failure", announce_failure);
   library.def("_explain_mismatch", explain_mismatch);
   library.def("_fail_at_exit", fail_at_exit);
   library.def("_begin_purpose", [](std::string text, const std::string& kind) {
@@ -282,7 +244,7 @@ void bind_options(torch::Library& library) {
               });
 }
 
-void bind_data(torch::Library& library) {
+void bind_loaders(torch::Library& library) {
   library.class_<Shares>("_Shares")
       .def(torch::init<Integer, Integer, Integer, Integer, bool, std::optional<Integer>>())
       .def("batches", &Shares::batches)
@@ -290,24 +252,80 @@ void bind_data(torch::Library& library) {
       .def("share", &Shares::share)
       .def("draw", &Shares::draw)
       .def("balance", &Shares::balance);
+
+  library.class_<Held<Cursor>>("_Cursor")
+      .def(constructor<Cursor, Cursor::Loader>(), "",
+           {arg("keeps_place"), arg("is_predictable"), arg("has_indices"), arg("has_workers"), arg("lasts")})
+      .def("start", method(&Cursor::start))
+      .def("measure", method(&Cursor::measure), "", {arg("length"), arg("limit"), arg("is_fraction")})
+      .def("may_draw", method(&Cursor::may_draw))
+      .def("is_at_start", method(&Cursor::is_at_start))
+      .def("count", method(&Cursor::count), "", {arg("has_batch"), arg("digest")})
+      .def("take", method(&Cursor::take))
+      .def("is_at_end", method(&Cursor::is_at_end))
+      .def("position", method(&Cursor::position))
+      .def("go_to", method(&Cursor::go_to), "",
+           {arg("batches"), arg("needs_last"), arg("is_over"), arg("dealt"), arg("drawn"), arg("has_ended"),
+            arg("first_batch"), arg("missed"), arg("length"), arg("has_states"), arg("has_data_module"),
+            arg("is_absent"), arg("is_numbered_alike")})
+      .def("next_move", method(&Cursor::next_move))
+      .def("wants", method(&Cursor::wants))
+      .def("way", method(&Cursor::way));
+
+  using Self = Ref<Held<Draws>>;
+  library.class_<Held<Draws>>("_Draws")
+      .def(constructor<Draws, bool>(), "", {arg("has_global_batch")})
+      .def("is_for_training", method(&Draws::is_for_training), "",
+           {arg("loader"), arg("has_gradients"), arg("is_in_training_mode"), arg("shuffles")})
+      .def("begin_iteration", method(&Draws::begin_iteration), "",
+           {arg("iteration"), arg("loader"), arg("trains")})
+      .def("add",
+           [](Self self, Integer iteration, Integer number, std::optional<Integer> share,
+              const std::vector<at::Tensor>& tensors) {
+             self->it->add({iteration, number, share}, c10::fmap(tensors, [](const at::Tensor& each) {
+                             const c10::weak_intrusive_ptr weak(each.getIntrusivePtr());
+                             return Draws::Tensor(
+                                 [weak] { return weak.expired() ? nullptr : weak._unsafe_get_target(); });
+                           }));
+           },
+           "", {arg("iteration"), arg("number"), arg("share"), arg("tensors")})
+      .def("end_iteration", method(&Draws::end_iteration), "", {arg("iteration"), arg("is_exhausted")})
+      .def("iterations", method(&Draws::iterations))
+      .def("begin_batch",
+           [](Self self, const std::vector<at::Tensor>& tensors, bool only_if_seen) {
+             std::set<const void*> arguments;
+             for (const at::Tensor& each : tensors) {
+               arguments.insert(each.unsafeGetTensorImpl());
+               if (each.is_view()) arguments.insert(each._base().unsafeGetTensorImpl());
+             }
+             return crossing::to_python(self->it->begin_batch(arguments, only_if_seen));
+           },
+           "", {arg("tensors"), arg("only_if_seen")})
+      .def("before_backward", method(&Draws::before_backward))
+      .def("has_iteration_ended", method(&Draws::has_iteration_ended));
+}
+
+// Lightning's counters come as lists of the four stages.
+void bind_progress(torch::Library& library) {
+  using Stages = const std::vector<Integer>&;
+  static constexpr auto kCounts = [](Stages of) { return Counts{of.at(0), of.at(1), of.at(2), of.at(3)}; };
   library.def(
       "_find_resumption(int[] epochs, int[] batches, bool is_last_batch, int accumulation) -> (int epoch, "
       "bool is_within, int batches, bool is_last_batch, int debt)",
-      [](const std::vector<Integer>& epochs, const std::vector<Integer>& batches, bool is_last,
-         Integer accumulation) {
-        const auto counts = [](const std::vector<Integer>& of) {
-          return Counts{of.at(0), of.at(1), of.at(2), of.at(3)};
-        };
-        const Resumption found = find_resumption({counts(epochs), counts(batches), is_last, accumulation});
-        return std::tuple(found.epoch, found.is_within, found.batches, found.is_last_batch,
-                          static_cast<Integer>(found.debt));
+      [](Stages epochs, Stages batches, bool is_last, Integer accumulation) {
+        return crossing::to_python(
+            find_resumption({kCounts(epochs), kCounts(batches), is_last, accumulation}));
+      });
+  library.def(
+      "_ends_moves_of_batch(int[] batches, bool is_last_batch, float length, bool are_of_epoch) -> bool",
+      [](Stages batches, bool is_last, double length, bool are_of_epoch) {
+        return ends_moves_of_batch(kCounts(batches), is_last, length, are_of_epoch);
       });
   library.def(
       "_end_epoch_early(int batches, float length, bool was_last_batch) -> (bool steps_schedulers, bool "
       "owes_validation)",
       [](Integer batches, double length, bool was_last_batch) {
-        const EarlyEnd end = end_epoch_early(batches, length, was_last_batch);
-        return std::tuple(end.steps_schedulers, end.owes_validation);
+        return crossing::to_python(end_epoch_early(batches, length, was_last_batch));
       });
   library.def("_batch_to_resume_at(int batch, int saved_length, int length, int accumulation) -> int",
               batch_to_resume_at);
@@ -328,33 +346,58 @@ void bind_rescue(torch::Library& library) {
         with_torch_errors(
             [&] { check_rescue(path, version, run_of(saved, saved_ranks), run_of(own, ranks)); });
       });
-  // A label is the fields of a RescueLabel, or empty.
-  library.def("_should_replace_rescue(int[] held, int[] own) -> bool",
-              [](const std::vector<Integer>& held, const std::vector<Integer>& own) {
-                const auto label = [](const std::vector<Integer>& of) {
-                  return RescueLabel{of.at(0), of.at(1), of.at(2), of.at(3) != 0};
-                };
-                return should_replace(held.empty() ? std::nullopt : std::optional(label(held)), label(own));
-              });
-  // Each has its name, step and start, and whether it is whole. With a layout, the newest whole one must have
-  // it.
+  // Each has its name, step and start, and whether it is whole. The newest whole one must have the layout.
   library.def(
       "_sharded_rescues(str path, str[] files, int[] layout) -> ((str, int, int, bool)[])",
       [](const std::string& path, const std::vector<std::string>& files, const std::vector<Integer>& layout) {
         const std::vector<ShardedRescue> rescues = sharded_rescues(files);
         const auto whole = std::ranges::find_if(rescues, &ShardedRescue::is_whole);
-        if (whole != rescues.end() && !layout.empty())
+        if (whole != rescues.end())
           with_torch_errors([&] { check_layout(path, *whole, layout.at(0), layout.at(1)); });
         return c10::fmap(rescues, [](const ShardedRescue& each) {
           return std::tuple(each.name, each.step, each.start, each.is_whole());
         });
       });
-  library.def("_outdated_shards(str[] files, str job) -> str[]", outdated_files);
   library.def("_check_shards_version(str path, int version) -> ()",
               [](const std::string& path, Integer version) {
                 with_torch_errors([&] { check_shards_version(path, version); });
               });
   library.def("_warning_about_launcher(str launcher, float? rescue_every) -> str", warning_about_launcher);
+
+  library.class_<Held<Marks>>("_Marks")
+      .def(constructor<Marks, Integer>(), "", {arg("last_number")})
+      .def("learns_at", method(&Marks::learns_at))
+      .def("learn", method(&Marks::learn))
+      .def("restless", method(&Marks::restless))
+      .def("plan", method(&Marks::plan), "", {arg("moment"), arg("moves_amid_step")})
+      .def("settle", method(&Marks::settle))
+      .def("commit", method(&Marks::commit))
+      .def("has_moved", method(&Marks::has_moved))
+      .def("can_roll_back", method(&Marks::can_roll_back));
+}
+
+void bind_writers(torch::Library& library) {
+  library.class_<Held<Writers>>("_Writers")
+      .def("claim", method(&Writers::claim))
+      .def("release", method(&Writers::release))
+      .def("follow_start", method(&Writers::follow_start))
+      .def("remove", method(&Writers::remove))
+      .def("may_write", method(&Writers::may_write), "", {arg("is_busy")})
+      .def("await_turn", method(&Writers::await_turn), "", {arg("step"), arg("mark")})
+      .def("file_for", method(&Writers::file_for), "", {arg("step"), arg("mark")})
+      .def("is_wanted", method(&Writers::is_wanted), "", {arg("step"), arg("mark"), arg("is_last")})
+      .def("note_written", method(&Writers::note_written), "", {arg("step"), arg("mark"), arg("is_last")})
+      .def("await_rest", method(&Writers::await_rest), "", {arg("step"), arg("mark")})
+      .def("await_others", method(&Writers::await_others));
+  library.def("_file_writers",
+              [](Ref<Held<GroupTeam>> team, const std::string& rescue, const std::string& partials) {
+                return hold<Writers>(std::make_shared<FileWriters>(team->it, rescue, partials));
+              });
+  library.def("_shard_writers", [](Ref<Held<GroupTeam>> team, const std::string& rescue,
+                                   const std::vector<Ranks>& twins, Integer tensor_parallel_size) {
+    const auto ranks = crossing::from_python<std::vector<std::vector<int>>>(twins);
+    return hold<Writers>(std::make_shared<ShardWriters>(team->it, rescue, ranks, tensor_parallel_size));
+  });
 }
 
 void bind_quorum(torch::Library& library) {
@@ -445,8 +488,10 @@ TORCH_LIBRARY_FRAGMENT(cgx, library) {
   bind_replicas(library);
   bind_failure(library);
   bind_options(library);
-  bind_data(library);
+  bind_loaders(library);
+  bind_progress(library);
   bind_rescue(library);
+  bind_writers(library);
   bind_quorum(library);
 }
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 
-#include "ops/c10d/bindings.h"
 #include "ops/group/work.h"
 
 namespace cgx::strategy {
@@ -56,17 +55,11 @@ void Strategy::restart() {
   run_ = std::make_shared<Run>(Run{first_.rules, first_.asks_for_mpi, first_.chooses_bits, first_.given});
 }
 
-c10::intrusive_ptr<Replica> Strategy::bind(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
-                                           const c10::intrusive_ptr<c10d::ProcessGroup>& timed_group,
-                                           const std::vector<Use>& uses,
-                                           const std::tuple<std::int64_t, std::int64_t, bool>& wrapping,
-                                           const std::optional<c10::intrusive_ptr<Replica>>& earlier) {
-  std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
-  if (run_->asks_for_mpi) group->start_mpi();
-  return c10::make_intrusive<Replica>(
-      run_, std::move(group), adapter::group_of(*timed_group), merge_tied(uses),
-      Wrapping{std::get<0>(wrapping), std::get<1>(wrapping), std::get<2>(wrapping)},
-      earlier ? earlier->get() : nullptr);
+c10::intrusive_ptr<Replica> Strategy::bind(const Subteam& ranks, const Subteam& timed,
+                                           const std::vector<Use>& uses, const Wrapping& wrapping,
+                                           const Replica* earlier) {
+  if (run_->asks_for_mpi) ranks.group().start_mpi();
+  return c10::make_intrusive<Replica>(run_, ranks, timed, merge_tied(uses), wrapping, earlier);
 }
 
 void Strategy::check_patterns() const {

@@ -30,12 +30,9 @@ class Strategy final : public torch::CustomClassHolder {
   // For the summary and the advice. Call it before `bind`.
   void note_options(const GivenOptions& given) { first_.given = run_->given = given; }
 
-  // The gradients are averaged over `process_group`, and `timed_group` is as Replica's `timed`.
-  c10::intrusive_ptr<Replica> bind(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
-                                   const c10::intrusive_ptr<c10d::ProcessGroup>& timed_group,
-                                   const std::vector<Use>& uses,
-                                   const std::tuple<std::int64_t, std::int64_t, bool>& wrapping,
-                                   const std::optional<c10::intrusive_ptr<Replica>>& earlier);
+  // The gradients are averaged over `ranks`. The rest is as for Replica's constructor.
+  c10::intrusive_ptr<Replica> bind(const Subteam& ranks, const Subteam& timed, const std::vector<Use>& uses,
+                                   const Wrapping& wrapping, const Replica* earlier);
   void check_patterns() const;
 
   // The Trainer says which step it is at, before each batch. Fabric counts none, and says when one is over.

@@ -14,7 +14,8 @@ from lightning_cgx._run import Run
 from lightning_cgx._team import Team
 from lightning_cgx._torch import fsdp
 from lightning_cgx._torch.hook import DdpModel
-from lightning_cgx._torch.sharded_hook import ShardedHook
+from lightning_cgx._torch.model import Model
+from lightning_cgx._torch.sharded_model import ShardedModel
 
 
 def register_hook(
@@ -43,18 +44,21 @@ def register_hook(
         run.native.check_patterns()
         model.attach(functools.partial(_begin_batch, run))
     else:
-        hook = ShardedHook(ddp_model, compression, team, run.report if team.is_first else None)
+        sharded = ShardedModel(ddp_model, compression, team)
         run.native.check_patterns()
+        hook = sharded.hook
+        hook.on_forward = functools.partial(_begin_batch, run, sharded)
         if not hook.is_in_use and bits != 32 and team.is_first:
             log.warning(hook.summary())
     torch.ops.cgx._keep_plain_calls_exact()  # metrics are never compressed, whatever the variables say
     return compression
 
 
-def _begin_batch(run: Run, model: DdpModel, _batch: object) -> None:
+def _begin_batch(run: Run, model: Model, _batch: object = None) -> None:
     """The loss and the optimizer go unseen, so a step ends with the first forward pass after an average."""
     if model.has_reduced:
         model.has_reduced = False
-        run.end_step([model], work=1)
+        run.end_turn(model, None, [None])
         if run.team.is_first:
             run.report()
+    run.begin_batch(None)

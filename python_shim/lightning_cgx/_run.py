@@ -24,7 +24,6 @@ from lightning_cgx._torch.gradients import Factor, Gradients
 from lightning_cgx._torch.loaders import GlobalBatches
 from lightning_cgx._torch.model import Model
 
-ENTRY = "lightning_cgx"
 _ENTRY_VERSION = 3
 
 Closure = Callable[[], Any]
@@ -191,12 +190,17 @@ class Run:
             self._end_passes()
         return result
 
-    def end_step(self, models: Sequence[Model], work: float) -> bool:
-        """Returns whether all hosts have been in touch."""
-        are_in_touch = True
-        for model in models:
+    def end_step(self) -> bool:
+        """Where Lightning drives the steps. Returns whether all hosts have been in touch."""
+        are_in_touch, work = True, self.step.take_work()
+        for model in self.models:
             are_in_touch &= model.end_step(work)
         return are_in_touch
+
+    def end_turn(self, model: Model, optimizer: object, own: Iterable[object]) -> None:
+        """Where the program drives them. `own` are the optimizers that update the model."""
+        if (work := self.step.end_turn(id(model), id(optimizer), [*map(id, own)])) is not None:
+            model.end_step(work)
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.dim() == 0:
@@ -212,7 +216,7 @@ class Run:
         extra = [*self.extra_weights(), *parameters.other_iterates(self.compression._find_optimizers())]
         with purpose("the synchronisation of the hosts", "averages"):
             for each in (local(each) for each in extra if each.is_floating_point()):
-                dist.all_reduce(each, dist.ReduceOp.AVG, self.living_models()[0].group)
+                dist.all_reduce(each, dist.ReduceOp.AVG, self.living_models()[0].twins.group)
 
     def compare_replicas(self, occasion: str, modules: Iterable[nn.Module] | None = None) -> None:
         self._device_weights.check()
@@ -283,7 +287,7 @@ class Run:
 
     def _scale(self, factor: Factor) -> None:
         ranks = (self.team.host if self.is_apart else self.team.world).size()
-        if any(model.averages_over().size() != ranks for model in self._gradients.models):
+        if any(model.ranks_in_average() != ranks for model in self._gradients.models):
             raise RuntimeError("Uneven batches need DDP to average over all ranks. Remove its process_group")
         self._gradients.scale(factor)
 

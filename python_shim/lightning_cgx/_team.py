@@ -1,4 +1,4 @@
-"""The process groups of a run. No other file makes one, apart from the default group."""
+"""The process groups of a run. No other file keeps one, or makes any but the default group."""
 
 import contextlib
 import dataclasses
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_cgx._backend import groups
+from lightning_cgx._backend.native import Native
 from lightning_cgx._backend.purpose import purpose
 
 MESH_DIMENSIONS = ("replicate", "shard", "tensor_parallel")
@@ -61,6 +62,19 @@ class Layout:
         return {"num_replicas": mesh.size(0) * mesh.size(1), "rank": replica * mesh.size(1) + shard}
 
 
+@dataclasses.dataclass(frozen=True)
+class Subteam:
+    """Some ranks of a Team. An object that makes calls among them keeps this, and never their group."""
+
+    team: "Team"
+    scope: int
+    native: Native = dataclasses.field(compare=False)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self.team._groups[self.scope]
+
+
 class Team:
     """Lasts for one generation. All ranks must make one, and call its methods alike."""
 
@@ -73,37 +87,36 @@ class Team:
         layout: Layout | None = None,
         generation: Generation | None = None,
     ) -> None:
-        self._groups: dict[dist.ProcessGroup, None] = {}  # in which another rank may wait for this one
-        self.world = self.host = self.twin_of(world)
+        self.world = self.host = _twin_of(world)
         self.is_first, size = self.world.rank() == 0, self.world.size()
         self.generation = generation or Generation(0, list(range(size)), size)
         self.seat = self.generation.seats[self.world.rank()]
         if trains_apart:
-            self.host = self.part(layout.own_replica() if layout else self._own_host(), timeout)
-        self._groups |= dict.fromkeys(filter(_is_ours, layout.mesh.get_all_groups() if layout else ()))
-        self.native = torch.classes.cgx._Team(self.world.boxed(), self.host.boxed())
+            self.host = self._part(layout.own_replica() if layout else self._own_host(), timeout)
+        self.native = torch.classes.cgx._Team(self.world.boxed(), self.host.boxed(), self.generation.number)
+        self._groups: dict[int, dist.ProcessGroup] = {}  # by scope
+        for group in filter(_is_ours, layout.mesh.get_all_groups() if layout else ()):
+            self.subteam(group)  # so that whoever waits there hears of this rank's failure
 
-    def twin_of(self, group: dist.ProcessGroup | None) -> dist.ProcessGroup:
-        """Returns `group` if it has our backend, and else a group of the same ranks. Only those call."""
-        self._groups[twin := _twin_of(group)] = None
-        return twin
+    def subteam(self, group: dist.ProcessGroup) -> Subteam:
+        """Only its ranks must call. If it has another backend, they get a twin of it with ours."""
+        native = self.native.add((twin := _twin_of(group)).boxed())
+        self._groups[native.scope()] = twin
+        return Subteam(self, native.scope(), native)
 
-    def part(self, ranks: list[int], timeout: timedelta | None = None) -> dist.ProcessGroup:
+    def part(self, ranks: list[int]) -> Subteam:
         """Only those ranks must call."""
-        known = _parts.setdefault(self.world, {})
-        if tuple(ranks) not in known:
-            known[tuple(ranks)] = _new_group(ranks, timeout, is_part=True)
-        return self.twin_of(known[tuple(ranks)])
+        return self.subteam(self._part(ranks, None))
+
+    def disband(self) -> None:
+        """Once the next generation has taken over."""
+        self.native.disband()
+        self._groups.clear()
+        del self.world, self.host
 
     def hosts(self) -> list[list[int]]:
         """Returns the ranks of each."""
         return torch.ops.cgx._hosts(self.world.boxed())
-
-    def announce_failure(self, text: str) -> None:
-        """For one rank alone. Whoever waits for it, in any group, gets an error with this text."""
-        for group in self._groups:
-            with contextlib.suppress(dist.DistBackendError):
-                torch.ops.cgx._announce_failure(group.boxed(), text)
 
     def gather(self, own: _T, what: str, *, within_host: bool = False) -> list[_T]:
         """`what` names the call in errors."""
@@ -128,6 +141,12 @@ class Team:
                 box, group=group or self.world, group_src=source, device=torch.device("cpu")
             )
         return box[0]
+
+    def _part(self, ranks: list[int], timeout: timedelta | None) -> dist.ProcessGroup:
+        known = _parts.setdefault(self.world, {})
+        if tuple(ranks) not in known:
+            known[tuple(ranks)] = _new_group(ranks, timeout, is_part=True)
+        return known[tuple(ranks)]
 
     def _own_host(self) -> list[int]:
         """On a single host each rank is alone."""

@@ -5,7 +5,6 @@
 namespace cgx::strategy {
 
 Resumption find_resumption(const SavedProgress& saved) {
-  using Debt = Resumption::Debt;
   const auto& [epochs, batches, was_last, accumulation] = saved;
   const std::int64_t done = batches.processed;
   const bool is_last = was_last && batches.ready == done;
@@ -22,6 +21,11 @@ Resumption find_resumption(const SavedProgress& saved) {
   if (!is_last && done % accumulation != 0) return {epoch, true, done - done % accumulation};
   return {epoch, true, done, is_last,
           !has_ended && batches.completed < done ? Debt::kEndOfBatch : Debt::kNothing};
+}
+
+bool ends_moves_of_batch(const Counts& batches, bool is_last_batch, double length, bool are_of_epoch) {
+  const bool is_last = is_last_batch || static_cast<double>(batches.ready) == length;
+  return batches.completed < batches.processed && is_last == are_of_epoch;
 }
 
 std::int64_t batch_to_resume_at(std::int64_t batch, std::int64_t saved_length, std::int64_t length,

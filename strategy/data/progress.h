@@ -4,7 +4,7 @@
 // between two states. This turns them into a whole number of batches, and what is still owed after the last.
 
 #include <cstdint>
-#include <string>
+#include <tuple>
 
 namespace cgx::strategy {
 
@@ -23,18 +23,33 @@ struct SavedProgress {
   std::int64_t accumulation = 1;
 };
 
-struct Resumption {
-  // The first thing that the unbroken fit did next, unless that was to draw a batch or to end the epoch.
-  enum class Debt : std::uint8_t { kNothing, kEndOfBatch, kSchedulersOfEpoch };
+// The first thing that the unbroken fit did after a checkpoint, unless that was to draw a batch or to end the
+// epoch. Checkpoints hold these numbers. Lightning's counters show the first three.
+enum class Debt : std::uint8_t {
+  kNothing,
+  kEndOfBatch,
+  kSchedulersOfEpoch,
+  kHooksOfBatch,
+  kModulesHookOfBatch,  // which follows those of the callbacks, and so a ModelCheckpoint's
+  kValidation,
+  kEndOfValidation,
+};
 
+struct Resumption {
   std::int64_t epoch = 0;
   bool is_within = false;  // the epoch has begun
   std::int64_t batches = 0;
   bool is_last_batch = false;
   Debt debt = Debt::kNothing;
+
+  auto fields() { return std::tie(epoch, is_within, batches, is_last_batch, debt); }
 };
 
 Resumption find_resumption(const SavedProgress& saved);
+
+// Lightning has just stepped the schedulers of an epoch or of a step. Returns whether they were the last to
+// move for a batch whose last hooks come next. Those for a plateau move after the hooks.
+bool ends_moves_of_batch(const Counts& batches, bool is_last_batch, double length, bool are_of_epoch);
 
 // On another number of ranks an epoch may have another length. Returns the whole step at the same part of it.
 std::int64_t batch_to_resume_at(std::int64_t batch, std::int64_t saved_length, std::int64_t length,
@@ -46,6 +61,8 @@ std::int64_t batch_to_resume_at(std::int64_t batch, std::int64_t saved_length, s
 struct EarlyEnd {
   bool steps_schedulers = false;
   bool owes_validation = false;
+
+  auto fields() { return std::tie(steps_schedulers, owes_validation); }
 };
 EarlyEnd end_epoch_early(std::int64_t batches, double length, bool was_last_batch);
 

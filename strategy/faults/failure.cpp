@@ -16,7 +16,6 @@
 namespace cgx::strategy {
 namespace {
 
-constexpr std::size_t kLongestError = 600;
 constexpr std::size_t kMostSites = 6;
 constexpr std::chrono::seconds kWaitForSites(3);
 
@@ -97,14 +96,6 @@ std::string likely_cause(const Sites& sites, const control::Membership& membersh
 }
 
 }  // namespace
-
-void announce_failure(const adapter::ProcessGroupPtr& process_group, const std::string& error) {
-  const std::shared_ptr<group::Group> group = adapter::group_of(*process_group);
-  if (group->is_broken() || !group->checks_agreement()) return;
-  group->run({.call = {.text = "ended with " + printable(error, kLongestError),
-                       .signature = control::kFailureSignature},
-              .issue = [](c10d::Backend&, group::Staging&) { return group::WorkPtr(); }});
-}
 
 std::string explain_mismatch(const adapter::ProcessGroupPtr& process_group, std::vector<std::string> place,
                              bool has_left_out_step) {

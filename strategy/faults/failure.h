@@ -1,7 +1,6 @@
 #pragma once
 
-// What a run does when it fails: it tells the other ranks, explains a mismatch in Lightning's terms, and sets
-// the job's exit code.
+// What a run does when it fails: it explains a mismatch in Lightning's terms, and sets the job's exit code.
 
 #include <string>
 #include <vector>
@@ -9,9 +8,6 @@
 #include "ops/c10d/bindings.h"
 
 namespace cgx::strategy {
-
-// Does not wait, and leaves the group usable if all ranks do the same. See kFailureSignature.
-void announce_failure(const adapter::ProcessGroupPtr& process_group, const std::string& error);
 
 // All ranks should call this. Returns lines to add to the error.
 std::string explain_mismatch(const adapter::ProcessGroupPtr& process_group, std::vector<std::string> place,

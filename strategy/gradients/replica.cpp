@@ -68,14 +68,14 @@ std::size_t bytes_in(const at::Tensor& bucket) {
 
 }  // namespace
 
-Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
-                 const std::shared_ptr<group::Group>& timed, const std::vector<NamedParameter>& parameters,
-                 const Wrapping& wrapping, const Replica* earlier)
+Replica::Replica(std::shared_ptr<Run> run, Subteam ranks, const Subteam& timed,
+                 const std::vector<NamedParameter>& parameters, const Wrapping& wrapping,
+                 const Replica* earlier)
     : run_(std::move(run)),
-      group_(std::move(group)),
+      ranks_(std::move(ranks)),
       model_(earlier != nullptr ? earlier->model_ : run_->models++),
-      wrapping_(group_->membership().size() > 1 ? wrapping : Wrapping()),
-      layers_(enrol(*run_, *group_, model_, parameters)) {
+      wrapping_(membership().size() > 1 ? wrapping : Wrapping()),
+      layers_(enrol(*run_, ranks_.group(), model_, parameters)) {
   if (earlier != nullptr) {
     std::tie(round_, step_changes_, seed_, host_, is_step_open_) = std::tie(
         earlier->round_, earlier->step_changes_, earlier->seed_, earlier->host_, earlier->is_step_open_);
@@ -93,13 +93,12 @@ Replica::Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
   const at::Device device = layers_[0].parameter.device();
   if (!device.is_cpu()) finishing_stream_ = group::side_stream(device);
   const group::Purpose purpose("the rehearsal before training");
-  rehearsal_ = group::rehearse(*group_, device, buckets, run_->asks_for_mpi);
+  rehearsal_ = group::rehearse(ranks_.group(), device, buckets, run_->asks_for_mpi);
 
   if (run_->account) return;
   if (run_->chooses_bits && !buckets.empty())
     run_->chooser = std::make_shared<BitChooser>(membership().hosts().size() == 1);
-  run_->account = std::make_shared<Account>(std::make_shared<GroupTeam>(timed, timed),
-                                            membership().members[0].global_rank, device,
+  run_->account = std::make_shared<Account>(timed, membership().members[0].global_rank, device,
                                             [chooser = run_->chooser](int bits, const auto& times) {
                                               if (chooser) chooser->observe(bits, times);
                                             });
@@ -111,10 +110,10 @@ codec::Settings Replica::settings_for(const Layer& layer, Update update) const {
   if (layer.names.empty()) return {};
   const codec::Settings settings =
       run_->rules.settings_for(layer.names, parameter.dim(), wrapping_.shards * parameter.numel(), update);
-  const bool is_compressed =
-      !settings.exact() &&
-      group_->route_for(group::Traffic::Class::kCompressed, parameter.device(), run_->asks_for_mpi)
-          .compressed;
+  const bool is_compressed = !settings.exact() && ranks_.group()
+                                                      .route_for(group::Traffic::Class::kCompressed,
+                                                                 parameter.device(), run_->asks_for_mpi)
+                                                      .compressed;
   return is_compressed ? settings : codec::Settings();
 }
 
@@ -133,9 +132,9 @@ bool Replica::follow_rules() {
   return has_changed;
 }
 
-void Replica::keep_gradients_within(std::shared_ptr<group::Group> host,
+void Replica::keep_gradients_within(std::optional<Subteam> host,
                                     std::weak_ptr<std::function<void()>> listener) {
-  has_missed_optimizers_ |= host_ != nullptr;
+  has_missed_optimizers_ |= host_.has_value();
   host_ = std::move(host);
   host_listener_ = std::move(listener);
   follow_rules();
@@ -167,7 +166,7 @@ std::string Replica::assign_optimizers(const std::vector<std::tuple<at::Tensor, 
     }
   }
   const group::Purpose purpose("the choice of bits by the optimizers", "optimizers");
-  group_->all_reduce_exactly({table}, {.reduceOp = c10d::ReduceOp::MAX})->wait();
+  ranks_.group().all_reduce_exactly({table}, {.reduceOp = c10d::ReduceOp::MAX})->wait();
   for (std::size_t i = 0; i < layers_.size(); ++i)
     layers_[i].optimizer = own[i].update == updates[i] ? std::move(own[i]) : Optimizer{updates[i]};
   has_missed_optimizers_ = false;
@@ -197,7 +196,7 @@ group::WorkPtr Replica::reduce(const at::Tensor& bucket, const std::vector<at::T
   if (!host_) return send(bucket, parameters, round_ % kRoundsBetweenProbes == 0, std::move(arrive));
   hosts_differ_ = true;
   run_->statistics->add_bytes(static_cast<std::int64_t>(bytes_in(bucket)), 0);
-  const group::WorkPtr work = host_->all_reduce_exactly({bucket}, {.reduceOp = c10d::ReduceOp::AVG});
+  const group::WorkPtr work = host_->group().all_reduce_exactly({bucket}, {.reduceOp = c10d::ReduceOp::AVG});
   return arrive ? followed_by(work, std::move(arrive)) : work;
 }
 
@@ -320,17 +319,17 @@ group::WorkPtr Replica::reduce_packed(const at::Tensor& bucket, const std::vecto
 
   if (probes) finishes.push_back(probe_errors(compressed, round_, side_reduce(), run_->statistics));
   finishes.push_back(share_scales(compressed, side_reduce()));
-  return group_->all_reduce(bucket, {.parameters = std::move(plan.parameters),
-                                     .average = true,
-                                     .seed = seed_,
-                                     .asks_for_mpi = run_->asks_for_mpi});
+  return ranks_.group().all_reduce(bucket, {.parameters = std::move(plan.parameters),
+                                            .average = true,
+                                            .seed = seed_,
+                                            .asks_for_mpi = run_->asks_for_mpi});
 }
 
 group::WorkPtr Replica::reduce_exactly(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters) {
   for (const at::Tensor& parameter : parameters)
     run_->statistics->set_bits(layer_of(parameter).entry, codec::kExactBits);
   count_bytes(bytes_in(bucket), bytes_in(bucket));
-  return group_->all_reduce_exactly({bucket}, {.reduceOp = c10d::ReduceOp::AVG});
+  return ranks_.group().all_reduce_exactly({bucket}, {.reduceOp = c10d::ReduceOp::AVG});
 }
 
 // While hosts train apart, what would have been sent is their gradients, and those are counted already.
@@ -342,7 +341,7 @@ void Replica::count_bytes(std::size_t raw, std::size_t sent) {
 SideReduce Replica::side_reduce() {
   return [this](const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
     count_bytes(0, tensor.nbytes());
-    return group_->all_reduce_exactly({tensor}, {.reduceOp = op});
+    return ranks_.group().all_reduce_exactly({tensor}, {.reduceOp = op});
   };
 }
 
@@ -402,8 +401,7 @@ std::string Replica::describe_bytes() const {
 }
 
 std::string Replica::summary() const {
-  if (group_->membership().size() == 1)
-    return "cgx: one process, so gradients are neither sent nor compressed";
+  if (membership().size() == 1) return "cgx: one process, so gradients are neither sent nor compressed";
   std::ostringstream text;
   text << "cgx: " << describe_bytes();
   if (run_->chooser) text << "\n  bits=\"auto\" tries other settings too, and then says which it chose";
@@ -418,10 +416,10 @@ std::string Replica::report() {
   group::WaitObserver::of_this_thread().reset();
   run_->account->share_all();
   const Breakdown& breakdown = run_->account->breakdown();
-  if (breakdown.steps() == 0 || group_->membership().size() == 1) return "";
+  if (breakdown.steps() == 0 || membership().size() == 1) return "";
   Traffic traffic{.bits = usual_.bits,
                   .chooses_bits = run_->chooses_bits,
-                  .trains_apart = host_ != nullptr,
+                  .trains_apart = host_.has_value(),
                   .bytes = bytes(),
                   .given = run_->given};
   const Layer& largest = *std::ranges::max_element(layers_, {}, [](const Layer& each) {
@@ -430,9 +428,10 @@ std::string Replica::report() {
   if (compresses() && !wrapping_.reduces_all_shards) {
     const group::Purpose purpose("the timing of the links at the end of the fit");
     const double seconds = kShareOfRunForTiming * breakdown.steps() * breakdown.mean().total();
-    const group::Measurement timed = group::time_all_reduce(
-        *group_, largest.parameter.device(), {largest.parameter.scalar_type(), largest.packing.settings},
-        run_->asks_for_mpi, std::min(seconds, kLongestTiming));
+    const group::Measurement timed =
+        group::time_all_reduce(ranks_.group(), largest.parameter.device(),
+                               {largest.parameter.scalar_type(), largest.packing.settings},
+                               run_->asks_for_mpi, std::min(seconds, kLongestTiming));
     const double scale = raw_bytes() / static_cast<double>(timed.bytes);
     traffic.exact_seconds = scale * timed.exact_seconds;
     traffic.compressed_seconds = scale * timed.compressed_seconds;

@@ -7,10 +7,10 @@
 #include <optional>
 #include <unordered_map>
 
-#include "ops/group/group.h"
 #include "strategy/gradients/layer.h"
 #include "strategy/gradients/run.h"
 #include "strategy/gradients/saving.h"
+#include "strategy/step/group_team.h"
 
 namespace cgx::strategy {
 
@@ -42,9 +42,8 @@ class Replica final : public torch::CustomClassHolder {
  public:
   // If `earlier` is given, this takes its place, as the same model with other parameters to reduce.
   // The ranks of `timed` share their times, and so choose the same bits. They include those of other shards.
-  Replica(std::shared_ptr<Run> run, std::shared_ptr<group::Group> group,
-          const std::shared_ptr<group::Group>& timed, const std::vector<NamedParameter>& parameters,
-          const Wrapping& wrapping, const Replica* earlier);
+  Replica(std::shared_ptr<Run> run, Subteam ranks, const Subteam& timed,
+          const std::vector<NamedParameter>& parameters, const Wrapping& wrapping, const Replica* earlier);
 
   group::WorkPtr reduce(const at::Tensor& bucket, const std::vector<at::Tensor>& parameters,
                         std::int64_t bucket_index, bool is_last);
@@ -73,12 +72,11 @@ class Replica final : public torch::CustomClassHolder {
   std::string report();
 
   // The rest is for the OuterOptimizer.
-  const control::Membership& membership() const { return group_->membership(); }
+  const control::Membership& membership() const { return ranks_.membership(); }
   const std::vector<Layer>& layers() const { return layers_; }
   // With a `host`, gradients are averaged only over its ranks, and exactly. `listener` is called in each
   // such round, for as long as it lives.
-  void keep_gradients_within(std::shared_ptr<group::Group> host,
-                             std::weak_ptr<std::function<void()>> listener = {});
+  void keep_gradients_within(std::optional<Subteam> host, std::weak_ptr<std::function<void()>> listener = {});
   // Returns what it was before. Any round within a host sets it.
   bool have_hosts_differ(bool differ) { return std::exchange(hosts_differ_, differ); }
   // Averages a bucket of changes to these parameters over all ranks. `syncs` are those that they have had.
@@ -107,12 +105,12 @@ class Replica final : public torch::CustomClassHolder {
   Layer& layer_of(const at::Tensor& parameter);
 
   const std::shared_ptr<Run> run_;
-  const std::shared_ptr<group::Group> group_;
+  const Subteam ranks_;
   const int model_;  // its number in the run
   const Wrapping wrapping_;
   std::vector<Layer> layers_;
   codec::Settings usual_;  // as the rules had them when the layers were last set
-  std::shared_ptr<group::Group> host_;
+  std::optional<Subteam> host_;
   std::weak_ptr<std::function<void()>> host_listener_;
   bool has_missed_optimizers_ = false;  // that were announced to an earlier replica, or while apart
   bool hosts_differ_ = false;

@@ -57,10 +57,9 @@ double epsilon_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-DriftCheck::DriftCheck(std::shared_ptr<group::Group> group, const std::string& processor,
-                       const std::vector<Parameter>& parameters)
-    : group_(std::move(group)), processor_(static_cast<float>(hash_of(processor) >> 40)) {
-  if (!group_->checks_agreement() || group_->membership().size() == 1 || parameters.empty()) return;
+DriftCheck::DriftCheck(Subteam ranks, const std::string& processor, const std::vector<Parameter>& parameters)
+    : ranks_(std::move(ranks)), processor_(static_cast<float>(hash_of(processor) >> 40)) {
+  if (!ranks_.group().checks_agreement() || ranks_.membership().size() == 1 || parameters.empty()) return;
   const LastingArithmetic plain;
   device_ = std::get<at::Tensor>(parameters[0]).device();
   const at::Tensor sketches = short_sketches_of(values_of(parameters), *device_);
@@ -118,7 +117,7 @@ void DriftCheck::start(const std::vector<Parameter>& parameters, const std::stri
                  std::exchange(reductions_, 0) > 0,
                  own,
                  extremes,
-                 group_->all_reduce_exactly({extremes}, {.reduceOp = c10d::ReduceOp::MAX})};
+                 ranks_.group().all_reduce_exactly({extremes}, {.reduceOp = c10d::ReduceOp::MAX})};
   if (extremes.is_cpu()) return;
   comparison_->work->wait();  // only the stream waits
   comparison_->on_host.emplace(extremes);
@@ -161,11 +160,11 @@ std::string DriftCheck::finish() {
 }
 
 void DriftCheck::report(const Comparison& comparison, std::int64_t row, double allowance) const {
-  const control::Membership& membership = group_->membership();
+  const control::Membership& membership = ranks_.membership();
   const at::Tensor all = at::zeros({membership.size(), kColumns}, at::kFloat);
   all[membership.rank].copy_(comparison.own[row]);
   const group::Purpose purpose("the search for the replica that differs", "replicas");
-  group_->all_reduce_exactly({all}, {})->wait();
+  ranks_.group().all_reduce_exactly({all}, {})->wait();
   const auto of = [&](int rank) { return all.const_data_ptr<float>() + std::int64_t{rank} * kColumns; };
 
   // The largest set of alike replicas is taken to be right. Over many ranks, no two need be far apart.

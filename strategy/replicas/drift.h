@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/group/group.h"
+#include "strategy/step/group_team.h"
 #include "strategy/timing/instant.h"
 
 namespace cgx::strategy {
@@ -22,8 +22,7 @@ class DriftCheck final : public torch::CustomClassHolder {
   using Parameter = std::tuple<std::string, at::Tensor, double, bool>;
 
   // `processor` describes what takes this rank's optimizer steps. `parameters` are as training begins.
-  DriftCheck(std::shared_ptr<group::Group> group, const std::string& processor,
-             const std::vector<Parameter>& parameters);
+  DriftCheck(Subteam ranks, const std::string& processor, const std::vector<Parameter>& parameters);
 
   // Whether the step that is under way is followed by a comparison.
   bool is_due() const;
@@ -57,7 +56,7 @@ class DriftCheck final : public torch::CustomClassHolder {
 
   [[noreturn]] void report(const Comparison& comparison, std::int64_t row, double allowance) const;
 
-  const std::shared_ptr<group::Group> group_;
+  const Subteam ranks_;
   const float processor_;
   std::optional<at::Device> device_;  // none if the check is off
   std::map<std::string, History> histories_;

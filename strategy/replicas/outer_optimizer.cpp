@@ -68,8 +68,8 @@ void OuterOptimizer::Bucket::assign(const at::Tensor& flat) {
   steps = 0;
 }
 
-OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_ptr<group::Group> host,
-                               const Arguments& arguments, std::int64_t steps, const Shards& shards)
+OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, Subteam host, const Arguments& arguments,
+                               std::int64_t steps, const Shards& shards)
     : replica_(std::move(replica)),
       host_(std::move(host)),
       round_(std::get<0>(arguments)),
@@ -81,7 +81,7 @@ OuterOptimizer::OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_
       steps_(steps),
       last_contact_(steps),
       before_backward_(std::make_shared<std::function<void()>>([this] { take_anchor(); })) {
-  replica_->keep_gradients_within(nullptr);
+  replica_->keep_gradients_within(std::nullopt);
   follow(shards);
   if (is_apart()) go_apart();
 }

@@ -26,8 +26,8 @@ class OuterOptimizer final : public torch::CustomClassHolder {
   using Shards = std::vector<std::tuple<at::Tensor, at::Tensor>>;
 
   // `host` has the ranks that still average every step, and `steps` have been taken so far.
-  OuterOptimizer(c10::intrusive_ptr<Replica> replica, std::shared_ptr<group::Group> host,
-                 const Arguments& arguments, std::int64_t steps, const Shards& shards);
+  OuterOptimizer(c10::intrusive_ptr<Replica> replica, Subteam host, const Arguments& arguments,
+                 std::int64_t steps, const Shards& shards);
 
   void follow(const Shards& shards);
 
@@ -89,7 +89,7 @@ class OuterOptimizer final : public torch::CustomClassHolder {
   void apply_travelling();
 
   const c10::intrusive_ptr<Replica> replica_;
-  const std::shared_ptr<group::Group> host_;
+  const Subteam host_;
   const std::int64_t round_;
   const std::int64_t fragments_;
   const std::int64_t warmup_;

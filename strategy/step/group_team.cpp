@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
+
 #include "base/hash.h"
 #include "ops/group/wait_observer.h"
 #include "ops/group/work.h"
@@ -10,6 +12,8 @@
 
 namespace cgx::strategy {
 namespace {
+
+constexpr std::size_t kLongestError = 600;
 
 class BulletinExchange final : public Team::Exchange {
  public:
@@ -39,6 +43,18 @@ class BulletinExchange final : public Team::Exchange {
 
 }  // namespace
 
+Team::Scope GroupTeam::add(GroupPtr group) {
+  auto found = std::ranges::find(groups_, group);
+  if (found == groups_.end()) found = groups_.insert(found, std::move(group));
+  return static_cast<Scope>(found - groups_.begin());
+}
+
+group::Group& GroupTeam::group(Scope scope) const {
+  TORCH_CHECK(!groups_.empty(), "cgx: this model was wrapped for generation ", generation_,
+              ", and the ranks have regrouped since. Take trainer.strategy.model anew");
+  return *groups_.at(static_cast<std::size_t>(scope));
+}
+
 Team::ExchangePtr GroupTeam::exchange(Scope scope, const std::string& place, Blob record) {
   const std::string text = "the exchange of records " + place;
   control::Bulletin::Ticket ticket = group::with_torch_errors([&] {
@@ -47,8 +63,9 @@ Team::ExchangePtr GroupTeam::exchange(Scope scope, const std::string& place, Blo
   return std::make_shared<BulletinExchange>(group(scope), std::move(ticket), text);
 }
 
-Team::ExchangePtr GroupTeam::post_metric(Scope scope, const std::string& name, std::int64_t stage,
-                                         const at::Tensor& value, double weight) {
+Team::ExchangePtr GroupTeam::post_metric(const std::string& name, std::int64_t stage, const at::Tensor& value,
+                                         double weight, bool within_host) {
+  const Scope scope = within_host ? Scope::kHost : Scope::kWorld;
   const std::shared_ptr<control::Monitor> monitor = group(scope).monitor();
   const auto reading = [weight](const at::Tensor& number) {
     return to_blob(Reading{number.item<double>(), weight});
@@ -65,6 +82,25 @@ Team::ExchangePtr GroupTeam::post_metric(Scope scope, const std::string& name, s
     });
   }
   return std::make_shared<BulletinExchange>(group(scope), ticket, "the synced metric '" + name + "'");
+}
+
+void GroupTeam::expect_all_to_live(bool expects) const {
+  for (const Scope scope : {Scope::kWorld, Scope::kHost}) group(scope).monitor()->expect_all_to_live(expects);
+}
+
+void GroupTeam::announce_failure(const std::string& error) const {
+  for (auto each = groups_.begin(); each != groups_.end(); ++each) {
+    group::Group& group = **each;
+    const bool is_repeated = std::find(groups_.begin(), each, *each) != each;  // the host may be the world
+    if (is_repeated || group.is_broken() || !group.checks_agreement()) continue;
+    try {
+      group.run({.call = {.text = "ended with " + printable(error, kLongestError),
+                          .signature = control::kFailureSignature},
+                 .issue = [](c10d::Backend&, group::Staging&) { return group::WorkPtr(); }});
+    } catch (const c10::DistBackendError&) {
+      continue;  // it has just broken, so its ranks know
+    }
+  }
 }
 
 }  // namespace cgx::strategy

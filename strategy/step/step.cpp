@@ -64,6 +64,7 @@ void Step::note_metric(const std::string& name) {
 Step::Scales Step::before_backward(bool averages, double pace) {
   const Weights::Batch own = batch();
   is_weight_used_ = true;
+  work_of_turns_ = 0;
   is_void_ = false;
   const bool is_apart = scope_ == Team::Scope::kHost;
   if (std::exchange(was_apart_, is_apart) && !is_apart) weights_.reset_unit();
@@ -95,6 +96,17 @@ Step::Mean Step::after_backward(std::optional<std::int64_t> divisor) {
 void Step::end_step() {
   receive(true);
   weights_.end_step();
+}
+
+std::optional<double> Step::end_turn(std::int64_t model, std::int64_t optimizer,
+                                     const std::vector<std::int64_t>& own) {
+  if (std::ranges::count(own, optimizer) == 0) return std::nullopt;
+  std::set<std::int64_t>& taken = turns_[model];
+  const bool is_second = !taken.insert(optimizer).second;
+  if (!is_second && !std::ranges::all_of(own, [&](std::int64_t each) { return taken.contains(each); }))
+    return std::nullopt;
+  turns_.erase(model);
+  return work_of_turns_ += take_work();
 }
 
 Wishes Step::end_batch(bool has_stepped, bool are_hosts_in_touch) {

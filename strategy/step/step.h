@@ -2,6 +2,8 @@
 
 #include <atomic>
 #include <deque>
+#include <map>
+#include <set>
 #include <utility>
 
 #include "strategy/step/places.h"
@@ -10,18 +12,19 @@
 
 namespace cgx::strategy {
 
-// Decides everything about a training step. The Trainer and Fabric only turn their hooks into its events,
-// which come in this order, and carry out its answers:
+// Decides everything about a training step. The Trainer, Fabric and register_hook only turn their hooks into
+// its events, which come in this order, and carry out its answers:
 //
 //   start_loader
 //   draw                              for a loader that may run out earlier on some ranks
 //   begin_batch, and perhaps weigh
 //   before_backward, after_backward   for each pass
 //   may_commit, end_step              around the optimizer's step
-//   end_batch
+//   end_batch                         or end_turn, where the program has its own loop
 //   boundary                          wherever the program stands between steps
 //
 // `may_commit` is the commit point. Before it nothing that the step did counts, and after it all does.
+// A backward pass that the program makes by itself goes unseen, and then the step has no record.
 //
 // The ranks exchange one record for a step. It leaves before the pass that averages the gradients, and is
 // read once those have come, so it adds no round trip. A wish may also arise after that, so a batch ends with
@@ -38,18 +41,24 @@ class Step {
   struct Loaders {
     double length;      // the longest, which may be infinite
     bool may_differ;    // so each batch needs a `draw`
-    bool may_be_empty;  // on some ranks, and not on all
+    bool may_be_empty;  // on one rank, while another has batches
+
+    auto fields() { return std::tie(length, may_differ, may_be_empty); }
   };
 
   struct Deal {
     Supply supply;              // the most that any rank has
     std::optional<int> lender;  // the rank that must lend its batch, since another has never had one
+
+    auto fields() { return std::tie(supply, lender); }
   };
 
   struct Scales {
     double loss;
     double gradients;   // for those that earlier passes of this step have left
     bool needs_device;  // the batch's weight is there, and comes on top of `loss`
+
+    auto fields() { return std::tie(loss, gradients, needs_device); }
   };
 
   // The averaged gradients are to be scaled by `numerator` over the total weight.
@@ -58,6 +67,8 @@ class Step {
     double weight = 0;
     bool needs_device = false;  // for the rest of the weight
     int first_rank = 0;         // that had a batch, and whose buffers count
+
+    auto fields() { return std::tie(numerator, weight, needs_device, first_rank); }
   };
 
   // Where a program stands when it could act on wishes.
@@ -113,6 +124,11 @@ class Step {
   // have averaged them. Each of those may hold another shard, and all must count alike.
   double take_work() { return std::exchange(work_, 0); }
 
+  // An optimizer has stepped, and `own` are those that update the model. The model's step ends when all of
+  // them have had their turn, or one has its second. This then returns the step's work.
+  std::optional<double> end_turn(std::int64_t model, std::int64_t optimizer,
+                                 const std::vector<std::int64_t>& own);
+
   // These return the wishes that are granted. `has_stepped` is false amid accumulated batches. Hosts that are
   // not in touch leave their wishes until they are.
   Wishes end_batch(bool has_stepped, bool are_hosts_in_touch);
@@ -147,6 +163,8 @@ class Step {
   double unsent_work_ = 0;
   double work_ = 0;
   std::vector<double> paces_;
+  std::map<std::int64_t, std::set<std::int64_t>> turns_;  // the optimizers that have had theirs, by model
+  double work_of_turns_ = 0;                              // of one step, which several models may end
 
   std::int64_t metrics_ = 0;
   bool metrics_differ_ = false;

@@ -13,6 +13,7 @@ namespace cgx::strategy {
 // The ranks of a run, as a Step sees them. Nothing that they exchange here waits for a GPU.
 class Team {
  public:
+  // Some of the ranks. A GroupTeam numbers further ones.
   enum class Scope : std::uint8_t {
     kWorld,
     kHost,  // the ranks that still average their gradients while hosts train apart
@@ -33,7 +34,9 @@ class Team {
   virtual ~Team() = default;
 
   // Of the world.
+  virtual int rank() const = 0;
   virtual int size() const = 0;
+  virtual std::vector<int> lost_ranks() const = 0;
 
   // All ranks must call this, and none waits. `place` is as in "after a batch".
   virtual ExchangePtr exchange(Scope scope, const std::string& place, Blob record) = 0;

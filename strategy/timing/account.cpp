@@ -10,13 +10,13 @@ constexpr double kNotYetKnown = -1;  // in place of the steps, while a GPU has y
 
 }  // namespace
 
-Account::Account(std::shared_ptr<GroupTeam> team, int shard, at::Device device, Listener listener)
-    : team_(std::move(team)),
+Account::Account(Subteam ranks, int shard, at::Device device, Listener listener)
+    : ranks_(std::move(ranks)),
       shard_(shard),
       device_(device),
       stream_(device.is_cpu() ? std::nullopt : std::optional(group::current_stream(device))),
       listener_(std::move(listener)),
-      breakdown_(team_->group(Team::Scope::kWorld).membership()),
+      breakdown_(ranks_.membership()),
       logged_(breakdown_) {
   marks_.push_back({Instant(device_), activity_});
 }
@@ -114,7 +114,7 @@ void Account::send(std::int64_t count) {
   read_marks();
   const std::vector<StepTimes> times(unsent_.begin(), unsent_.begin() + count);
   lock.unlock();
-  sharing_ = team_->exchange(Team::Scope::kWorld, "with the times of the last steps", to_blob(times));
+  sharing_ = ranks_.team->exchange(ranks_.scope, "with the times of the last steps", to_blob(times));
 }
 
 void Account::receive() {

@@ -22,7 +22,7 @@ class Account final : public group::WaitObserver {
   using Listener = std::function<void(int bits, const std::optional<Breakdown::Seconds>&)>;
 
   // `shard` is as in StepTimes.
-  Account(std::shared_ptr<GroupTeam> team, int shard, at::Device device, Listener listener);
+  Account(Subteam ranks, int shard, at::Device device, Listener listener);
 
   // Returns the activity before.
   Activity turn_to(Activity activity);
@@ -56,7 +56,7 @@ class Account final : public group::WaitObserver {
   void send(std::int64_t count);
   void receive();
 
-  const std::shared_ptr<GroupTeam> team_;
+  const Subteam ranks_;
   const int shard_;
   const at::Device device_;
   const std::optional<c10::Stream> stream_;

@@ -1,1 +1,1 @@
-cgx_add_test(progress_test SOURCES progress_test.cpp LIBRARIES cgx_strategy_core)
+cgx_add_test(data_test SOURCES cursor_test.cpp draws_test.cpp progress_test.cpp LIBRARIES cgx_strategy_core)

@@ -10,7 +10,7 @@
 namespace cgx::strategy {
 namespace {
 
-using enum Resumption::Debt;
+using enum Debt;
 
 auto fields_of(const Resumption& each) {
   return std::tuple(each.epoch, each.is_within, each.batches, each.is_last_batch, each.debt);
@@ -48,6 +48,16 @@ TEST(Progress, FindsTheSamePartOfAnEpochOfAnotherLength) {
   EXPECT_EQ(batch_to_resume_at(6, 12, 8, 3), 3);
   EXPECT_EQ(batch_to_resume_at(12, 12, 8, 3), 8);
   EXPECT_EQ(batch_to_resume_at(0, 12, 8, 3), 0);
+}
+
+TEST(Progress, WaitsForTheSchedulersOfTheEpochInItsLastBatch) {
+  constexpr Counts kThird{3, 3, 3, 2};
+  for (const bool are_of_epoch : {false, true}) {
+    EXPECT_EQ(ends_moves_of_batch(kThird, false, 5, are_of_epoch), !are_of_epoch);
+    EXPECT_EQ(ends_moves_of_batch(kThird, false, 3, are_of_epoch), are_of_epoch);
+    EXPECT_EQ(ends_moves_of_batch(kThird, true, INFINITY, are_of_epoch), are_of_epoch);
+    EXPECT_FALSE(ends_moves_of_batch({3, 3, 3, 3}, true, 3, are_of_epoch));
+  }
 }
 
 TEST(Progress, MakesUpForWhatAnEarlyEndLeavesOut) {

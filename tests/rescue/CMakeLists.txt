@@ -1,1 +1,3 @@
-cgx_add_test(rescue_test SOURCES rescue_test.cpp LIBRARIES cgx_strategy_core)
+cgx_add_test(rescue_test
+  SOURCES ../step/fake_team.cpp marks_test.cpp rescue_test.cpp writers_test.cpp
+  LIBRARIES cgx_strategy_core)

@@ -1,6 +1,6 @@
 // Whether a run may go on from a rescue, and whose rescue stays.
 
-#include "strategy/faults/rescue.h"
+#include "strategy/rescue/rescue.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

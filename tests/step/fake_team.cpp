@@ -72,15 +72,15 @@ class FakeJob::Member::Posted final : public Exchange {
 
 Team::ExchangePtr FakeJob::Member::exchange(Scope scope, const std::string& place, Blob record) {
   const std::vector<int>& hosts = job_.host_of_;
-  const int host = scope == Scope::kWorld ? -1 : hosts[rank];
+  const int host = scope == Scope::kWorld ? -1 : hosts[rank_];
   const auto is_within = [host](int other) { return host < 0 || other == host; };
   Round& round = job_.rounds_[{host, sent_[scope]}];
   if (round.count++ == 0) {
     round.place = place;
     round.replies.resize(std::ranges::count_if(hosts, is_within));
   }
-  EXPECT_EQ(round.place, place) << "on rank " << rank;
-  round.replies[std::count_if(hosts.begin(), hosts.begin() + rank, is_within)] = std::move(record);
+  EXPECT_EQ(round.place, place) << "on rank " << rank_;
+  round.replies[std::count_if(hosts.begin(), hosts.begin() + rank_, is_within)] = std::move(record);
   ++unread[place];
   if (job_.random_() % 4 == 0) job_.pause(nullptr);
   return std::make_shared<Posted>(*this, scope, round);

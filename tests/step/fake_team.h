@@ -20,15 +20,17 @@ class FakeJob {
 
   class Member final : public Team {
    public:
-    Member(FakeJob& job, int own) : rank(own), job_(job) {}
+    Member(FakeJob& job, int own) : job_(job), rank_(own) {}
 
+    int rank() const override { return rank_; }
+    std::vector<int> lost_ranks() const override { return lost; }
     int size() const override { return static_cast<int>(job_.host_of_.size()); }
     ExchangePtr exchange(Scope scope, const std::string& place, Blob record) override;
     // Stands for an all-reduce.
     double sum(Scope scope, double value);
 
-    const int rank;
-    int round_trips = 0;  // waits for records that may not have come with the last sum
+    std::vector<int> lost;  // as far as this rank knows
+    int round_trips = 0;    // waits for records that may not have come with the last sum
     int waits_for_world = 0;
     std::map<std::string, int> unread;  // exchanges, by place
 
@@ -36,6 +38,7 @@ class FakeJob {
     class Posted;
 
     FakeJob& job_;
+    const int rank_;
     std::map<Scope, std::size_t> sent_;
     std::map<Scope, std::size_t> summed_;  // the exchanges up to the last sum
   };

@@ -1,4 +1,4 @@
-// The ranks' places, the reduction of a metric, the optimizers' turns, and the table of arguments.
+// The ranks' places, the reduction of a metric, and the table of arguments.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -9,7 +9,6 @@
 #include "strategy/options.h"
 #include "strategy/step/metrics.h"
 #include "strategy/step/places.h"
-#include "strategy/step/turns.h"
 
 namespace cgx::strategy {
 namespace {
@@ -147,20 +146,6 @@ TEST(Options, RefuseWhatIsOutOfRangeOrConflicts) {
     EXPECT_THAT([&] { check_options(each.arguments, each.facts); },
                 ThrowsMessage<std::invalid_argument>(HasSubstr(each.message)));
   }
-}
-
-TEST(Turns, EndAStepWhenAllOptimizersHaveSteppedOrOneStepsAgain) {
-  const auto ends = [](const std::string& order, const std::vector<std::int64_t>& own) {
-    Turns turns;
-    std::string marked;
-    for (const char optimizer : order) marked += turns.count(optimizer, own) ? '|' : optimizer;
-    return marked;
-  };
-  EXPECT_EQ(ends("aaa", {'a'}), "|||");
-  EXPECT_EQ(ends("abba", {'a', 'b'}), "a|b|");
-  EXPECT_EQ(ends("aaaa", {'a', 'b'}), "a|a|");
-  EXPECT_EQ(ends("axbxx", {'a', 'b'}), "ax|xx");
-  EXPECT_EQ(ends("xx", {}), "xx");
 }
 
 }  // namespace

@@ -163,7 +163,7 @@ class Rank {
         train(plan_.rows[row_]);
         if (plan_.rows[row_++].ends_epoch) break;
       }
-      step_.places().offer(place_at(team_.rank, row_));
+      step_.places().offer(place_at(team_.rank(), row_));
       answer(step_.boundary("after an epoch"), -1);
       check_places(row_);
     }
@@ -172,7 +172,7 @@ class Rank {
  private:
   bool draw(const std::vector<int>& supply, int number) {
     const auto supply_of = [&](int count) { return static_cast<Supply>(std::clamp(count - number, 0, 2)); };
-    const Supply own = supply_of(supply[team_.rank]);
+    const Supply own = supply_of(supply[team_.rank()]);
     const bool is_first = row_ == 0;
     team_.round_trips = 0;
     const auto [most, lender] = step_.draw(own, is_first);
@@ -184,7 +184,7 @@ class Rank {
   }
 
   void train(const Row& row) {
-    const Batch& batch = row.batches[team_.rank];
+    const Batch& batch = row.batches[team_.rank()];
     team_.round_trips = team_.waits_for_world = 0;
     const bool has_unit = has_unit_;
     if (batch.is_weighed_early) weigh(batch);
@@ -194,7 +194,7 @@ class Rank {
     if (batch.is_skipped) step_.skip_batch(false);
     step_.note_metric("loss");
     if (batch.logs_more) step_.note_metric("accuracy");
-    step_.places().offer(place_at(team_.rank, row_));
+    step_.places().offer(place_at(team_.rank(), row_));
 
     wish(batch.wishes[0]);
     backward(row, batch);
@@ -224,7 +224,7 @@ class Rank {
     const bool averages = row.ends_step || plan_.loop == Loop::kOwnAveragingAlways;
     std::optional<std::int64_t> divisor;
     if (plan_.loop == Loop::kTrainer) divisor = plan_.accumulation;
-    const Step::Scales scales = step_.before_backward(averages, team_.rank);
+    const Step::Scales scales = step_.before_backward(averages, team_.rank());
     const double on_device = scales.needs_device ? batch.weight.value_or(NAN) : 1;
     weight_on_device_ += scales.needs_device ? on_device : 0;
     gradient_ = gradient_ / std::exchange(factor_, 1) * scales.gradients +
@@ -235,7 +235,7 @@ class Rank {
     std::vector<double> members;
     bool metrics_differ = false;
     for (int other = 0; other < plan_.size(); ++other) {
-      if (!plan_.are_together(row_, team_.rank, other)) continue;
+      if (!plan_.are_together(row_, team_.rank(), other)) continue;
       members.push_back(other);
       metrics_differ |= row.batches[other].logs_more != batch.logs_more;
     }
@@ -250,7 +250,7 @@ class Rank {
   }
 
   void commit(const Row& row) {
-    const Mean expected(plan_, row_, team_.rank);
+    const Mean expected(plan_, row_, team_.rank());
     EXPECT_EQ(team_.unread["before a backward pass"], 0);
     EXPECT_EQ(step_.may_commit(), expected.weight > 0);
     EXPECT_NEAR(gradient_, expected.gradient, 1e-9);
@@ -331,7 +331,7 @@ TEST(Step, GivesTheMeanOfOneProcessAndGrantsEveryWishOnAllRanksAlike) {
     const Plan plan(seed);
     std::vector<Rank::Log> logs(plan.size());
     const std::vector<std::string> errors = FakeJob(plan.hosts, seed).run([&](const auto& team) {
-      Rank(plan, team, logs[team->rank], -1).fit();
+      Rank(plan, team, logs[team->rank()], -1).fit();
     });
     ASSERT_THAT(errors, Each(""));
     for (const Rank::Log& log : logs) {
@@ -354,7 +354,7 @@ TEST(Step, LeavesRanksAtMostOneRightStepApartAfterAFault) {
     const auto moment = static_cast<int>(seed / 4 % (3 * plan.rows.size()));
     std::vector<Rank::Log> logs(plan.size());
     std::vector<std::string> errors = FakeJob(plan.hosts, seed).run([&](const auto& team) {
-      Rank(plan, team, logs[team->rank], team->rank == victim ? moment : -1).fit();
+      Rank(plan, team, logs[team->rank()], team->rank() == victim ? moment : -1).fit();
     });
     EXPECT_EQ(errors[victim], "killed");
     errors.erase(errors.begin() + victim);
@@ -376,7 +376,7 @@ TEST(Step, LeavesRanksAtMostOneRightStepApartAfterAFault) {
 std::vector<std::string> on_two_ranks(const std::function<void(Step&, int)>& program) {
   return FakeJob({0, 0}, 0).run([&](const auto& team) {
     Step step(team);
-    program(step, team->rank);
+    program(step, team->rank());
   });
 }
 
@@ -442,6 +442,38 @@ TEST(Step, EndsNeitherBeforeAValidationNorForAReturnAfterAnEpoch) {
     EXPECT_EQ(step.take_actions(kBeforeValidation, true), kRescue);
     EXPECT_EQ(step.take_actions(kAfterEpoch, true), kTerminate);
     EXPECT_EQ(step.take_actions(kAfterBatch, true), kTerminate | kRegroup);
+  };
+  EXPECT_THAT(on_two_ranks(program), Each(""));
+}
+
+TEST(Step, EndsWhenAllOptimizersHaveHadTheirTurnOrOneHasItsSecond) {
+  const auto program = [](Step& step, int /*rank*/) {
+    std::int64_t model = 0;
+    const auto ends = [&](const std::string& order, const std::vector<std::int64_t>& own) {
+      std::string marked;
+      ++model;
+      for (const char optimizer : order) marked += step.end_turn(model, optimizer, own) ? '|' : optimizer;
+      return marked;
+    };
+    EXPECT_EQ(ends("aaa", {'a'}), "|||");
+    EXPECT_EQ(ends("abba", {'a', 'b'}), "a|b|");
+    EXPECT_EQ(ends("aaaaa", {'a', 'b'}), "a|a|a");
+    EXPECT_EQ(ends("axbxx", {'a', 'b'}), "ax|xx");
+    EXPECT_EQ(ends("xx", {}), "xx");
+  };
+  EXPECT_THAT(on_two_ranks(program), Each(""));
+}
+
+TEST(Step, GivesEachModelThatEndsItTheSameWork) {
+  const auto program = [](Step& step, int rank) {
+    for (const double weight : {2, 6}) {
+      step.begin_batch(std::nullopt);
+      step.weigh(rank * weight);
+      step.before_backward(true, 0);
+      step.after_backward(std::nullopt);
+      step.end_step();
+      for (const int model : {1, 2}) EXPECT_EQ(step.end_turn(model, model, {model}), weight / 2);
+    }
   };
   EXPECT_THAT(on_two_ranks(program), Each(""));
 }

@@ -20,7 +20,15 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "lightning.pytorch", "lightning_cgx", "pytest"])
+CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.distributed.algorithms.ddp_comm_hooks",
+        "lightning_cgx._pytorch",
+        "lightning_cgx.fabric",
+        "pytest",
+    ]
+)
 
 
 # Not the kernel's choice, which it may give to another job's socket before rank 0 listens there. For the same

@@ -6,6 +6,7 @@ Checkpoint = dict[str, Any]
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
+    from lightning.pytorch.utilities import CombinedLoader as CombinedLoader
 
     from lightning_cgx._pytorch import CgxStrategy
 
@@ -25,4 +26,4 @@ if TYPE_CHECKING:
         def distributed_sampler_kwargs(self) -> dict[str, int]: ...
 
 else:
-    Trainer = object
+    Trainer = CombinedLoader = object

@@ -65,13 +65,13 @@ class Launch:
         if self._has_default_environment and not self._environment_has_counts:
             self._environment = None
 
-    def place(self) -> Place | None:
+    def _place(self) -> Place | None:
         """Returns None as long as only Lightning's own arithmetic is to be had."""
         return self._seat or (self._environment._place() if self._environment_has_counts else None)
 
     @property
     def num_nodes(self) -> int:
-        return place.num_nodes if (place := self.place()) else self.requested_nodes
+        return place.num_nodes if (place := self._place()) else self.requested_nodes
 
     @num_nodes.setter
     def num_nodes(self, num_nodes: int) -> None:
@@ -79,7 +79,7 @@ class Launch:
 
     @property
     def num_processes(self) -> int:
-        return place.local_world_size if (place := self.place()) else len(self.parallel_devices or ())
+        return place.local_world_size if (place := self._place()) else len(self.parallel_devices or ())
 
     @property
     def global_rank(self) -> int:
@@ -98,7 +98,7 @@ class Launch:
         devices = self.parallel_devices
         if devices[0].type == "cpu":
             return devices[0]
-        place = self.place()
+        place = self._place()
         if place and place.device_index is not None:
             return torch.device(devices[0].type, place.device_index)
         return devices[self._environment.local_rank() % len(devices)]  # a guess, until the roll call

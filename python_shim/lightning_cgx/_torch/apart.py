@@ -18,7 +18,7 @@ class Apart:
 
     def __init__(self, model: "Model", team: Team, options: Options) -> None:
         self._model: Model = weakref.proxy(model)
-        self._team, self._options = team, options
+        self._host, self._options = team.subteam(team.host), options
         self._begin(0)
 
     @property
@@ -71,12 +71,12 @@ class Apart:
             options.outer_momentum,
             options.outer_on_cpu,
         )
-        within = model.twins_within(self._team.host).boxed()
+        within = model.twins_within(self._host).native
         self._native = torch.classes.cgx._OuterOptimizer(self._replica, within, outer, steps, shards)
         self._move()
 
     def _move(self) -> None:
-        self._model.keep_within(self._team.host if self.has_begun else None)
+        self._model.keep_within(self._host if self.has_begun else None)
 
     def _broadcast(self, *, parameters: bool) -> None:
         with purpose("the synchronisation of the hosts", "state"):

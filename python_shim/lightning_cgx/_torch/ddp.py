@@ -22,11 +22,6 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns the tensor that it is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
 def is_traced(model: torch.nn.Module) -> bool:
     """Whether torch.compile is putting DDP itself into a graph, which must not be broken."""
     return bool(model._use_python_reducer) and torch.compiler.is_compiling()

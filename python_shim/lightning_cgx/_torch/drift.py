@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 
 from lightning_cgx._compression import Compression
+from lightning_cgx._team import Subteam
 from lightning_cgx._torch.batches import tensors_in
 
 # Each has its name, and whether its gradient is averaged.
@@ -19,7 +19,7 @@ class Drift:
 
     def __init__(
         self,
-        group: dist.ProcessGroup,
+        ranks: Subteam,
         compared: weakref.WeakMethod[Callable[[], Compared]],
         compression: Compression,
     ) -> None:
@@ -28,7 +28,7 @@ class Drift:
         processor = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
         if rows and rows[0][1].is_cuda:
             processor = torch.cuda.get_device_name(rows[0][1].device)
-        self.native = torch.classes.cgx._DriftCheck(group.boxed(), processor, rows)
+        self.native = torch.classes.cgx._DriftCheck(ranks.native, processor, rows)
 
     def see_batch(self, batch: object) -> None:
         if self.native.is_due():

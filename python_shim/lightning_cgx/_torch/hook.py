@@ -4,7 +4,6 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,22 +14,24 @@ from lightning_cgx._backend.collectives import future_of
 from lightning_cgx._backend.native import Native
 from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._compression import Compression
-from lightning_cgx._team import Team
+from lightning_cgx._team import Subteam, Team
 from lightning_cgx._torch import ddp, parameters, stand_in
 from lightning_cgx._torch.drift import Drift
 from lightning_cgx._torch.model import Model
 
 
 class DdpModel(Model):
+    reference: weakref.ref[DistributedDataParallel]
+
     def __init__(self, wrapper: DistributedDataParallel, compression: Compression, team: Team) -> None:
         # DDP hides a hook's state from the garbage collector, so a cycle through it would leak.
         self.reference = weakref.ref(wrapper)
-        self.compression, self.group = compression, team.twin_of(wrapper.process_group)
-        self._world = wrapper.process_group
+        self.compression, self.twins = compression, team.subteam(wrapper.process_group)
+        self._host: Subteam | None = None  # while hosts train apart
         self._optimizers = parameters.Optimizers(compression._optimizers)
         self._backward_pass: int | None = None
         self._bind(None)
-        self._check_drift_over(self.group)
+        self._check_drift_over(self.twins)
 
     def attach(self, on_forward: Callable[["DdpModel", object], None] | None = None) -> None:
         """`on_forward` gets this and the arguments of each forward pass that records a graph."""
@@ -46,17 +47,18 @@ class DdpModel(Model):
     def module(self) -> nn.Module:
         return self.wrapper().module
 
-    def averages_over(self) -> dist.ProcessGroup:
-        return self.wrapper().process_group
+    def ranks_in_average(self) -> int:
+        return self.wrapper().process_group.size()
 
-    def keep_within(self, host: dist.ProcessGroup | None) -> None:
+    def keep_within(self, host: Subteam | None) -> None:
         """Such a call is DDP's broadcast of buffers, or the check for drift."""
-        if self.averages_over() is not (group := host or self._world):
-            ddp.change_group(self.wrapper(), group)
-            self._check_drift_over(host or self.group)
+        if host != self._host:
+            self._host = host
+            ddp.change_group(self.wrapper(), (host or self.twins).group)
+            self._check_drift_over(host or self.twins)
 
     def share_state(self, *, parameters: bool) -> None:
-        ddp.broadcast_state(self.wrapper(), self.group, parameters=parameters)
+        ddp.broadcast_state(self.wrapper(), self.twins.group, parameters=parameters)
 
     def follow_unfreezing(self, loss: torch.Tensor | None = None) -> None:
         """DDP reduces only what required a gradient when it was made. `loss` is of a pass that it awaits."""
@@ -76,7 +78,8 @@ class DdpModel(Model):
 
     def begin_backward(self) -> bool:
         self.has_reduced = False
-        wrapper: Any = self.reference()
+        wrapper = self.reference()
+        assert wrapper is not None
         # The forward pass decides, and a program may have left no_sync() since.
         awaits = wrapper.require_backward_grad_sync or wrapper.require_forward_param_sync
         return awaits and not ddp.has_joined(wrapper)
@@ -104,17 +107,22 @@ class DdpModel(Model):
 
     def _bind(self, earlier: Native | None) -> None:
         wrapper = self.wrapper()
-        wrapping = ddp.buffer_bytes(wrapper), 1, False
         self.replica = self.compression._native.bind(
-            self.group.boxed(), self.group.boxed(), parameters.uses(wrapper), wrapping, earlier
+            ranks=self.twins.native,
+            timed=self.twins.native,
+            uses=parameters.uses(wrapper),
+            exact_bytes=ddp.buffer_bytes(wrapper),
+            shards=1,
+            reduces_all_shards=False,
+            earlier=earlier,
         )
         self._last_index = sys.maxsize
         own = [each for _, each in ddp.own_parameters(wrapper)]
         self.frozen = [each for each in own if not each.requires_grad]
         self.trained = [each for each in own if each.requires_grad]
 
-    def _check_drift_over(self, group: dist.ProcessGroup) -> None:
-        self.drift = Drift(group, weakref.WeakMethod(self._compared), self.compression)
+    def _check_drift_over(self, ranks: Subteam) -> None:
+        self.drift = Drift(ranks, weakref.WeakMethod(self._compared), self.compression)
 
     def _compared(self) -> list[tuple[str, torch.Tensor, bool]]:
         # Under join() a rank misses steps of its optimizer, as the program has asked.
@@ -145,8 +153,8 @@ class DdpModel(Model):
         """The average is over all ranks, and those that have joined add zeros to it."""
         active = torch.full((), float(ddp.is_in_backward()), dtype=torch.float64, device=gradients.device)
         with purpose("the count of the ranks that have not joined", "join"):
-            dist.all_reduce(active, group=self.group)
-        gradients.mul_(self.group.size() / active)
+            dist.all_reduce(active, group=self.twins.group)
+        gradients.mul_(self.twins.group.size() / active)
 
     def _reduce_gradient(self, gradient: torch.Tensor, parameter: torch.Tensor) -> None:
         """With optimize_ddp="python_reducer", DDP hands over each gradient alone and waits for no future."""

@@ -271,6 +271,11 @@ def resharded(loader: Any, sharding: dict[str, int]) -> Any:
     return _changed(loader, sampler=sampler, batch_sampler=batches)
 
 
+def can_leave_out(loader: object) -> bool:
+    """Whether `with_only` can serve."""
+    return is_indexed(loader) and type(loader).__iter__ is DataLoader.__iter__
+
+
 def with_only(loader: Loader, is_wanted: Callable[[int], bool]) -> Iterable[Any]:
     """Loads only the batches whose numbers are wanted.
 

@@ -2,15 +2,14 @@
 
 import abc
 import contextlib
-import weakref
-from typing import Any
+from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_cgx._backend.native import Native
+from lightning_cgx._team import Subteam
 from lightning_cgx._torch.apart import Apart
 from lightning_cgx._torch.drift import Drift
 
@@ -18,9 +17,9 @@ from lightning_cgx._torch.drift import Drift
 class Model(abc.ABC):
     """Holds its module weakly, as a Fabric program may drop one and set up another."""
 
-    reference: "weakref.ref[Any]"
+    reference: Callable[[], nn.Module | None]
     replica: Native
-    group: dist.ProcessGroup  # the ranks that hold the same values as this one
+    twins: Subteam  # the ranks that hold the same values as this one
     drift: Drift
     apart: Apart | None = None  # under sync_every
     trained: list[torch.Tensor]  # the parameters whose gradients are averaged
@@ -30,7 +29,7 @@ class Model(abc.ABC):
     def module(self) -> nn.Module: ...
 
     @abc.abstractmethod
-    def averages_over(self) -> dist.ProcessGroup: ...
+    def ranks_in_average(self) -> int: ...
 
     @abc.abstractmethod
     def begin_backward(self) -> bool:
@@ -47,11 +46,11 @@ class Model(abc.ABC):
 
     # These four are for sync_every.
     @abc.abstractmethod
-    def keep_within(self, host: dist.ProcessGroup | None) -> None:
+    def keep_within(self, host: Subteam | None) -> None:
         """Has its own calls stay within the host, or no longer."""
 
-    def twins_within(self, host: dist.ProcessGroup) -> dist.ProcessGroup:
-        """Returns the ranks of `group` that are there."""
+    def twins_within(self, host: Subteam) -> Subteam:
+        """Returns those of `twins` that are there."""
         return host
 
     @abc.abstractmethod

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_cgx._backend.purpose import purpose
+from lightning_cgx._team import Subteam
 from lightning_cgx._torch import ddp, fsdp
 
 _FIX = "every rank must run the same sharded modules, so give fully_shard only what holds all the choices"
@@ -35,28 +36,28 @@ class Routing:
     One that no rank has used ends without a gradient, as in one process, so the optimizer leaves it alone.
     """
 
-    def __init__(self, groups: dict[fsdp.Group, str], ranks: dist.ProcessGroup) -> None:
+    def __init__(self, groups: dict[fsdp.Group, str], ranks: Subteam) -> None:
         self._groups, self._ranks = groups, ranks
-        self._host: dist.ProcessGroup | None = None  # while the replicas train apart
+        self._host: Subteam | None = None  # while the replicas train apart
         self._members = [member for group in groups for member in group.fsdp_params]
         self._has_run: set[fsdp.Group] = set()  # since the last backward pass
         self._used: set[fsdp.Member] = set()  # since the replicas last averaged
         self._zeroed: set[fsdp.Member] = set()  # likewise, if they had no gradient before
         self._is_void = False
 
-    def keep_within(self, host: dist.ProcessGroup | None) -> None:
+    def keep_within(self, host: Subteam | None) -> None:
         self._host = host
 
     def see_forward(self, group: fsdp.Group) -> None:
         if torch.is_grad_enabled():
             self._has_run.add(group)
 
-    def check_replicas(self, replicas: dist.ProcessGroup) -> None:
+    def check_replicas(self, replicas: Subteam) -> None:
         """Replicas gather nothing from each other. This call comes first, and names how they differ."""
         names = [name for group, name in self._groups.items() if self._has_skipped(group)]
         if names and not self._host:
             with purpose(f"a step without {', '.join(map(repr, names[:4]))} ({_FIX})", str(names)):
-                dist.all_reduce(torch.zeros(1, device="cpu"), group=replicas, async_op=True)
+                dist.all_reduce(torch.zeros(1, device="cpu"), group=replicas.group, async_op=True)
 
     def fill(self, group: fsdp.Group) -> None:
         """Before the group's gradients are reduced."""
@@ -87,7 +88,7 @@ class Routing:
             return
         users = torch.tensor([each in self._used for each in self._members], dtype=torch.uint8, device="cpu")
         with purpose("the parameters that each rank has used", "used parameters"):
-            work = dist.all_reduce(users, dist.ReduceOp.MAX, self._host or self._ranks, async_op=True)
+            work = dist.all_reduce(users, dist.ReduceOp.MAX, (self._host or self._ranks).group, async_op=True)
         if unused := self._zeroed - self._used:
             work.wait()
             for member, is_used in zip(self._members, users.tolist(), strict=True):

@@ -24,15 +24,10 @@ class ShardedHook:
 
     replica: Native
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        compression: Compression,
-        team: Team,
-        on_round: Callable[[], None] | None = None,
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, compression: Compression, team: Team) -> None:
         fsdp.check_release()
-        self._on_round = on_round
+        self.on_forward: Callable[[], None] | None = None  # of any sharded module, if it records a graph
+        self.after_backward: Callable[[], None] | None = None
         self._native = compression._native
         self._optimizers = parameters.Optimizers(compression._optimizers)
         groups = fsdp.groups_in(model)
@@ -45,10 +40,12 @@ class ShardedHook:
         compression._options.check(*layout if dist.get_world_size() > 1 else ())
         self._shards, self._has_replicas = len(replicas[0]), len(replicas) > 1
         ranks = [rank for each in replicas for rank in each]
-        everyone = team.world if len(ranks) == team.world.size() else team.part(ranks)
-        self._group = everyone if self.takes_reduce_scatter else team.twin_of(info.mesh.get_group(0))
+        world = team.subteam(team.world)
+        everyone = world if len(ranks) == team.world.size() else team.part(ranks)
+        self.twins = team.subteam(info.mesh.get_group(0)) if self._has_replicas else None
+        self._ranks = self.twins if self.twins and not self.takes_reduce_scatter else everyone
         # Tensor-parallel ranks hold copies of some weights, which would drift apart under different bits.
-        self._timed = team.world if compression._options.chooses_bits else everyone
+        self._timed = world if compression._options.chooses_bits else everyone
         self._describe(model, [*groups])
         self._bind(None)
         self.routing = routing.Routing(groups, everyone)
@@ -69,7 +66,7 @@ class ShardedHook:
                 fsdp.take_all_reduce(group, functools.partial(reduce, group))
 
     def summary(self) -> str:
-        if self.is_in_use or self._group.size() == 1:
+        if self.is_in_use or self._ranks.group.size() == 1:
             return self.replica.summary()
         return "cgx: nothing is compressed, as bits is 32 or NVLink joins all the shards"
 
@@ -80,6 +77,7 @@ class ShardedHook:
     def _describe(self, model: torch.nn.Module, groups: list[fsdp.Group]) -> None:
         prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
         self._shapes: dict[fsdp.Member, torch.Tensor] = {}  # of the padded shards; they take no memory
+        self.names: dict[fsdp.Member, str] = {}
         self._uses: list[tuple[str, torch.Tensor, str]] = []
         gathered = 0
         for group in groups:
@@ -89,10 +87,11 @@ class ShardedHook:
                 self._shapes[member] = shape = one.expand(size)
                 names = [prefixes[module] + name for module, name in fsdp.places_of(member)]
                 self._uses += [(fsdp.plain_name(name), shape, "dense") for name in names]
+                self.names[member] = fsdp.plain_name(names[0])
                 dtype = member.mp_policy.param_dtype or member.sharded_param.dtype
                 gathered += fsdp.gathers_in_a_step(group) * self._shards * size.numel() * dtype.itemsize
         # Bytes are counted as an all-reduce's, of which a gather sends half.
-        self._wrapping = gathered // 2 * self.takes_reduce_scatter, self._shards, self.takes_reduce_scatter
+        self._exact_bytes = gathered // 2 * self.takes_reduce_scatter
 
     def _shapes_by_parameter(self) -> dict[int, torch.Tensor]:
         return {id(member.sharded_param): shape for member, shape in self._shapes.items()}
@@ -100,11 +99,20 @@ class ShardedHook:
     def _bind(self, earlier: Native | None) -> None:
         for member, shape in self._shapes.items():
             shape.requires_grad_(shape.requires_grad or member.sharded_param.requires_grad)
-        groups = self._group.boxed(), self._timed.boxed()
-        self.replica = self._native.bind(*groups, self._uses, self._wrapping, earlier)
+        self.replica = self._native.bind(
+            ranks=self._ranks.native,
+            timed=self._timed.native,
+            uses=self._uses,
+            exact_bytes=self._exact_bytes,
+            shards=self._shards,
+            reduces_all_shards=self.takes_reduce_scatter,
+            earlier=earlier,
+        )
 
     def _forward(self, group: fsdp.Group, pre_forward: Callable[..., object], *args: object) -> object:
         self._is_in_backward &= ddp.is_in_backward()  # one that raised has had no end
+        if self.on_forward and torch.is_grad_enabled() and not self._is_in_backward:
+            self.on_forward()
         self.routing.see_forward(group)
         return pre_forward(*args)
 
@@ -154,7 +162,7 @@ class ShardedHook:
 
     def _start(self, tensor: torch.Tensor, copies: int) -> dist.Work:
         if self._calls == 0 and self._has_replicas:
-            self.routing.check_replicas(self._group)
+            self.routing.check_replicas(self._ranks)
         self._calls += 1
         shapes = [self._shapes[each] for each in self._members] * copies
         if not all(each.requires_grad for each in shapes):  # it has been unfrozen
@@ -170,8 +178,8 @@ class ShardedHook:
         self.routing.end_backward()
         if self._calls:
             self.replica.end_round()
-            if self._on_round:
-                self._on_round()
+        if self.after_backward:
+            self.after_backward()
 
 
 def _wait(*works: dist.Work) -> None:

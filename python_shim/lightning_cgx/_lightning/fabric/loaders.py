@@ -1,12 +1,10 @@
 """Deals a Fabric program its batches, and finds out which of them it is training on."""
 
 import contextlib
-import dataclasses
 import functools
+import itertools
 import pkgutil
-import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -17,58 +15,43 @@ from lightning_cgx._torch.batches import tensors_in
 from lightning_cgx._torch.hook import DdpModel
 from lightning_cgx._torch.padding import END, Padding, Supply
 
-
-@dataclasses.dataclass(eq=False)
-class _Drawn:
-    iteration: "_Iteration"
-    tensors: list[weakref.ref[torch.Tensor]]
-    share: int | None  # see Run.share
-    dealt: tuple[loaders.GlobalBatches, int] | None
+_numbers = itertools.count()  # of loaders and their iterations
 
 
 class Loaders:
-    """A loop may draw ahead, or skip batches. So a batch is known by its tensors when it reaches a model.
-
-    If those are other tensors, it is the oldest batch that the program still holds, or else the latest.
-    """
+    """Shows the C++ Draws the batches that are drawn, and what reaches a model. See strategy/data/draws.h."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.has_trained = run, False
+        self.run, self.draws = run, torch.classes.cgx._Draws(bool(run.options.global_batch_size))
         self.stand_in = contextlib.ExitStack()
-        self.untrained: list[_Drawn] = []
-        self._current: _Drawn | None = None
+        self._iterations: dict[int, _Iteration] = {}
 
-    def wrap(self, loader: object, sharding: dict[str, int], *, moves: bool) -> object:
+    def wrap(self, loader: loaders.Loader, sharding: dict[str, int], *, moves: bool) -> object:
         is_needed = self.run.team.world.size() > 1 or self.run.options.global_batch_size
         return _Loader(loader, self, sharding, moves) if is_needed else loader
 
+    def begin_iteration(self, iteration: "_Iteration") -> None:
+        self.draws.begin_iteration(iteration.number, iteration.loader.number, iteration.trains)
+        self._iterations[iteration.number] = iteration
+        self._iterations = {each: self._iterations[each] for each in self.draws.iterations()}
+
     def begin_batch(self, arguments: object, *, only_if_seen: bool = False) -> None:
-        drawn = self._find(arguments, only_if_seen) if self.untrained else None
-        if drawn is None and (only_if_seen or (self._current and not self._current.iteration.has_ended)):
-            return  # another pass over the same batch
-        earlier = self.untrained[: self.untrained.index(drawn) + 1] if drawn else []
-        for each in earlier:
-            if each.iteration.trains:
-                each.iteration.join()
-        self.untrained, self._current = self.untrained[len(earlier) :], drawn
-        self.run.begin_batch(drawn.share if drawn else None, drawn.dealt if drawn else None)
-        self.leave_no_trace(self.run.share == 0)
+        if (beginning := self.draws.begin_batch(tensors_in(arguments), only_if_seen)) is None:
+            return
+        batch, iterations = beginning
+        for each in iterations:
+            self._iterations[each].join()
+        iteration, number, share = batch or (None, 0, None)
+        shares = None if iteration is None else self._iterations[iteration].shares
+        self.run.begin_batch(share, None if shares is None else (shares, number))
+        self.leave_no_trace(share == 0)
 
     def before_backward(self) -> None:
-        self.has_trained = True
-        if not (self._current and (iteration := self._current.iteration)):
-            return
-        iteration.loader.has_trained = iteration.has_trained = True
-        if not iteration.trains and self.run.options.global_batch_size:
-            raise RuntimeError(
-                "global_batch_size does not hold for this batch. Its loader was taken for one of evaluation, "
-                "as gradients were off or all models in eval mode when it was started. "
-                "Call model.train() before the loop"
-            )
-        iteration.join()
+        if (iteration := self.draws.before_backward()) is not None:
+            self._iterations[iteration].join()
 
     def after_step(self) -> None:
-        if self._current and self._current.iteration.has_ended:
+        if self.draws.has_iteration_ended():
             self.stand_in.close()
 
     def leave_no_trace(self, is_stand_in: bool) -> None:
@@ -78,28 +61,17 @@ class Loaders:
             self.stand_in.enter_context(torchmetrics.unchanged(model.module()))
             self.stand_in.enter_context(stand_in.without_statistics(model.module()))
 
-    def _find(self, arguments: object, only_if_seen: bool) -> _Drawn | None:
-        given = {id(each) for one in tensors_in(arguments) for each in (one, ddp.base_of(one))}
-        held = [
-            (drawn, [id(each) for one in drawn.tensors if (each := one()) is not None])
-            for drawn in self.untrained
-        ]
-        if seen := next((drawn for drawn, tensors in held if not given.isdisjoint(tensors)), None):
-            return seen
-        held = [(drawn, tensors) for drawn, tensors in held if drawn.iteration.trains and not only_if_seen]
-        return next((drawn for drawn, tensors in held if tensors), held[-1][0]) if held else None
-
 
 class _Loader:
-    """Stands for a program's loader. Fabric does not say what it is for, so that is judged at its start."""
+    """Stands for a program's loader. It has another form for training than for evaluation."""
 
-    def __init__(self, loader: Any, owner: Loaders, sharding: dict[str, int], moves: bool) -> None:
+    def __init__(self, loader: loaders.Loader, owner: Loaders, sharding: dict[str, int], moves: bool) -> None:
         vars(self).update(getattr(loader, "__dict__", {}))  # Fabric copies them from here
         self._source, self._owner, self._moves, options = loader, owner, moves, owner.run.options
         is_dealt = options.global_batch_size or options.exact_evaluation
         self._dealer = loaders.Dealer(loader, owner.run.team, sharding) if is_dealt else None
         self.padding = Padding(owner.run.step, owner.run.team)
-        self.has_trained = False
+        self.number = next(_numbers)
         self._trains: bool | None = None  # in its latest iteration
 
     def __getattr__(self, name: str) -> object:
@@ -112,27 +84,29 @@ class _Loader:
         self._trains = trains = self._is_for_training()
         if (loader := self._dealt(trains)) is not self._source and self._dealer:
             loaders.sampler_of(loader).set_epoch(loaders.sampler_of(self._source).epoch)
-        return _Iteration(self, self._owner, trains).run(
-            loader, self._owner.run.device if self._moves else None
+        return _Iteration(self, self._owner, loader, trains).run(
+            self._owner.run.device if self._moves else None
         )
 
     def _is_for_training(self) -> bool:
         models = self._owner.run.living_models()
-        is_training = not models or any(each.module().training for each in models)
-        # A program may call train() within its loop. Until then, a loader that shuffles is for training.
-        is_first = not self._owner.has_trained and getattr(loaders.sampler_of(self._source), "shuffle", True)
-        return torch.is_grad_enabled() and (is_training or self.has_trained or is_first)
+        return self._owner.draws.is_for_training(
+            self.number,
+            has_gradients=torch.is_grad_enabled(),
+            is_in_training_mode=not models or any(each.module().training for each in models),
+            shuffles=bool(getattr(loaders.sampler_of(self._source), "shuffle", True)),
+        )
 
-    def _dealt(self, trains: bool) -> Any:
+    def _dealt(self, trains: bool) -> loaders.Loader:
         return self._for_training if trains else self._for_evaluation
 
     @functools.cached_property
-    def _for_training(self) -> object:
+    def _for_training(self) -> loaders.Loader:
         size = self._owner.run.options.global_batch_size
         return self._dealer.by_global_batches(size) if self._dealer and size else self._source
 
     @functools.cached_property
-    def _for_evaluation(self) -> object:
+    def _for_evaluation(self) -> loaders.Loader:
         is_exact = self._owner.run.options.exact_evaluation
         return (
             self._dealer.without_padding()
@@ -144,29 +118,31 @@ class _Loader:
 class _Iteration:
     """Until a model trains on it, an iteration may be one rank's own affair, and asks no other."""
 
-    def __init__(self, loader: _Loader, owner: Loaders, trains: bool) -> None:
-        self.loader, self._owner, self._run, self.trains = loader, owner, owner.run, trains
-        self.has_trained = self.has_ended = self._has_joined = self._pads = False
+    def __init__(self, loader: _Loader, owner: Loaders, source: loaders.Loader, trains: bool) -> None:
+        self.loader, self._owner, self._run, self._source = loader, owner, owner.run, source
+        self.number, self.trains = next(_numbers), trains
+        batches = getattr(source, "batch_sampler", None)
+        self.shares = batches if isinstance(batches, loaders.GlobalBatches) else None
+        self._has_joined = self._pads = False
         self._count, self._latest = 0, END
 
-    def run(self, source: Any, device: torch.device | None) -> Iterator[object]:
-        self._source, owner, run = source, self._owner, self._run
+    def run(self, device: torch.device | None) -> Iterator[object]:
+        owner, run = self._owner, self._run
         if not self.trains:
             run.synchronize()
             for model in run.living_models() if run.options.exact_evaluation else ():
                 model.take_buffers_from(0)
         is_exhausted, share = False, run.share
+        owner.begin_iteration(self)
         try:
             with contextlib.nullcontext() if self.trains else spending(run.native, Activity.EVALUATION):
-                yield from self._deal(source, device)
+                yield from self._deal(device)
             is_exhausted = True
         finally:
-            self.has_ended = True
+            has_trained = owner.draws.end_iteration(self.number, is_exhausted)
             owner.stand_in.close()
             run.share = share if not self.trains else None
-            if not (is_exhausted and self.trains):
-                owner.untrained = [each for each in owner.untrained if each.iteration is not self]
-        if self.has_trained:
+        if has_trained:
             run.synchronize()
 
     def join(self) -> None:
@@ -185,14 +161,9 @@ class _Iteration:
             self.loader.padding.agree(self._latest, Supply.BATCH)
         self._latest = END
 
-    def _deal(self, source: Any, device: torch.device | None) -> Iterator[object]:
-        run, owner, batches = self._run, self._owner, None
+    def _deal(self, device: torch.device | None) -> Iterator[object]:
+        run, owner, source, shares, batches = self._run, self._owner, self._source, self.shares, None
         move = pkgutil.resolve_name("lightning.fabric.utilities.move_data_to_device")
-        shares = (
-            source.batch_sampler
-            if isinstance(getattr(source, "batch_sampler", None), loaders.GlobalBatches)
-            else None
-        )
         while True:
             owner.stand_in.close()
             with spending(run.native, Activity.DATA) if self.trains else contextlib.nullcontext():
@@ -207,17 +178,11 @@ class _Iteration:
             number, self._count = self._count, self._count + 1
             self._latest = END if self._has_joined else batch
             is_stand_in = batch is END or (not self.trains and loaders.padding_in(source) == number)
-            share = shares.shares.share(number) if shares else 0 if is_stand_in else None
+            share = shares.shares.share(number) if shares is not None else 0 if is_stand_in else None
             batch = self.loader.padding.stand_in() if batch is END else batch
             batch = move(batch, device) if device else batch  # so that Fabric leaves its tensors as they are
-            drawn = _Drawn(
-                self, [weakref.ref(each) for each in tensors_in(batch)], share, shares and (shares, number)
-            )
-            owner.untrained = [*owner.untrained[-_MOST_DRAWN_AHEAD:], drawn]
+            owner.draws.add(self.number, number, share, tensors_in(batch))
             if not self.trains:
                 run.share = share
                 owner.leave_no_trace(share == 0)
             yield batch
-
-
-_MOST_DRAWN_AHEAD = 256

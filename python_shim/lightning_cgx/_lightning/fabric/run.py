@@ -1,13 +1,11 @@
 """Follows a Fabric program through its forward passes, its backward passes and its optimizers' steps."""
 
-import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch.optim import Optimizer
 
-from lightning_cgx._backend.native import Native
 from lightning_cgx._lightning.fabric.loaders import Loaders
 from lightning_cgx._run import Closure, Run
 from lightning_cgx._torch import stand_in
@@ -22,8 +20,6 @@ class FabricRun:
         self.run, self.loaders = run, Loaders(run)
         self._reached: list[Model] = []  # by the forward passes since the last backward pass
         self._has_gone_backward = True
-        self._turns: weakref.WeakKeyDictionary[Model, Native] = weakref.WeakKeyDictionary()
-        self._work = 0.0  # of the step, which several models may end
 
     def on_forward(self, model: Model, arguments: object) -> None:
         """The first forward pass after a backward pass shows which batch is being trained on."""
@@ -41,7 +37,7 @@ class FabricRun:
         if wrappers and not stand_in.reaches_parameters(loss):
             loss = self.run.loss_for(loss, wrappers)
         self.loaders.before_backward()
-        self._has_gone_backward, self._work = True, 0.0
+        self._has_gone_backward = True
         self.run.backward(backward, loss, models, None)
         for model in models:
             model.has_reduced = False
@@ -61,9 +57,4 @@ class FabricRun:
         run.native.end_step()
         self.loaders.after_step()
         for model in run.living_models():
-            if model not in self._turns:
-                self._turns[model] = torch.classes.cgx._Turns()
-            own = [id(each) for each in run.compression._find_optimizers() if model.is_updated_by(each)]
-            if self._turns[model].count(id(optimizer), own):
-                self._work += run.step.take_work()
-                run.end_step([model], self._work)
+            run.end_turn(model, optimizer, filter(model.is_updated_by, run.compression._find_optimizers()))

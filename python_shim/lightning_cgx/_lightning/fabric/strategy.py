@@ -13,9 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_cgx._backend.purpose import purpose, users_call
+from lightning_cgx._formats import ENTRY
 from lightning_cgx._lightning.fabric.run import FabricRun
 from lightning_cgx._lightning.strategy import Strategy
-from lightning_cgx._run import ENTRY, Logger
+from lightning_cgx._run import Logger
 from lightning_cgx._torch import torchmetrics
 from lightning_cgx._torch.hook import DdpModel
 

@@ -51,6 +51,8 @@ EPOCHS_OF_LOADING = (
 )
 DUMP_CHECKPOINT = "_checkpoint_connector.dump_checkpoint"
 
+_STAGES = "ready", "started", "processed", "completed"
+
 
 class Fetcher:
     """What a loop of training expects of the object that it draws its batches from."""
@@ -66,6 +68,15 @@ class Fetcher:
             return next(batches, end)
         finally:
             self._stop_profiler()
+
+
+def counts_of(tracker: object) -> list[int]:
+    return [getattr(tracker, stage) for stage in _STAGES]
+
+
+def set_counts(tracker: object, count: int) -> None:
+    for stage in _STAGES:
+        setattr(tracker, stage, count)
 
 
 def has_stepped(trainer: Trainer) -> bool:

@@ -149,9 +149,10 @@ def _exists(path: str) -> bool:
     if hasattr(owner, name.removesuffix("()")):
         return True
     # There is no instance to ask yet, but an attribute shows in the code of the methods that use it.
-    members = (getattr(each, "fget", each) for _, each in inspect.getmembers(owner))
-    methods = map(inspect.unwrap, filter(inspect.isfunction, members))
-    return any(name in method.__code__.co_names for method in filter(inspect.isfunction, methods))
+    members = (each for kind in getattr(owner, "__mro__", [owner]) for each in vars(kind).values())
+    methods = (getattr(each, "fget", getattr(each, "__func__", each)) for each in members)
+    functions = map(inspect.unwrap, filter(inspect.isfunction, methods))
+    return any(name in each.__code__.co_names for each in filter(inspect.isfunction, functions))
 
 
 def names_in(release: str, names: Iterable[str]) -> list[str]:

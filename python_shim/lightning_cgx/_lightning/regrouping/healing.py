@@ -7,10 +7,9 @@ import torch
 import torch.distributed as dist
 
 from lightning_cgx._backend.purpose import purpose
+from lightning_cgx._formats import ENTRY, Place
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Checkpoint, Trainer
-from lightning_cgx._lightning.trainer.source import Place
-from lightning_cgx._run import ENTRY
 from lightning_cgx._team import Team
 from lightning_cgx._torch import ddp, gradients, torchmetrics
 

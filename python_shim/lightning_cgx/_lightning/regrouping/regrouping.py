@@ -19,16 +19,16 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from lightning_cgx._backend import files
 from lightning_cgx._compression import log
+from lightning_cgx._formats import ENTRY
 from lightning_cgx._launch.generations import Admission, Generations
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.launch import Launch
 from lightning_cgx._lightning.regrouping import healing
 from lightning_cgx._lightning.regrouping.healing import State
 from lightning_cgx._lightning.rescue import loggers
 from lightning_cgx._lightning.trainer.ending import Regroup
 from lightning_cgx._lightning.trainer.run import TrainerRun
-from lightning_cgx._run import ENTRY, Wish
+from lightning_cgx._run import Wish
 from lightning_cgx._torch.patches import Patches, lookup
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ if TYPE_CHECKING:
 
 
 class Regrouping:
-    def __init__(self, strategy: "ReplicatedTrainer", launch: Launch, generations: Generations) -> None:
-        self._strategy, self._launch = strategy, launch
+    def __init__(self, strategy: "ReplicatedTrainer", generations: Generations) -> None:
+        self._strategy, self._launch = strategy, strategy._launch
         self._generations, self._quorum = generations, generations.native
         self._trainer: Trainer = strategy.lightning_module.trainer
         self._is_forming = False

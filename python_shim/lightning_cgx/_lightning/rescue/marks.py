@@ -2,22 +2,42 @@
 
 import copy
 import dataclasses
+import enum
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
+from lightning_cgx._formats import Debt, Place
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
-from lightning_cgx._lightning.trainer.places import Debt, Places
+from lightning_cgx._lightning.trainer.places import Places
 from lightning_cgx._lightning.trainer.snapshot import Snapshot, modules_of_callbacks
-from lightning_cgx._lightning.trainer.source import Place
 from lightning_cgx._torch.drift import local
 from lightning_cgx._torch.parameters import Slot, slots_in, version_of
 from lightning_cgx._torch.patches import assign, lookup
 
-_FIRST_MARKS = 8
 _PLAIN = int, float, list
+
+
+class Moment(enum.IntEnum):
+    """As Marks::Moment."""
+
+    BEFORE_STEP = 0
+    BEFORE_HOOKS_OF_BATCH = 1
+    BEFORE_VALIDATION = 2
+    AFTER_BATCHES = 3
+    AFTER_EPOCH = 4
+
+
+class _Plan(NamedTuple):
+    number: int
+    debt: int
+    copies_all: bool
+    copies_callbacks: bool
+    is_on_cpu: bool
+    is_deep: bool
+    reads_values: bool
 
 
 @dataclasses.dataclass
@@ -27,8 +47,7 @@ class Mark:
     place: Place
     stops: bool
     snapshot: Snapshot
-    is_deep: bool
-    counters: list[dict[str, Any]]
+    counters: list[dict[str, object]]
     attributes: dict[str, object]  # of the model, that are numbers or lists
     switches: list[tuple[object, str, bool]]  # that validation and toggle_optimizer flip for a while
     logger_step: int
@@ -39,17 +58,13 @@ class Mark:
 
 
 class Marks:
-    """To copy all weights at each mark would be too slow. So a mark copies the buffers, and those parameters
-    that have been seen to change after a mark of its kind, as a teacher's do. It is void if any other has.
-    """
+    """Copies what the C++ Marks asks for. See strategy/rescue/marks.h."""
 
     def __init__(self, trainer: Trainer, places: Places, last_number: int) -> None:
         self._trainer, self._places, self._module = trainer, places, trainer.lightning_module
         self._counters = list(_counters_in(trainer.fit_loop))
         self.latest: Mark | None = None
-        self._last_number, self._count = last_number, 0  # of an earlier generation's marks, and of its own
-        self.has_moved = False  # an optimizer, since then
-        self._restless: dict[Debt, set[int]] = {debt: set() for debt in Debt}  # the ids of those parameters
+        self.native = torch.classes.cgx._Marks(last_number)
         self.look_at_model()
 
     def look_at_model(self) -> None:
@@ -58,42 +73,38 @@ class Marks:
         self._of_callbacks = [
             slot for one in others for each in (True, False) for slot in slots_in(one, buffers=each)
         ]
-        self._plans: dict[Debt, tuple[list[Slot], list[Slot]]] = {}
+        self._slots: dict[int, tuple[list[Slot], list[Slot]]] = {}  # by debt
 
-    def mark(
-        self, debt: Debt, *, copies_all: bool = False, is_deep: bool = False, learns: bool = True
-    ) -> None:
-        if learns and not self.has_moved:
-            self.learn()
-        trainer, count = self._trainer, self._count + 1
+    def mark(self, moment: Moment) -> None:
+        if self.native.learns_at(moment):
+            self._learn()
+        trainer, module = self._trainer, self._module
+        is_manual = not module.automatic_optimization or isinstance(trainer.optimizers[0], torch.optim.LBFGS)
+        plan = _Plan(*self.native.plan(moment, moves_amid_step=is_manual))
         switches: list[tuple[object, str, bool]] = []
-        copied, watched = self._plan(debt)
-        if copies_all or is_deep:
-            copied, watched = self._buffers + self._parameters + self._of_callbacks, []
-            switches += [(each, "training", each.training) for each in self._module.modules()]
-            switches += [(each, "requires_grad", each.requires_grad) for each in self._module.parameters()]
-        has_sums = count <= _FIRST_MARKS or count.bit_count() == 1 or (count - 1).bit_count() == 1
+        if plan.copies_all:
+            switches += [(each, "training", each.training) for each in module.modules()]
+            switches += [(each, "requires_grad", each.requires_grad) for each in module.parameters()]
+        copied, watched = self._slots_for(plan)
         self.latest = Mark(
-            self._last_number + count,
-            debt,
+            plan.number,
+            Debt(plan.debt),
             self._places.now(),
             bool(trainer.should_stop),
-            Snapshot(trainer, copied, on_cpu=copies_all, is_deep=is_deep),
-            is_deep,
+            Snapshot(trainer, copied, on_cpu=plan.is_on_cpu, is_deep=plan.is_deep),
             [vars(each).copy() for each in self._counters],
-            {name: copy.copy(each) for name, each in vars(self._module).items() if type(each) in _PLAIN},
+            {name: copy.copy(each) for name, each in vars(module).items() if type(each) in _PLAIN},
             switches,
             lookup(trainer, private.LOGGER_STEP),
             watched,
             _versions(watched),
-            _sums(watched) if has_sums else None,
+            _sums(watched) if plan.reads_values else None,
         )
-        self.has_moved, self._count = False, count
+        self.native.settle()
 
-    def learn(self) -> None:
-        if self.latest and (changed := _changed_since(self.latest)):
-            self._restless[self.latest.debt] |= changed
-            self._plans = {}
+    def commit(self) -> None:
+        if self.native.commit():
+            self._learn()
 
     def accept_weights(self) -> None:
         """Takes them, as they are now, for those of the latest mark."""
@@ -103,7 +114,7 @@ class Marks:
     def roll_back(self) -> Mark | None:
         """Returns None if that cannot be done."""
         mark = self.latest
-        if mark is None or (self.has_moved and not mark.is_deep) or _changed_since(mark):
+        if mark is None or not self.native.can_roll_back() or _changed_since(mark):
             return None
         mark.snapshot.restore()
         for counter, values in zip(self._counters, mark.counters, strict=True):
@@ -114,15 +125,23 @@ class Marks:
         assign(self._trainer, private.LOGGER_STEP, mark.logger_step)
         return mark
 
-    def _plan(self, debt: Debt) -> tuple[list[Slot], list[Slot]]:
+    def _learn(self) -> None:
+        if self.latest and (changed := _changed_since(self.latest)):
+            self.native.learn([*changed])
+            self._slots = {}
+
+    def _slots_for(self, plan: _Plan) -> tuple[list[Slot], list[Slot]]:
         """Returns what to copy, and what to watch."""
-        if debt not in self._plans:
-            copied = self._buffers + self._of_callbacks * (debt == Debt.HOOKS_OF_BATCH)
+        if plan.copies_all:
+            return self._buffers + self._parameters + self._of_callbacks, []
+        if plan.debt not in self._slots:
+            restless = set(self.native.restless(plan.debt))
+            copied = self._buffers + self._of_callbacks * plan.copies_callbacks
             watched: list[Slot] = []
-            for table, name in self._parameters + self._of_callbacks * (debt != Debt.HOOKS_OF_BATCH):
-                (copied if id(table[name]) in self._restless[debt] else watched).append((table, name))
-            self._plans[debt] = copied, watched
-        return self._plans[debt]
+            for table, name in self._parameters + self._of_callbacks * (not plan.copies_callbacks):
+                (copied if id(table[name]) in restless else watched).append((table, name))
+            self._slots[plan.debt] = copied, watched
+        return self._slots[plan.debt]
 
 
 def _versions(slots: list[Slot]) -> list[int]:
@@ -130,7 +149,6 @@ def _versions(slots: list[Slot]) -> list[int]:
 
 
 def _sums(slots: list[Slot]) -> list[torch.Tensor]:
-    """A change through `.data` does not show in a tensor's version, so now and then the values are read."""
     return [local(table[name]).sum().nan_to_num() for table, name in slots]
 
 

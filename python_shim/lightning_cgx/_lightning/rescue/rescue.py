@@ -6,21 +6,21 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_cgx._compression import log
+from lightning_cgx._formats import ENTRY, RESCUE_ENTRY, RescueEntry
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Checkpoint, Trainer
 from lightning_cgx._lightning.regrouping.healing import State
 from lightning_cgx._lightning.rescue import loggers, traits
-from lightning_cgx._lightning.rescue.file import RESCUE_ENTRY, RescueFile
-from lightning_cgx._lightning.rescue.marks import Mark, Marks
+from lightning_cgx._lightning.rescue.file import RescueFile
+from lightning_cgx._lightning.rescue.marks import Mark, Marks, Moment
 from lightning_cgx._lightning.trainer.feed import Feed
-from lightning_cgx._lightning.trainer.places import Debt, Places
-from lightning_cgx._run import ENTRY, Run, Wish
+from lightning_cgx._lightning.trainer.places import Places
+from lightning_cgx._run import Run, Wish
 from lightning_cgx._torch.drift import local
 from lightning_cgx._torch.patches import Patches, lookup
 
@@ -35,11 +35,11 @@ class Rescue:
 
     def __init__(self, trainer: Trainer, run: Run, feed: Feed, places: Places) -> None:
         self._trainer, self._run, self._feed, self._places = trainer, run, feed, places
-        self._file = RescueFile(str(run.options.rescue_dir), run) if run.options.rescue_dir else None
+        self._file = RescueFile(str(run.options.rescue_dir), run.team) if run.options.rescue_dir else None
         self.held = State()  # from the end of one generation until the first mark of the next
         self._last_mark = 0  # of the generation before
         self._found: Checkpoint | None = None  # until it is loaded
-        self._entry: dict[str, Any] = {}  # of the rescue that this fit goes on from
+        self._entry: RescueEntry = {}  # of the rescue that this fit goes on from
         self._traits: dict[str, dict[str, str]] = {}
         self._marks: Marks | None = None  # not in the trial runs of a LearningRateFinder
         self._is_armed = self._is_saving = self._is_interrupted = False
@@ -130,19 +130,13 @@ class Rescue:
             self._shield_optimizer()
 
     def begin_step(self) -> None:
-        trainer = self._trainer
-        # Here collectives come between the moves of one batch, so a fault may well come there too.
-        is_deep = not trainer.lightning_module.automatic_optimization or isinstance(
-            trainer.optimizers[0], torch.optim.LBFGS
-        )
-        self._mark(Debt.NOTHING, is_deep=is_deep)
-        if self._file and trainer.is_global_zero and time.monotonic() >= self._next_time:
+        self._mark(Moment.BEFORE_STEP)
+        if self._file and self._trainer.is_global_zero and time.monotonic() >= self._next_time:
             self._next_time = math.inf
             self._run.step.wish(Wish.RESCUE)
 
     def begin_validation(self) -> None:
-        """Callbacks may swap the weights while they validate, as for an average."""
-        self._mark(Debt.VALIDATION, copies_all=True, learns=False)
+        self._mark(Moment.BEFORE_VALIDATION)
 
     @contextlib.contextmanager
     def meeting_hosts(self) -> Iterator[None]:
@@ -154,7 +148,7 @@ class Rescue:
                 self._marks.accept_weights()
 
     def end_batches(self) -> None:
-        self._mark(Debt.NOTHING, copies_all=True, learns=False)
+        self._mark(Moment.AFTER_BATCHES)
         timers = [each for each in self._trainer.callbacks if hasattr(each, "time_remaining")]
         if self._marks and self._marks.latest and timers and self._trainer.should_stop:
             is_late = any((left := each.time_remaining()) is not None and left <= 0 for each in timers)
@@ -171,7 +165,7 @@ class Rescue:
         has_steps = trainer.max_steps == -1 or trainer.global_step < trainer.max_steps
         has_epochs = trainer.max_epochs in (None, -1) or trainer.current_epoch < trainer.max_epochs
         if has_steps and has_epochs and not trainer.should_stop:
-            self._mark(Debt.NOTHING, copies_all=True)
+            self._mark(Moment.AFTER_EPOCH)
 
     def save_in_background(self) -> None:
         self._save_now(in_background=True)
@@ -216,9 +210,9 @@ class Rescue:
         finally:
             self.give_up_file()
 
-    def _mark(self, debt: Debt, **options: bool) -> None:
+    def _mark(self, moment: Moment) -> None:
         if self._marks:
-            self._marks.mark(debt, **options)
+            self._marks.mark(moment)
             self._run.step.keep_places()
             self.held = State() if self.held.mark else self.held
         if self._is_interrupted:
@@ -274,9 +268,8 @@ class Rescue:
         run_hooks(*args)
         # A GPU would go on with gradients that a fault has left unfinished.
         torch.ops.cgx._confirm_gpu_results("the optimizer's step")
-        if self._marks and not self._marks.has_moved:
-            self._marks.learn()
-            self._marks.has_moved = True
+        if self._marks:
+            self._marks.commit()
 
     def _step_schedulers(
         self, step: Callable[..., None], interval: str, update_plateau_schedulers: bool
@@ -284,10 +277,11 @@ class Rescue:
         """A step is whole once its schedulers have moved too, and the batch's hooks come next."""
         step(interval, update_plateau_schedulers)
         trainer, batches = self._trainer, self._trainer.fit_loop.epoch_loop.batch_progress
-        is_last = batches.is_last_batch or batches.current.ready == trainer.num_training_batches
-        is_in_batch = not update_plateau_schedulers and batches.current.completed < batches.current.processed
-        if is_in_batch and is_last == (interval == "epoch") and private.has_stepped(trainer):
-            self._mark(Debt.HOOKS_OF_BATCH)
+        if update_plateau_schedulers or not private.has_stepped(trainer):
+            return
+        counts, length = private.counts_of(batches.current), trainer.num_training_batches
+        if torch.ops.cgx._ends_moves_of_batch(counts, batches.is_last_batch, length, interval == "epoch"):
+            self._mark(Moment.BEFORE_HOOKS_OF_BATCH)
 
     def _restore_training(self, restore: Callable[[], None]) -> None:
         self._compare("run", lambda: traits.of_run(self._trainer, self._run.options))
@@ -322,7 +316,7 @@ class Rescue:
 
     def _put_off(self, handler: Callable[..., object]) -> Callable[..., None]:
         def handle(number: int, frame: object) -> None:
-            is_moving = self._marks and self._marks.has_moved and not self._is_interrupted
+            is_moving = self._marks and self._marks.native.has_moved() and not self._is_interrupted
             if is_moving or (self._is_saving and number == signal.SIGCHLD):
                 self._is_interrupted = number == signal.SIGINT  # the loader's next fetch finds the other
             else:

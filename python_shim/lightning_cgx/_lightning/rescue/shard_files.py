@@ -1,4 +1,4 @@
-"""A sharded fit's rescue: a directory with a file for each shard. See strategy/faults/rescue.h."""
+"""A sharded fit's rescue: a directory with a file for each shard. See strategy/rescue/rescue.h."""
 
 import contextlib
 import copy
@@ -6,18 +6,17 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_cgx._backend import files
+from lightning_cgx._backend.native import Native
 from lightning_cgx._compression import log
 from lightning_cgx._lightning.hints import Checkpoint
-from lightning_cgx._lightning.rescue.file import RescueFile, Save, load_whole, save_with_checksums
-from lightning_cgx._run import Run
+from lightning_cgx._lightning.rescue.file import RescueFile, load_whole
 from lightning_cgx._team import Team
 from lightning_cgx._torch import fsdp
 from lightning_cgx._torch.drift import local
@@ -27,80 +26,23 @@ _VALUES = "lightning_cgx_shard"
 
 
 class ShardFiles(RescueFile):
-    """Each directory holds whole rescues by itself. In it, the lowest living rank of each shard writes."""
+    _what = "a shard of step"
 
-    def __init__(self, directory: str, run: Run, mesh: DeviceMesh) -> None:
-        super().__init__(directory, run)
-        self._mesh, self._number = mesh, 1  # of this start
-        self._twins = dist.get_process_group_ranks(mesh.get_group("replicate"))  # which have the same shard
-
-    def claim(self) -> None:
-        super().claim()
-        lacks = any(set(self._ranks).isdisjoint(each) for each in self._mesh.mesh.flatten(1).T.tolist())
-        self._refuse_on_all(
-            "the ranks of a replica do not all see it. Put it on a disk that they share" * lacks
-        )
-        names = _names_in(self.path)
-        is_foreign = self.path.is_file() or any(not _rescues_in([each]) for each in names)
-        self._refuse_on_all(
-            f"{self.path} is not a sharded fit's rescue. Move it, or pass it as ckpt_path" * is_foreign
-        )
+    def __init__(self, directory: str, team: Team, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+        super().__init__(directory, team)
 
     def read_newest(self) -> Checkpoint | None:
         checkpoint, start = read(self.path, self._team, self._mesh)
-        self._number = start + 1
+        self._writers.follow_start(start)
         return checkpoint
 
-    def write(self, checkpoint: Checkpoint, step: int, mark: int, *, in_background: bool) -> None:
-        self._finish_writing()  # to leave this one out would waste the other shards' files
-        if not self._lower_twins():
-            write = functools.partial(self._write_shard, self._name(step, mark))
-            self._write_with(write, _packed(checkpoint), in_background=in_background)
+    def _make_writers(self) -> Native:
+        twins, (_, tensor_size) = _twins_in(self._mesh), _layout_of(self._mesh)
+        return torch.ops.cgx._shard_writers(self._team.native, str(self.path), twins, tensor_size)
 
-    def write_last(self, step: int, mark: int, dump: Callable[[], Checkpoint | None]) -> None:
-        name = self._name(step, mark)
-        own = _file_of(self.path, name, self._mesh)
-        self._finish_writing()
-        self._wait(self._team.native.seconds_to_leave(self._lower_twins()), own.exists)
-        if not own.exists():
-            if (checkpoint := dump()) is None:
-                return
-            if self._write_shard(name, functools.partial(save_with_checksums, _packed(checkpoint))):
-                log.warning("cgx: saved a shard of step %d in the rescue %s", step, self.path)
-        self._await_whole(lambda each: each == name)
-
-    def await_others(self) -> None:
-        earlier = self._whole()
-        self._await_whole(lambda each: each not in earlier)
-
-    def _await_whole(self, is_awaited: Callable[[str], bool]) -> None:
-        seconds = self._team.native.seconds_to_leave(self._ranks) + 1
-        self._wait(seconds, lambda: any(map(is_awaited, self._whole())))
-
-    def _whole(self) -> list[str]:
-        return [name for name, _, _, is_whole in _rescues_in(_names_in(self.path)) if is_whole]
-
-    def _lower_twins(self) -> list[int]:
-        return [each for each in self._lower_ranks if each in self._twins]
-
-    def _name(self, step: int, mark: int) -> str:
-        return f"{step}-{self._number}-{mark}-{self.job}-{'x'.join(map(str, _layout_of(self._mesh)))}"
-
-    def _write_shard(self, name: str, save: Save) -> bool:
-        path = _file_of(self.path, name, self._mesh)
-        try:
-            with files.whole_file(path, self._rank) as partial, partial.open("wb") as file:
-                save(file)
-        except (OSError, RuntimeError) as error:
-            return self._give_up(error)
-        for each in torch.ops.cgx._outdated_shards(_names_in(self.path), self.job):
-            files.remove(self.path / each)
-        return True
-
-    def _partials(self) -> list[Path]:
-        with contextlib.suppress(FileNotFoundError):  # another rank may be removing the directory
-            return list(self.path.glob(".partial*"))
-        return []
+    def _save(self, checkpoint: Checkpoint, file: BinaryIO) -> None:
+        super()._save(_packed(checkpoint), file)
 
 
 def read(
@@ -108,7 +50,7 @@ def read(
 ) -> tuple[Checkpoint | None, int]:
     """Returns this rank's part of the furthest whole rescue, and its start's number. This is a collective."""
     names = {name for each in team.gather(_names_in(path), "the search for a rescue") for name in each}
-    rescues, damage = _rescues_in([*names], path, mesh), ""
+    rescues, damage = torch.ops.cgx._sharded_rescues(str(path), [*names], _layout_of(mesh)), ""
     for name, step, start, is_whole in rescues:
         if not is_whole:
             if team.is_first:
@@ -123,7 +65,7 @@ def read(
         if any(damages) and team.is_first:
             log.warning("cgx: %s", max(damages))
         damage = damage or max(damages)
-        if all(any(have[rank] for rank in twins) for twins in mesh.mesh.flatten(1).T.tolist()):
+        if all(any(have[rank] for rank in twins) for twins in _twins_in(mesh)):
             return _complete(own, have, path, team, mesh), start
     if damage:
         raise ValueError(f"cgx: {damage}. Delete {path} to start afresh")
@@ -132,7 +74,7 @@ def read(
 
 def _complete(own: Any, have: tuple[bool, ...], path: Path, team: Team, mesh: DeviceMesh) -> Checkpoint:
     """A rank without its file gets it from another replica. What is not sharded is rank 0's, as ever."""
-    twins = team.twin_of(mesh.get_group("replicate"))
+    twins = team.subteam(mesh.get_group("replicate")).group
     if not all(theirs := [have[rank] for rank in dist.get_process_group_ranks(twins)]):
         own = team.broadcast(own, theirs.index(True), "the furthest rescue", twins)
     torch.ops.cgx._check_shards_version(str(path), own[SHARDS_ENTRY]["version"])
@@ -189,6 +131,11 @@ def _map(value: Any, convert: Callable[[Any], object]) -> Any:
     return value
 
 
+def _twins_in(mesh: DeviceMesh) -> list[list[int]]:
+    """Returns the ranks that hold each shard."""
+    return mesh.mesh.flatten(1).T.tolist()
+
+
 def _layout_of(mesh: DeviceMesh) -> list[int]:
     return [*mesh.shape, 1][1:3]
 
@@ -202,10 +149,3 @@ def _names_in(path: Path) -> list[str]:
     with contextlib.suppress(OSError):
         return [each for each in os.listdir(path) if not each.startswith(".")]
     return []
-
-
-def _rescues_in(
-    names: list[str], path: Path | None = None, mesh: DeviceMesh | None = None
-) -> list[tuple[str, int, int, bool]]:
-    """Refuses one that `mesh` cannot take."""
-    return torch.ops.cgx._sharded_rescues(str(path), names, _layout_of(mesh) if mesh else [])

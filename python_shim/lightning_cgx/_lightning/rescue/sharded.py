@@ -7,10 +7,10 @@ import torch
 from lightning_cgx._compression import log
 from lightning_cgx._lightning.hints import Checkpoint, Trainer
 from lightning_cgx._lightning.rescue import shard_files
-from lightning_cgx._lightning.rescue.marks import Mark
+from lightning_cgx._lightning.rescue.marks import Mark, Moment
 from lightning_cgx._lightning.rescue.rescue import Rescue
 from lightning_cgx._lightning.trainer.feed import Feed
-from lightning_cgx._lightning.trainer.places import Debt, Places
+from lightning_cgx._lightning.trainer.places import Places
 from lightning_cgx._run import Run
 from lightning_cgx._torch import fsdp
 from lightning_cgx._torch.patches import Patches
@@ -25,7 +25,7 @@ class ShardedRescue(Rescue):
     def __init__(self, trainer: Trainer, run: Run, feed: Feed, places: Places) -> None:
         super().__init__(trainer, run, feed, places)
         self._module, mesh = trainer.lightning_module, trainer.strategy.device_mesh
-        self._file = shard_files.ShardFiles(str(run.options.rescue_dir), run, mesh)
+        self._file = shard_files.ShardFiles(str(run.options.rescue_dir), run.team, mesh)
         if mesh.size(0) == 1 and trainer.world_size > 1 and trainer.is_global_zero:
             log.warning(
                 "cgx: there is one replica, so a rank that dies takes its shards along, and the next start "
@@ -40,11 +40,11 @@ class ShardedRescue(Rescue):
         fsdp.reshard(self._module)
         super().save_last()
 
-    def _mark(self, debt: Debt, **options: bool) -> None:
-        if (marks := self._marks) and marks.latest and (marks.latest.is_deep or not marks.has_moved):
+    def _mark(self, moment: Moment) -> None:
+        if self._marks and self._marks.native.can_roll_back():
             self._run.step.meet_within_host("between steps")
         fsdp.reshard(self._module)
-        super()._mark(debt, **options)
+        super()._mark(moment)
 
     def _commit(self, run_hooks: Callable[..., None], *args: object) -> None:
         def run_and_agree() -> None:

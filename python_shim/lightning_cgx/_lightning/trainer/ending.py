@@ -109,7 +109,7 @@ class Ending:
                 has_left_out = self._training.has_left_out_step and self._run.share == 0
                 explanation = torch.ops.cgx._explain_mismatch(group, self._site_of(exception), has_left_out)
                 exception.args = (f"{exception}{explanation}",)
-            self._run.team.announce_failure(describe(exception))
+            self._run.team.native.announce_failure(describe(exception))
         has_drifted = any(each.drift.native.has_found_drift() for each in self._run.models)
         return torch.ops.cgx._fault() != "mismatch" and not has_drifted
 

@@ -1,7 +1,6 @@
 """What a checkpoint must hold, beyond Lightning's own, for each rank to go on exactly where it was."""
 
 import contextlib
-import enum
 import inspect
 import pickle
 import traceback
@@ -12,12 +11,12 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from lightning_utilities.core.overrides import is_overridden
 
+from lightning_cgx._formats import Debt, Place
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.trainer.feed import Feed
 from lightning_cgx._lightning.trainer.metrics import SyncedMetrics
 from lightning_cgx._lightning.trainer.snapshot import state_of_data_module
-from lightning_cgx._lightning.trainer.source import Place
 from lightning_cgx._run import Run
 from lightning_cgx._torch import torchmetrics
 from lightning_cgx._torch.batches import is_plain
@@ -25,18 +24,6 @@ from lightning_cgx._torch.patches import lookup
 
 # These travel together, as they are of one moment. That may be some steps ago, if a state is large.
 _POSITION = "epoch", "dealt", "drawn", "has ended", "states", "generators before draw", "data module"
-
-
-class Debt(enum.IntEnum):
-    """What the unbroken fit did first after a checkpoint. The first three are those of Resumption::Debt."""
-
-    NOTHING = 0
-    END_OF_BATCH = 1
-    SCHEDULERS_OF_EPOCH = 2
-    HOOKS_OF_BATCH = 3
-    MODULES_HOOK_OF_BATCH = 4  # which follows those of the callbacks, and so a ModelCheckpoint's
-    VALIDATION = 5
-    END_OF_VALIDATION = 6
 
 
 class Places:

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 
+from lightning_cgx._compression import log
+from lightning_cgx._formats import ENTRY, Debt, Place
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Checkpoint, Trainer
 from lightning_cgx._lightning.trainer.feed import Feed
 from lightning_cgx._lightning.trainer.metrics import SyncedMetrics
-from lightning_cgx._lightning.trainer.places import Debt, Places
+from lightning_cgx._lightning.trainer.places import Places
 from lightning_cgx._lightning.trainer.snapshot import undoing_what_checkpoints_hold
-from lightning_cgx._lightning.trainer.source import Place
-from lightning_cgx._run import ENTRY, Run
+from lightning_cgx._lightning.trainer.source import Way
+from lightning_cgx._run import Run
 from lightning_cgx._torch import torchmetrics
 from lightning_cgx._torch.padding import END
 from lightning_cgx._torch.patches import Patches, assign, lookup
@@ -23,7 +25,11 @@ from lightning_cgx._torch.patches import Patches, assign, lookup
 # Gets a fit's ckpt_path and a way to load it, and may return another path with its checkpoint.
 Chooser = Callable[[object, Callable[[], Checkpoint]], tuple[str, Checkpoint] | None]
 
-_STAGES = ("ready", "started", "processed", "completed")
+_WAYS = {
+    Way.STATE: "goes on from its loader's state after",
+    Way.INDICES: "skips",
+    Way.READING: "reads and skips",
+}
 
 
 class _Resumption(NamedTuple):
@@ -88,15 +94,15 @@ class Resume:
         if self._feed.takes_iterator() or not epochs.total.ready:
             return
         batches = trainer.fit_loop.epoch_loop.batch_progress
-        counts = [[getattr(each.current, stage) for stage in _STAGES] for each in (epochs, batches)]
+        counts = [private.counts_of(each.current) for each in (epochs, batches)]
         accumulation = entry.get("accumulation", trainer.accumulate_grad_batches)
         self._due = due = _Resumption(
             *torch.ops.cgx._find_resumption(*counts, batches.is_last_batch, accumulation)
         )
-        _count(epochs.total, due.epoch)
-        _count(epochs.current, due.epoch)
-        _count(batches.total, batches.total.processed + due.batches - batches.current.processed)
-        _count(batches.current, due.batches)
+        private.set_counts(epochs.total, due.epoch)
+        private.set_counts(epochs.current, due.epoch)
+        private.set_counts(batches.total, batches.total.processed + due.batches - batches.current.processed)
+        private.set_counts(batches.current, due.batches)
         # Without the ranks' own, rank 0's state is for all, as under stock DDP.
         self._place = self._own_place_in(entry) or {"states": lookup(trainer, private.LOADER_STATES)}
         assign(trainer, private.LOADER_STATES, [])
@@ -156,18 +162,22 @@ class Resume:
         ):
             done = torch.ops.cgx._batch_to_resume_at(done, saved, length, trainer.accumulate_grad_batches)
         debt = Debt(self._entry.get("debt") or due.debt)
-        how = feed.source.go_to(
+        way = feed.source.go_to(
             place,
             done,
             needs_last=debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH),
             is_over=due.is_last_batch,
         )
-        if done and how and not self._is_in_place:
-            rank_zero_info(f"cgx: the fit {how} the first {done} batches of epoch {due.epoch}")
-        elif done and not how:
+        if way == Way.LOST:
+            log.warning(
+                "cgx: a rank that has come back cannot find its place, and rests until the next epoch"
+            )
+        elif way == Way.MOVED_ON:
             rank_zero_warn(f"cgx: no batch is skipped, as the loader has not begun epoch {due.epoch} afresh")
+        elif done and not self._is_in_place:
+            rank_zero_info(f"cgx: the fit {_WAYS[way]} the first {done} batches of epoch {due.epoch}")
         batches = trainer.fit_loop.epoch_loop.batch_progress
-        _count(batches.current, done)
+        private.set_counts(batches.current, done)
         feed.fetched, feed.done, batches.is_last_batch = done, due.is_last_batch, due.is_last_batch
         feed.begin_epoch()
         self._restore_metrics(is_within_epoch=done > 0)
@@ -177,6 +187,7 @@ class Resume:
     def repeat_hooks_of_batch(self, *, with_callbacks: bool) -> None:
         trainer, source = self._trainer, self._feed.source
         batch = source.last if source.last is not END else source.peek()
+        batch = None if batch is END else batch
         batch = trainer.strategy._lightning_class("utilities.move_data_to_device")(batch, self._run.device)
         outputs = next(each["outputs"] for each in (self._place, *self._entry["places"]) if "outputs" in each)
         outputs = trainer.strategy._lightning_class("utilities.move_data_to_device")(
@@ -238,8 +249,3 @@ class Resume:
         if is_within_epoch:
             torchmetrics.restore(self._places.torchmetrics, state["torchmetrics"])
             assign(self._trainer, private.IS_FIRST_BATCH, False)
-
-
-def _count(counts: Any, count: int) -> None:
-    for stage in _STAGES:
-        setattr(counts, stage, count)

@@ -10,6 +10,7 @@ from typing import Any
 from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_cgx._compression import Activity, spending
+from lightning_cgx._formats import Debt
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Checkpoint, Trainer
 from lightning_cgx._lightning.regrouping.healing import State
@@ -19,7 +20,7 @@ from lightning_cgx._lightning.trainer.ending import Ending, Regroup
 from lightning_cgx._lightning.trainer.evaluation import Evaluation
 from lightning_cgx._lightning.trainer.feed import Feed
 from lightning_cgx._lightning.trainer.metrics import SyncedMetrics
-from lightning_cgx._lightning.trainer.places import Debt, Places
+from lightning_cgx._lightning.trainer.places import Places
 from lightning_cgx._lightning.trainer.resume import Resume
 from lightning_cgx._lightning.trainer.snapshot import weights_of_callbacks
 from lightning_cgx._lightning.trainer.training import Training
@@ -226,7 +227,7 @@ class TrainerRun:
             run.set_apart(False)
         if has_stepped:
             with self._meeting_hosts():
-                are_in_touch = run.end_step(run.models, run.step.take_work())
+                are_in_touch = run.end_step()
         if (
             self._interval is not None
             and time.monotonic() - private.last_validation(trainer) >= self._interval

@@ -14,13 +14,14 @@ from torch.optim import Optimizer
 
 from lightning_cgx._backend import ending
 from lightning_cgx._backend.purpose import purpose
+from lightning_cgx._formats import ENTRY
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Checkpoint
 from lightning_cgx._lightning.regrouping.regrouping import Regrouping
 from lightning_cgx._lightning.strategy import Strategy
 from lightning_cgx._lightning.trainer.run import TrainerRun
 from lightning_cgx._lightning.trainer.training import Training
-from lightning_cgx._run import ENTRY, Closure, Run
+from lightning_cgx._run import Closure, Run
 from lightning_cgx._torch.hook import DdpModel
 from lightning_cgx._torch.patches import Patches
 
@@ -148,6 +149,8 @@ class TrainerStrategy(Strategy):
             earlier.close()
         self._run, self._loop = run, TrainerRun(self.lightning_module.trainer, run, earlier)
         self._training = self._loop.training
+        if earlier:
+            earlier.run.team.disband()
         return self._loop
 
     def _running(self) -> TrainerRun:
@@ -178,7 +181,7 @@ class ReplicatedTrainer(TrainerStrategy):
             self._close_door()
             raise
         if self._launch.generations:
-            self._regrouping = Regrouping(self, self._launch, self._launch.generations)
+            self._regrouping = Regrouping(self, self._launch.generations)
             self._patches.wrap(trainer, private.LOG_METRICS, self._regrouping.log_metrics)
 
     def teardown(self) -> None:

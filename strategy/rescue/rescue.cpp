@@ -1,4 +1,4 @@
-#include "strategy/faults/rescue.h"
+#include "strategy/rescue/rescue.h"
 
 #include <algorithm>
 #include <array>
@@ -86,10 +86,10 @@ bool should_replace(const std::optional<RescueLabel>& held, const RescueLabel& o
   return held->mark < own.mark && !(held->is_last && held->step + 1 >= own.step);
 }
 
-double seconds_to_leave(const std::vector<std::int64_t>& lower_ranks, const std::vector<int>& lost_ranks) {
+double seconds_to_leave(const std::vector<int>& lower_ranks, const std::vector<int>& lost_ranks) {
   constexpr double kSecondsForEach = 2;
   constexpr std::ptrdiff_t kMostRanks = 5;  // the launcher's grace must not run out
-  const auto lives = [&](std::int64_t rank) { return std::ranges::count(lost_ranks, rank) == 0; };
+  const auto lives = [&](int rank) { return std::ranges::count(lost_ranks, rank) == 0; };
   return kSecondsForEach *
          static_cast<double>(std::min(std::ranges::count_if(lower_ranks, lives), kMostRanks));
 }

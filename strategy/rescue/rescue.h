@@ -36,7 +36,7 @@ bool should_replace(const std::optional<RescueLabel>& held, const RescueLabel& o
 
 // After a fault the ranks cannot ask each other. So a rank leaves some seconds to each lower one that shares
 // its directory and is not known to be lost.
-double seconds_to_leave(const std::vector<std::int64_t>& lower_ranks, const std::vector<int>& lost_ranks);
+double seconds_to_leave(const std::vector<int>& lower_ranks, const std::vector<int>& lost_ranks);
 
 // For a launcher that kills the survivors of a lost rank at once. Otherwise it is empty.
 std::string warning_about_launcher(const std::string& launcher, std::optional<double> rescue_every);
