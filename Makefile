@@ -32,12 +32,13 @@ demo: build
 	$(PYTHON) examples/language_model.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
 WITH_SLOW = $(filter-out 0,$(SLOW))
-# Many tests sleep, or wait for one process to start, so more files of them run at once than there are cores.
-WORKERS = -n $(shell expr $(JOBS) + 1) --maxprocesses 8 --dist loadfile
+# Many tests sleep, or wait for one process to start, so more of them run at once than there are cores.
+AT_ONCE = $(shell expr $(JOBS) + 2)
+WORKERS = -n $(AT_ONCE) --maxprocesses 8 --dist loadfile
 
 test: needs-test $(VENV)/optional $(if $(WITH_SLOW),$(VENV)/frameworks) configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target cgx_libraries cgx_tests
-	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+	ctest --test-dir $(BUILD) --output-on-failure --parallel $(AT_ONCE)
 	$(PYTHON) -m pytest $(WORKERS) $(if $(WITH_SLOW),,-m "not slow") $(ARGS)
 
 benchmark: needs-benchmark $(VENV)/optional build

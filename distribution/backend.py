@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any
 
 from setuptools.build_meta import *  # noqa: F403
 
@@ -12,7 +11,7 @@ from build_adapter import Torch
 from installer import DRY_RUN, Installer
 
 
-def _requirements(config_settings: Any = None) -> list[str]:
+def _requirements(config_settings: object = None) -> list[str]:
     if DRY_RUN in os.environ:
         return []
     torch = Torch.importable() or Installer().wanted_torch()

@@ -22,6 +22,8 @@ constexpr const char* kJobKey = "cgx/job";
 constexpr Duration kRivalTimeout = 5s;
 constexpr Duration kGuestTimeout = 30s;
 
+constexpr int kMostSilentRefusals = 18;  // which take about two seconds
+
 constexpr std::size_t kHostsAtATime = 8;
 
 // The ports at which this process has met its job, each with the store if it is served from here.
@@ -222,9 +224,12 @@ class Rendezvous {
       if (!is_here) return;
       // The holder may be a process of this job that claims the same place, which the roll call will then
       // name.
-      lost_port_ = true;
-      const bool answers = !knock("127.0.0.1", endpoint_.port) || !knock(addresses[0], endpoint_.port);
-      if (error.code() == std::errc::address_in_use && answers) return;
+      if (error.code() == std::errc::address_in_use) {
+        lost_port_ = !knock("127.0.0.1", endpoint_.port) || !knock(addresses[0], endpoint_.port);
+        // Linux may refuse both of two processes that begin to listen at the same moment.
+        may_serve_ = !lost_port_ && ++silent_refusals_ < kMostSilentRefusals;
+        if (lost_port_ || may_serve_) return;
+      }
       throw Refusal("Rank ", launch_.rank, " cannot listen on port ", endpoint_.port, " of ", self_.host,
                     ": ", error.code().message(), ". Set MASTER_PORT to a free port.");
     }
@@ -292,6 +297,7 @@ class Rendezvous {
   std::string main_host_;  // if it is one of the endpoint's other hosts
   std::size_t hosts_tried_ = 0;
   bool may_serve_ = false;
+  int silent_refusals_ = 0;  // of the port, while nobody answered there
   bool lost_port_ = false;
 };
 

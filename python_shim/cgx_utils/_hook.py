@@ -1,7 +1,6 @@
 """Adapts the C++ hook to DDP."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,7 +40,7 @@ class CGXState:
         self._hook = torch.classes.cgx._TorchCgxHook(layer_min_size, *map(given.get, _PARAMETERS))
 
     # The spawn start method pickles the state.
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return CGXState, (self.process_group, *self._arguments)
 
 

@@ -25,7 +25,7 @@ _library.load()
 _groups.register()
 
 
-def __getattr__(name: str) -> _typing.Any:
+def __getattr__(name: str) -> type:
     # Importing Lightning takes seconds, and plain PyTorch users need not have it.
     if name in ("CgxEnvironment", "CgxShardedStrategy", "CgxStrategy"):
         return getattr(_importlib.import_module("lightning_cgx._pytorch"), name)

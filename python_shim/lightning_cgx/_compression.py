@@ -5,15 +5,13 @@ import enum
 import logging
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TypedDict, cast
 
 import torch
 from torch.optim import Optimizer
 
 from lightning_cgx._backend.native import Native
 from lightning_cgx._options import Options
-
-_RANK_KEYS = ("rank", "host", "data_seconds", "compute_seconds", "link_seconds", "wait_seconds")
 
 log = logging.getLogger("lightning_cgx")
 
@@ -36,6 +34,28 @@ def spending(native: Native, activity: Activity) -> Iterator[None]:
         native.turn_to(before)
 
 
+class ParameterStats(TypedDict):
+    bits: int
+    error: float | None
+
+
+class RankStats(TypedDict):
+    rank: int
+    host: str
+    data_seconds: float
+    compute_seconds: float
+    link_seconds: float
+    wait_seconds: float
+
+
+class Stats(TypedDict):
+    steps: int
+    raw_bytes: int
+    sent_bytes: int
+    parameters: dict[str, ParameterStats]
+    ranks: list[RankStats]
+
+
 class Compression:
     """The compression of one run's gradients."""
 
@@ -46,13 +66,17 @@ class Compression:
         self._native = torch.classes.cgx.Strategy(arguments)
         self._optimizers: list[weakref.ref[Optimizer]] = []  # that all ranks have given to the strategy
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         """Returns the steps, the bytes before and after packing, and figures for each parameter and rank."""
         steps, raw_bytes, sent_bytes, rows = self._native.stats()
-        parameters = {name: {"bits": bits, "error": error} for name, bits, error in rows}
-        ranks = [dict(zip(_RANK_KEYS, row, strict=True)) for row in self._native.ranks()]
-        totals = {"steps": steps, "raw_bytes": raw_bytes, "sent_bytes": sent_bytes}
-        return {**totals, "parameters": parameters, "ranks": ranks}
+        parameters = {name: ParameterStats(bits=bits, error=error) for name, bits, error in rows}
+        ranks = [
+            cast(RankStats, dict(zip(RankStats.__annotations__, row, strict=True)))
+            for row in self._native.ranks()
+        ]
+        return Stats(
+            steps=steps, raw_bytes=raw_bytes, sent_bytes=sent_bytes, parameters=parameters, ranks=ranks
+        )
 
     def _restart(self) -> None:
         """Forgets the models, the optimizers, the step and the statistics."""

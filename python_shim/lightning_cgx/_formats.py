@@ -1,7 +1,7 @@
 """What a checkpoint holds of ours. docs/architecture.md has the versions, and what older ones lack."""
 
 import enum
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 
@@ -20,7 +20,7 @@ class Debt(enum.IntEnum):
     END_OF_VALIDATION = 6
 
 
-GeneratorStates = dict[str, object]
+GeneratorStates = dict[str, Any]  # each in the form of its library
 TorchmetricsStates = dict[str, dict[str, object]]  # by the metric's name
 Call = tuple[str, str, dict[str, object]]  # of the `log` that has made a metric: its hook, name and options
 

@@ -4,8 +4,8 @@ import contextlib
 import enum
 import numbers
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_cgx._backend.purpose import purpose
 from lightning_cgx._compression import Compression, log
+from lightning_cgx._formats import Entry
 from lightning_cgx._team import Team
 from lightning_cgx._torch import parameters, stand_in
 from lightning_cgx._torch.apart import Apart
@@ -26,7 +27,7 @@ from lightning_cgx._torch.model import Model
 
 _ENTRY_VERSION = 3
 
-Closure = Callable[[], Any]
+Closure = Callable[[], object]
 _T = TypeVar("_T")
 
 
@@ -225,16 +226,16 @@ class Run:
             if within is None or model.module() in within:
                 model.drift.compare(occasion)
 
-    def entry(self, step: int) -> dict[str, object]:
+    def entry(self, step: int) -> Entry:
         """Returns what a checkpoint holds of ours, apart from the ranks' places."""
-        entry: dict[str, object] = {"version": _ENTRY_VERSION, "step": step}
+        entry: Entry = {"version": _ENTRY_VERSION, "step": step}
         if choice := self.native.choice():
             entry["bits"], entry["link_seconds"] = choice
         if outer := [each.apart.entry() for each in self.living_models() if each.apart]:
             entry["outer"] = outer
         return entry
 
-    def resume(self, entry: Mapping[str, Any] | None, step: int) -> None:
+    def resume(self, entry: Entry | None, step: int) -> None:
         """`step` is for a checkpoint without an entry."""
         entry = entry or {"version": _ENTRY_VERSION, "step": step}
         self.native.resume(entry["version"], entry.get("step"))

@@ -19,13 +19,14 @@ class CgxEnvironment(Environment, SLURMEnvironment):
     __doc__ = Environment.__doc__
 
 
-class CgxStrategy(ReplicatedTrainer, DDPStrategy):
+# Our classes are checked against the bases of lightning.pytorch, of which these are copies.
+class CgxStrategy(ReplicatedTrainer, DDPStrategy):  # type: ignore[misc]
     """Data-parallel training that compresses gradients and starts correctly under any launcher."""
 
     _package, _environment_class = "pytorch_lightning", CgxEnvironment
 
 
-class CgxShardedStrategy(ShardedTrainer, ModelParallelStrategy):
+class CgxShardedStrategy(ShardedTrainer, ModelParallelStrategy):  # type: ignore[misc]
     """Shards a model within each host, and compresses its gradients between the hosts."""
 
     _package, _environment_class = "pytorch_lightning", CgxEnvironment

@@ -103,7 +103,7 @@ Generator<Cursor::Move> Cursor::skip(Target target) {
     first_wanted_ = std::max<std::int64_t>(1, count - (target.needs_last ? 1 : 0));
     co_yield Move::kStartByIndices;
     co_yield Move::kDraw;
-    // These workers have other seeds. If that changes a batch, they draw random numbers and must load all.
+    // If workers draw random numbers, this batch has another digest or none, and they must load every batch.
     if (has_begun_as(target) || (is_same && !(loader_.has_workers && target.first_batch))) {
       co_yield Move::kDrop;
       at_.drawn = first_wanted_;

@@ -10,7 +10,14 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    WeightedRandomSampler,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from support.regression import Model, fit
@@ -35,6 +42,13 @@ class Augmented(Dataset):
 
     def __getitem__(self, index):
         return index + 20 * int(torch.randint(3, ())) + 100 * numpy.random.randint(2)
+
+
+class SeldomAugmented(Augmented):
+    """Most batches are the same whatever it draws."""
+
+    def __getitem__(self, index):
+        return index + 20 * int(torch.randint(9, ())) * (index > 7)
 
 
 class Endless(Sampler):
@@ -73,6 +87,16 @@ KINDS = {
     "augmented": (lambda _: DataLoader(Augmented(), batch_size=2, shuffle=True), {}),
     "augmented by workers": (
         lambda _: DataLoader(Augmented(), 2, num_workers=1, multiprocessing_context="fork"),
+        {},
+    ),
+    "seldom augmented by workers": (
+        lambda _: DataLoader(
+            SeldomAugmented(),
+            2,
+            sampler=DistributedSampler(range(20), shuffle=False),
+            num_workers=1,
+            multiprocessing_context="fork",
+        ),
         {},
     ),
     "weighted": (_weighted, {}),

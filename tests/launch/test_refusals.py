@@ -138,6 +138,22 @@ def test_a_port_that_is_held_and_never_answers():
             assert f"Port {port} of 127.0.0.1 is in use by something other" in outcome
 
 
+def hold_the_port(rank, seconds):
+    """Without listening, so nobody answers there. That is also so when two processes try at one moment."""
+    with socket.socket() as holder:
+        if rank == 0:
+            holder.bind(("", int(os.environ["MASTER_PORT"])))
+        if seconds:
+            threading.Timer(seconds, holder.close).start()
+        return outcome_of_fit(30 if seconds else 10)
+
+
+def test_a_port_that_is_bound_for_a_moment_is_tried_again():
+    assert run_ranks(hold_the_port, 2, 0.5, backend=None) == ["trained"] * 2
+    [outcome] = run_ranks(hold_the_port, 1, None, backend=None, env={"WORLD_SIZE": "2"})
+    assert re.search("cannot listen on port .* Set MASTER_PORT", outcome)
+
+
 def interrupt_at_first_reminder(_rank):
     lines = []
 

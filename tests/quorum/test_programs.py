@@ -179,6 +179,31 @@ def test_a_stream_keeps_its_place_and_no_sample_is_used_twice(start, kind, retur
     assert "shard is left out of this epoch" in job.outcome(0).log
 
 
+class Reshuffled(IterableDataset):
+    """Begins with other samples in every process."""
+
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(300), 24))
+
+
+def _fit_a_reshuffled_stream(_rank):
+    fates = Fates([(1, "on_train_batch_start", 2, SIGKILL)], (3, 3))
+    make_trainer(fates, {"global_batch_size": None}, max_epochs=2).fit(
+        model := Steady(), DataLoader(Reshuffled(), 3)
+    )
+    return weights(model), len(model.seen)
+
+
+@pytest.mark.slow
+def test_a_rank_that_cannot_find_its_place_rests_until_the_next_epoch(start):
+    job = start(_fit_a_reshuffled_stream, [3], backend=None)
+    job.await_marks("dawdling")
+    job.restart(1)
+    (first, _), (returned, batches), _ = job.values()
+    assert torch.equal(first, returned) and 8 <= batches <= 9  # it may run one stand-in
+    assert "cannot find its place" in job.outcome(1).log
+
+
 def _fit_apart(_rank, fates, awaits, every):
     strategy = {
         "sync_every": every,

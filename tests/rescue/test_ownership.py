@@ -1,5 +1,6 @@
 """A rescue belongs to one fit, which alone goes on from it and deletes it."""
 
+import ctypes
 import errno
 import os
 import signal
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, Subset
 
-from faults.jobs import await_marks, mark
+from faults.jobs import DEADLINE, await_marks, mark
 from support.regression import Model, assert_close, make_trainer, shard, streamed
 from support.small_fit import launch, weights
 
@@ -119,10 +120,12 @@ def test_a_script_with_several_fits_goes_on_in_the_right_one(tmp_path):
 
 
 def _occupy(_rank, directory):
-    fit(
-        directory,
-        Tuned(at(2, lambda _: (mark(directory.parent / "in"), await_marks(directory.parent / "out")))),
-    )
+    def stay_busy(_model):
+        """As a long call into an extension does, which keeps the GIL."""
+        wait = f"timeout {DEADLINE} sh -c 'until [ -e out ]; do sleep 0.1; done'"
+        ctypes.PyDLL(None).system(f"cd '{directory.parent}'; touch in; {wait}".encode())
+
+    fit(directory, Tuned(at(2, stay_busy)))
 
 
 def _intrude(_rank, directory):
@@ -132,7 +135,7 @@ def _intrude(_rank, directory):
     mark(directory.parent / "out")
 
 
-def test_a_second_live_job_is_refused(start, tmp_path):
+def test_a_second_job_is_refused_however_busy_the_first_is(start, tmp_path):
     for job in [start(each, [1], tmp_path / "rescue", backend=None) for each in (_occupy, _intrude)]:
         job.values()
 

@@ -260,6 +260,27 @@ def test_the_hook_serves_plain_pytorch_on_any_mesh_and_an_inf_reaches_all():
     run_on_hosts(train_with_the_hook, [2, 2], backend="gloo")
 
 
+def drift_under_the_hook(rank):
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    with torch.device("meta"):
+        net = torch.nn.Sequential(torch.nn.Linear(40, 40))
+    lightning_cgx.register_hook(fully_shard(net, mesh=mesh))
+    torch.manual_seed(0)
+    net.to_empty(device="cpu")[0].reset_parameters()
+    optimizer, steps = torch.optim.SGD(net.parameters(), lr=0.1), 0
+    with pytest.raises(RuntimeError, match=r"0\.weight"):
+        for steps in range(20):
+            optimizer.zero_grad()
+            net(torch.full((2, 40), rank + 1.0)).square().mean().backward()
+            optimizer.step()
+            net[0].weight.data.mul_(1 + 0.1 * (rank == 1 and steps == 6))
+    return steps
+
+
+def test_the_hook_finds_replicas_that_drift_also_if_it_came_before_their_values():
+    assert run_on_hosts(drift_under_the_hook, [1, 1]) == [9, 9]
+
+
 def choose_bits(rank):
     """Returns the bits of each step, and the times that they were chosen by."""
     heard, strategy = listen(), CgxShardedStrategy(bits="auto")

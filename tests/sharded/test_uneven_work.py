@@ -122,7 +122,7 @@ def test_a_batch_is_skipped_by_its_weight_and_not_by_none(tmp_path):
     launch(_skip, 4, tmp_path)
 
 
-def _in_fabric(loader, **arguments):
+def _in_fabric(loader, backward=None, **arguments):
     strategy = fabric.CgxShardedStrategy(bits=32, shard_size=2, **arguments)
     (runner := Fabric(accelerator="cpu", devices=4, strategy=strategy)).launch()
     model = runner.setup_module(net := Net())
@@ -130,7 +130,7 @@ def _in_fabric(loader, **arguments):
     optimizer = runner.setup_optimizers(optimizer)
     for samples in runner.setup_dataloaders(loader):
         runner.strategy.set_batch_weight(torch.tensor(len(samples)))
-        runner.backward(model(samples))
+        (backward or runner.backward)(model(samples))
         optimizer.step()
         optimizer.zero_grad()
         config["scheduler"].step()
@@ -142,6 +142,8 @@ def _train_in_fabric(rank):
     assert_close(_in_fabric(streamed(shards[rank])), plain(steps_of(shards), len))
     weights = _in_fabric(DataLoader(range(30), shuffle=True), global_batch_size=9, balance=True)
     assert_close(weights, plain(global_steps(30, 9, 1)))
+    with pytest.raises(RuntimeError, match=r"Call fabric\.backward\(loss\)"):
+        _in_fabric(streamed(shards[rank]), torch.Tensor.backward)
 
 
 def test_fabric_gives_the_weights_of_one_process():

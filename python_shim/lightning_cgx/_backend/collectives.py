@@ -1,7 +1,6 @@
 """The compressed all-reduce."""
 
 import warnings
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +10,7 @@ from lightning_cgx._backend.arguments import check_type
 
 def all_reduce(
     tensor: torch.Tensor,
-    op: Any = dist.ReduceOp.SUM,
+    op: "dist.ReduceOp | dist.ReduceOp.RedOpType" = dist.ReduceOp.SUM,
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
     *,

@@ -13,13 +13,23 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Any
+from typing import Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 
-# A torch.classes.cgx._Startup, while this thread makes a group that no default cgx group's monitor watches.
-startup: contextvars.ContextVar[Any] = contextvars.ContextVar("startup", default=None)
+_T = TypeVar("_T")
+
+
+class StartupMonitor(Protocol):
+    """As torch.classes.cgx._Startup."""
+
+    def fault(self, has_failed: bool, /) -> str | None: ...
+    def leave(self, failure: str | None, /) -> None: ...
+
+
+# While this thread makes a group that no default cgx group's monitor watches.
+startup: contextvars.ContextVar[StartupMonitor | None] = contextvars.ContextVar("startup", default=None)
 
 
 def shut_down_at_exit() -> None:
@@ -35,7 +45,7 @@ def watch_for_interrupts() -> None:
 
 
 @contextlib.contextmanager
-def starting_up(monitor: Any, timeout: float = math.inf) -> Iterator[None]:
+def starting_up(monitor: StartupMonitor, timeout: float = math.inf) -> Iterator[None]:
     """Has `run_watched` ask `monitor` for faults, and tells the other ranks of an error of this one's.
 
     To give up after `timeout` seconds is no such error: the others may wait longer, and this rank come again.
@@ -51,13 +61,13 @@ def starting_up(monitor: Any, timeout: float = math.inf) -> Iterator[None]:
         monitor.leave(failure)
 
 
-def run_watched(ranks: list[int], step: Callable[..., Any], *arguments: Any) -> Any:
+def run_watched(ranks: list[int], step: Callable[..., _T], *arguments: object) -> _T:
     """Takes a step in making a group of `ranks`, and gives up if one of them or the store's host is lost.
 
     torch's store and Gloo's constructor cannot be interrupted, so the step gets a thread to be stuck on.
     """
     _shut_down_when_child_ends(os.getpid())
-    outcome: futures.Future[Any] = futures.Future()
+    outcome: futures.Future[_T] = futures.Future()
 
     def run() -> None:
         try:

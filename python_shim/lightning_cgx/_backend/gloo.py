@@ -4,12 +4,11 @@ import contextlib
 import datetime
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch.distributed as dist
 
 
-def make_gloo(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+def make_gloo(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> dist.ProcessGroupGloo:
     # Before torch 2.9 Gloo keeps the timeout that it is made with, and would cut short the group's own waits.
     # So it gets one that never runs out, and first a trial shows in time whether the ranks can connect.
     if not hasattr(dist.ProcessGroupGloo, "set_timeout"):
@@ -18,11 +17,11 @@ def make_gloo(store: dist.Store, rank: int, size: int, timeout: datetime.timedel
     return _connect(store, rank, size, timeout)
 
 
-def _connect(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+def _connect(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> dist.ProcessGroupGloo:
     with _new_threads_do_not_preempt():
-        gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
     # A rank that went on and destroyed the group would otherwise break the others' connecting.
-    gloo.barrier().wait()
+    gloo.barrier().wait()  # type: ignore[attr-defined]
     return gloo
 
 

@@ -3,10 +3,10 @@
 import functools
 import warnings
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
 
 from lightning_cgx._backend import ending, gloo, nccl
 from lightning_cgx._launch import roll_call
@@ -27,24 +27,25 @@ def register() -> None:
         ending.shut_down_at_exit()
         # If the default group has a device and can split, torch calls this on the ranks that a new group
         # leaves out. Only NCCL needs it, and only NCCL has it.
-        backends: Any = torch._C._distributed_c10d.Backend
-        if not hasattr(backends, "perform_nocolor_split"):
-            backends.perform_nocolor_split = lambda _backend, _device: None
+        if not hasattr(Backend, "perform_nocolor_split"):
+            Backend.perform_nocolor_split = lambda _backend, _device: None  # type: ignore[attr-defined]
 
 
-def _create(options: Any, _backend_options: object) -> Any:
+def _create(options: _DistributedBackendOptions, _backend_options: object) -> Backend:
     group = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
     _connect(group, options.store, options.group_id, options.global_ranks_in_group, options.timeout)
     return group._get_backend(_CPU)
 
 
-def _add_backend(boxed_group: Any, name: str, ranks: list[int], timeout_ms: int) -> None:
+def _add_backend(boxed_group: torch.ScriptObject, name: str, ranks: list[int], timeout_ms: int) -> None:
     """For a part of a group that is being split."""
     group = dist.ProcessGroup.unbox(boxed_group)
     _connect(group, group.get_group_store(), name, ranks, timedelta(milliseconds=timeout_ms))
 
 
-def _connect(result: dist.ProcessGroup, store: Any, name: str, ranks: list[int], timeout: timedelta) -> None:
+def _connect(
+    result: dist.ProcessGroup, store: dist.Store, name: str, ranks: list[int], timeout: timedelta
+) -> None:
     """Connects to the other ``ranks``, and puts the backend in the group, which has none yet."""
     with roll_call.making_group(result, timeout):
         _warn_about_variables()

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import platform
-from typing import Any
 
 import torch
 
@@ -35,14 +34,14 @@ def _installed_version(distribution: str) -> str:
         return "not installed"
 
 
-def _cuda_kernels(record: dict[str, Any]) -> str:
+def _cuda_kernels(record: library.BuildRecord) -> str:
     if "cuda" not in record["companions"]:
         return "not built"
     use = f"{torch.cuda.device_count()} GPUs visible" if torch.version.cuda else "unused by this torch"
     return f"built with CUDA {record['cuda_compiler']}; {use}"
 
 
-def _mpi_transport(record: dict[str, Any]) -> str:
+def _mpi_transport(record: library.BuildRecord) -> str:
     if "mpi" not in record["companions"]:
         return "not built"
     try:

@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch.torch_version import TorchVersion
@@ -28,8 +28,16 @@ def releases() -> list[str]:
     return sorted(names, key=TorchVersion)
 
 
-def build_record() -> dict[str, Any]:
-    """Returns what the build wrote down about itself."""
+class BuildRecord(TypedDict):
+    """What the build wrote down about itself."""
+
+    version: str
+    compiler: str
+    cuda_compiler: str
+    companions: list[str]
+
+
+def build_record() -> BuildRecord:
     return json.loads((_PACKAGE / "_build.json").read_text())
 
 

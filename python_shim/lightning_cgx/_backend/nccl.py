@@ -18,14 +18,20 @@ def register() -> None:
 
 
 def _add_nccl(
-    boxed_carrier: Any, name: str, prefix: str, ranks: list[int], timeout_ms: int, max_ctas: int | None
+    boxed_carrier: torch.ScriptObject,
+    name: str,
+    prefix: str,
+    ranks: list[int],
+    timeout_ms: int,
+    max_ctas: int | None,
 ) -> None:
     """Called at a group's first tensor on a GPU, to which the carrier is bound."""
     if not dist.is_nccl_available():
         raise RuntimeError(f"torch {torch.__version__} was built without NCCL")
     carrier = dist.ProcessGroup.unbox(boxed_carrier)
-    device: Any = carrier.bound_device_id
-    backend: Any = dist.ProcessGroupNCCL
+    device = carrier.bound_device_id
+    assert device is not None
+    backend: Any = dist.ProcessGroupNCCL  # its options differ from release to release
     options = backend.Options()
     options._timeout = timedelta(milliseconds=timeout_ms)
     options.group_name = name

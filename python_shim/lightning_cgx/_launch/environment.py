@@ -4,13 +4,14 @@ import inspect
 import math
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
+from lightning_cgx._backend.native import Native
 from lightning_cgx._launch import roll_call
 from lightning_cgx._launch.roll_call import Gpus, Place
 
@@ -141,7 +142,7 @@ class Environment:
     def _place(self) -> Place:
         return self._seat or roll_call.place_in(self._read())
 
-    def _read(self) -> Any:
+    def _read(self) -> Native:
         counts = {"devices": self._devices, "num_nodes": self._num_nodes}
         return roll_call.read_launch({**self._arguments, **counts, **self._overrides()})
 
@@ -171,9 +172,18 @@ class Environment:
         # and a later Trainer with another strategy would otherwise start them again.
         os.environ.update(variables)
 
-    def _call_roll(self, gpus: Gpus, timeout: timedelta, **options: Any) -> Place:
+    def _call_roll(
+        self,
+        gpus: Gpus,
+        timeout: timedelta,
+        *,
+        settle: float = roll_call.SETTLE_SECONDS,
+        is_moot: Callable[[], bool] = bool,
+    ) -> Place:
         self._seat = None
-        self._seat = roll_call.call_roll(self._read(), gpus, self._timeout or timeout, **options)
+        self._seat = roll_call.call_roll(
+            self._read(), gpus, self._timeout or timeout, settle=settle, is_moot=is_moot
+        )
         return self._seat
 
 

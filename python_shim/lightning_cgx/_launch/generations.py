@@ -9,9 +9,9 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TypedDict
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,16 @@ class Admission(enum.IntEnum):
     OVER = 2
 
 
+class Greeting(TypedDict, total=False):
+    """What a process that returns is told."""
+
+    loggers: list[int | None]  # their versions
+    model: int  # its digest
+    ranks: Sequence[
+        tuple[dict[str, object], dict[str, str]]
+    ]  # each one's Place, and its libraries' variables
+
+
 class Generations:
     """Lasts for one fit. To make one opens this rank's door."""
 
@@ -44,7 +54,7 @@ class Generations:
             job, place.global_rank, place.world_size, min_ranks, place.main_address, place.main_port
         )
         self.is_late = False  # this process has come back to a fit that is under way
-        self.greeting: dict[str, Any] = {}
+        self.greeting: Greeting = {}
         self._processes: list[tuple[str, int]] = []  # each member's host and id
         self._has_group = False
 
@@ -62,7 +72,7 @@ class Generations:
             roll_call.job.library_variables, roll_call.job.made_group = variables, True
         return self.launch
 
-    def begin(self, team: Team, greeting: dict[str, Any]) -> None:
+    def begin(self, team: Team, greeting: Greeting) -> None:
         """Rank 0's `greeting` is for all processes that return."""
         place = dataclasses.asdict(dataclasses.replace(self.launch, summary="", warning=""))
         own = self.native.process(), (place, roll_call.job.library_variables)
@@ -115,7 +125,7 @@ class Generations:
         files.fence = files.no_fence
         self.native.close()
 
-    # `ending.starting_up` asks these two.
+    # These two make it an ending.StartupMonitor.
     def fault(self, _has_failed: bool) -> str | None:
         return self.native.find_obstacle()
 

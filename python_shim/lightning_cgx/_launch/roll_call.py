@@ -7,15 +7,16 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.cuda.nccl
 import torch.distributed as dist
 
 from lightning_cgx._backend import ending, variables
+from lightning_cgx._backend.native import Native
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
+SETTLE_SECONDS = 0.5
 
 log = logging.getLogger("lightning_cgx")
 
@@ -25,7 +26,7 @@ class _Job:
     """What this process remembers of its job from one run to the next."""
 
     self_launch: str | None = None  # the CGX_SELF_LAUNCH of the processes that it has started
-    roll_call: Any = None  # the C++ Environment of the latest, until `starting_up` takes it
+    roll_call: Native | None = None  # the C++ Environment of the latest, until `starting_up` takes it
     library_variables: dict[str, str] = field(default_factory=dict)  # that it chose for Gloo and NCCL
     made_group: bool = False
     lost: set[int] = field(default_factory=set)  # the processes of this host that a fit has gone on without
@@ -89,7 +90,7 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.interactive)
 
 
-def read_launch(arguments: Mapping[str, object]) -> Any:
+def read_launch(arguments: Mapping[str, object]) -> Native:
     """Returns a C++ Environment for this process's variables as they are now."""
     known: dict[str, object] = {"self_launch": job.self_launch, "is_interactive": is_interactive() or None}
     if dist.is_initialized() and dist.get_world_size() > 1:
@@ -102,12 +103,12 @@ def read_launch(arguments: Mapping[str, object]) -> Any:
     return torch.classes.cgx.Environment({name: str(value) for name, value in pairs if value is not None})
 
 
-def place_in(launch: Any) -> Place:
+def place_in(launch: Native) -> Place:
     return Place(**launch.place())
 
 
 def call_roll(
-    launch: Any, gpus: Gpus, timeout: timedelta, *, settle: float = 0.5, is_moot: Callable[[], bool] = bool
+    launch: Native, gpus: Gpus, timeout: timedelta, *, settle: float, is_moot: Callable[[], bool]
 ) -> Place:
     """Meets the other processes, or raises a RuntimeError on all of them.
 

@@ -2,10 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-Checkpoint = dict[str, Any]
+Checkpoint = dict[str, Any]  # as in Lightning; a program may add anything
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
+    from lightning.pytorch.callbacks import ProgressBar as ProgressBar
+    from lightning.pytorch.loggers import Logger as Logger
+    from lightning.pytorch.plugins.environments import ClusterEnvironment as ClusterEnvironment
     from lightning.pytorch.utilities import CombinedLoader as CombinedLoader
 
     from lightning_cgx._pytorch import CgxStrategy
@@ -26,4 +29,4 @@ if TYPE_CHECKING:
         def distributed_sampler_kwargs(self) -> dict[str, int]: ...
 
 else:
-    Trainer = CombinedLoader = object
+    ClusterEnvironment = CombinedLoader = Logger = ProgressBar = Trainer = object

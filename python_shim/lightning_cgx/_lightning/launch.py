@@ -19,6 +19,7 @@ from lightning_cgx._launch.environment import Environment, answers
 from lightning_cgx._launch.generations import Generations
 from lightning_cgx._launch.roll_call import Gpus, Place
 from lightning_cgx._lightning import ddp_arguments
+from lightning_cgx._lightning.hints import ClusterEnvironment
 
 StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
 
@@ -40,7 +41,7 @@ class Launch:
         self.generations: Generations | None = None  # during a fit with min_ranks
         self.is_quiet = False  # it has no seat in that fit, and so is not its first rank, whatever its number
         self._environment_class = environment_class
-        self._environment: Any = None  # a ClusterEnvironment of Lightning's
+        self._environment: Any = None  # a ClusterEnvironment of any flavour
         self._spawn_method = None if start_method == "popen" else start_method
         self._requested_devices: list[torch.device] = []
         self._spawn_variables: dict[str, str] | None = None
@@ -51,7 +52,7 @@ class Launch:
         return {**vars(self), "generations": None}
 
     @property
-    def cluster_environment(self) -> Any:
+    def cluster_environment(self) -> ClusterEnvironment | None:
         return self._environment
 
     @cluster_environment.setter

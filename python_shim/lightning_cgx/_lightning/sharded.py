@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -30,6 +30,13 @@ from lightning_cgx._team import Layout, Team
 from lightning_cgx._torch import fsdp, sharding
 from lightning_cgx._torch.patches import Patches
 from lightning_cgx._torch.sharded_model import ShardedModel
+
+if TYPE_CHECKING:  # the class of the flavour follows ours in the list of bases
+    import lightning.pytorch as pl
+    from lightning.fabric.strategies import ModelParallelStrategy as _OfFabric
+    from lightning.pytorch.strategies import ModelParallelStrategy as _OfTrainer
+else:
+    _OfTrainer = _OfFabric = object
 
 Parallelize = Callable[[nn.Module, DeviceMesh], nn.Module]
 
@@ -105,14 +112,14 @@ def _compress(module: nn.Module, run: Run, layout: Layout | None) -> ShardedMode
     return model
 
 
-class ShardedTrainer(TrainerStrategy):
+class ShardedTrainer(TrainerStrategy, _OfTrainer):
     __init__, _is_sharded = _construct, True
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: "pl.Trainer") -> None:
         from torch.distributed.fsdp import register_fsdp_forward_method
 
         if trainer.state.fn == "fit":
-            kinds = (kind.__name__ for each in trainer.callbacks for kind in type(each).__mro__)
+            kinds = (kind.__name__ for each in self._trainer.callbacks for kind in type(each).__mro__)
             self._options.check(_SHARDED, *kinds)
         sharding.shard_the_rest(module := self.lightning_module, self.device_mesh)
         lightnings = vars(self._lightning_class("LightningModule"))
@@ -159,7 +166,7 @@ class ShardedTrainer(TrainerStrategy):
                 each.set_requires_all_reduce(True, recurse=False)
 
 
-class ShardedFabric(FabricStrategy):
+class ShardedFabric(FabricStrategy, _OfFabric):
     __init__, _is_sharded = _construct, True
 
     def setup_module(self, module: nn.Module) -> nn.Module:
@@ -178,7 +185,7 @@ class ShardedFabric(FabricStrategy):
 
     def setup_module_and_optimizers(
         self, module: nn.Module, optimizers: list[Optimizer], *args: Any, **kwargs: Any
-    ) -> Any:
+    ) -> Any:  # noqa: ANN401 - from Lightning 2.5 on, it takes and returns a scheduler too
         """Sharding replaces the parameters, and an optimizer would go on with the old ones."""
         places = {
             id(each): (owner, name)

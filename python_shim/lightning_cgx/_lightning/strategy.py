@@ -1,18 +1,19 @@
 """The arguments and the methods that the strategies offer, under the Trainer and Fabric alike."""
 
+import abc
 import contextlib
 import os
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_cgx._compression import Compression
+from lightning_cgx._compression import Compression, Stats
 from lightning_cgx._lightning import checkpoints, ddp_arguments
 from lightning_cgx._lightning.launch import Launch, StartMethod
 from lightning_cgx._lightning.private.strategies import StrategyBase
@@ -53,7 +54,7 @@ class Strategy(StrategyBase):
         process_group_backend: str | None = None,
         timeout: timedelta | None = dist.default_pg_timeout,
         start_method: StartMethod = "popen",
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         """Takes these arguments. Any other goes to DDPStrategy, and from there to DistributedDataParallel.
 
@@ -91,7 +92,7 @@ class Strategy(StrategyBase):
         launch = Launch(self._environment_class, process_group_backend, timeout, start_method)
         super().__init__(options, launch, start_method=start_method, **kwargs)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         """Returns the steps, the bytes before and after packing, and figures for each parameter and rank.
 
         Under the Trainer they count from the start of the latest fit.
@@ -167,8 +168,8 @@ class Strategy(StrategyBase):
         )
         return Run(self._compression, team, self.root_device)
 
-    def _latest_module(self) -> nn.Module:
-        return self.lightning_module
+    @abc.abstractmethod
+    def _latest_module(self) -> nn.Module: ...
 
     def _saving(self, path: str | Path) -> contextlib.AbstractContextManager[str | Path]:
         return checkpoints.saving(self, path, self._way_to_save, are_alike=self._options.sync_every == 1)

@@ -1,11 +1,12 @@
 """Drives the C++ OuterOptimizer of one model, for sync_every."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from lightning_cgx._backend.purpose import purpose
+from lightning_cgx._formats import Outer
 from lightning_cgx._options import Options
 from lightning_cgx._team import Team
 
@@ -48,12 +49,12 @@ class Apart:
         if self._is_sharded:
             self._native.follow(self._model.shards())
 
-    def entry(self) -> dict[str, object]:
+    def entry(self) -> Outer:
         """Only rank 0's is saved. So under sharding, a resumed round starts anew and without momentum."""
         anchors, momenta = ({}, {}) if self._is_sharded else self._native.state()
         return {"steps": self._native.steps(), "anchors": dict(anchors), "momenta": dict(momenta)}
 
-    def resume(self, step: int, entry: dict[str, Any] | None) -> None:
+    def resume(self, step: int, entry: Outer | None) -> None:
         self._begin(entry["steps"] if entry else step)
         if self._is_sharded:
             self._broadcast(parameters=True)  # each host may have read a rescue of its own

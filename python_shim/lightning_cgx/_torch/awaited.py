@@ -31,7 +31,13 @@ class Awaited(torch.Tensor):
         self._read = lambda: None
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_function__(
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if function is torch.Tensor.detach or (
             function is torch.Tensor.to and args[1:] == (args[0]._like.device,)
         ):

@@ -1,7 +1,6 @@
 """What the hook needs of DistributedDataParallel that has no public name."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -27,7 +26,7 @@ def is_traced(model: torch.nn.Module) -> bool:
     return bool(model._use_python_reducer) and torch.compiler.is_compiling()
 
 
-def rebuild_reducer(model: DistributedDataParallel, state: Any, hook: Callable[..., Any]) -> None:
+def rebuild_reducer(model: DistributedDataParallel, state: object, hook: Callable[..., object]) -> None:
     """Makes DDP reduce the parameters that require a gradient now. It keeps its settings and its identity."""
     model.reducer._remove_autograd_hooks()
     parameters, expect_sparse = model._build_params_for_reducer()
@@ -77,8 +76,8 @@ def may_go_unused(model: DistributedDataParallel) -> list[torch.Tensor]:
 
 def calls_so_far() -> int:
     """Counts the collectives of all this process's groups."""
-    groups: Iterable[Any] = dist.distributed_c10d._world.pg_map
-    return sum(each._get_backend(each._device_types[0])._get_sequence_number_for_group() for each in groups)
+    backends = (each._get_backend(each._device_types[0]) for each in dist.distributed_c10d._world.pg_map)
+    return sum(each._get_sequence_number_for_group() for each in backends)  # type: ignore[attr-defined]
 
 
 def replace_output(model: DistributedDataParallel, output: torch.Tensor) -> torch.Tensor:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
 
 if TYPE_CHECKING:  # they take seconds to import
+    from torch.distributed.fsdp import FSDPModule
     from torch.distributed.fsdp._fully_shard._fsdp_common import DataParallelMeshInfo
     from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
@@ -20,9 +21,9 @@ if TYPE_CHECKING:  # they take seconds to import
     MeshInfo = DataParallelMeshInfo
 
 
-def sharded_modules(model: torch.nn.Module) -> list[Any]:
+def sharded_modules(model: torch.nn.Module) -> list[FSDPModule]:
     """Those that fully_shard was called on."""
-    return [each for each in model.modules() if hasattr(each, "_get_fsdp_state")]
+    return [cast("FSDPModule", each) for each in model.modules() if hasattr(each, "_get_fsdp_state")]
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:

@@ -1,14 +1,13 @@
 """The states of the random generators that a rank's steps and loaders draw from, as plain values."""
 
 import random
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-States = dict[str, Any]
+from lightning_cgx._formats import GeneratorStates as States
 
 
 class Generators:
@@ -29,7 +28,7 @@ class Generators:
         self._latest = {name: old[name] if each == old.get(name) else each for name, each in states.items()}
         return self._latest
 
-    def restore(self, states: Mapping[str, Any] | None) -> None:
+    def restore(self, states: States | None) -> None:
         if not states:
             return
         for name in self._torch.keys() & states.keys():

@@ -4,13 +4,12 @@ import contextlib
 import copy
 import functools
 import math
-import random
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Protocol, TypeGuard, cast
 
-import numpy
 import torch
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -20,15 +19,22 @@ from torch.utils.data import (
 )
 
 from lightning_cgx._team import Team
-from lightning_cgx._torch.patches import Patches
+from lightning_cgx._torch.patches import Patches, lookup
 
-Loader = DataLoader[Any]
+Loader = DataLoader[object]  # a program may pass any iterable as one
+Sampler = DistributedSampler[int]
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> object: ...
+    def load_state_dict(self, state: object, /) -> None: ...
+
 
 # Their order follows from the epoch and the generators alone, so a program cannot move them on.
 _STOCK_SAMPLERS = DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
 
 
-def is_indexed(loader: object) -> bool:
+def is_indexed(loader: object) -> TypeGuard[Loader]:
     """Whether its samples can be had by their indices."""
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
@@ -40,11 +46,15 @@ def length_of(loader: object) -> float:
         return math.inf
 
 
-def sampler_of(loader: object) -> Any:
+def sampler_of(loader: object) -> object:
     return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
 
 
-def _wrapped_sampler(sampler: object) -> Any:
+def copy_epoch(source: Loader, target: Loader) -> None:
+    cast(Sampler, sampler_of(target)).set_epoch(cast(Sampler, sampler_of(source)).epoch)
+
+
+def _wrapped_sampler(sampler: object) -> Iterable[int] | None:
     """Lightning shards a program's own sampler by a DistributedSampler over a list of its indices."""
     is_wrapper = type(sampler).__name__ == "DistributedSamplerWrapper"
     return sampler.dataset._sampler if is_wrapper else None  # type: ignore[attr-defined]
@@ -56,7 +66,7 @@ def _has_stock_batches(loader: Loader) -> bool:
     return kind.__name__ == "BatchSampler" and kind.__module__.startswith(("torch.", "torchdata."))
 
 
-def is_predictable(loader: Any) -> bool:
+def is_predictable(loader: object) -> bool:
     """Whether it has as many batches as it says, and starts afresh in every iteration."""
     if not is_indexed(loader):
         return isinstance(loader, list | tuple | range)
@@ -67,7 +77,7 @@ def is_predictable(loader: Any) -> bool:
     return is_stock and (loader.batch_sampler is None or _has_stock_batches(loader))
 
 
-def _parts_of(loader: object) -> list[Any]:
+def _parts_of(loader: object) -> list[object]:
     sampler = sampler_of(loader)
     dataset = None if is_indexed(loader) else getattr(loader, "dataset", None)
     return [getattr(loader, "batch_sampler", None), sampler, _wrapped_sampler(sampler), dataset]
@@ -83,15 +93,15 @@ def drawing_one_order(loaders: Iterable[object]) -> Iterator[None]:
     """torchdata starts a sampler again when it loads a state, and a random one would draw anew."""
     with Patches() as patches:
         for sampler in (each for each in map(sampler_of, loaders) if _wrapped_sampler(each) is not None):
-            patches.wrap(sampler.dataset, "reset", functools.cache(lambda reset: reset()))
+            patches.wrap(sampler, "dataset.reset", functools.cache(lambda reset: reset()))
         yield
 
 
-def has_state(part: object) -> bool:
+def has_state(part: object) -> TypeGuard[Stateful]:
     return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
 
 
-def holders_of_state(loader: object) -> list[Any]:
+def holders_of_state(loader: object) -> list[Stateful]:
     """Returns what knows the loader's place. With workers its parts do not, as those draw ahead."""
     if has_state(loader):
         return [loader]
@@ -101,13 +111,15 @@ def holders_of_state(loader: object) -> list[Any]:
 class Dealer:
     """A loader's samples as all ranks see them. To make one is a collective."""
 
-    def __init__(self, loader: Any, team: Team, sharding: dict[str, int]) -> None:
+    def __init__(self, loader: object, team: Team, sharding: dict[str, int]) -> None:
         """`sharding` has the rank and num_replicas that the job's DistributedSampler must have."""
-        self._loader, self.obstacle = loader, _obstacle(loader, sharding)
+        self.obstacle = _obstacle(loader, sharding)
+        # They are these unless there is an obstacle.
+        self._loader, sampler = cast(Loader, loader), cast(Sampler, sampler_of(loader))
         own = None
         if not self.obstacle:
-            lead = loader.num_workers * (loader.prefetch_factor or 0)
-            own = len(sampler_of(loader).dataset), sampler_of(loader).seed, lead
+            lead = self._loader.num_workers * (self._loader.prefetch_factor or 0)
+            own = _samples_of(sampler), sampler.seed, lead
         found = team.gather(own, "the comparison of the ranks' loaders")
         if None in found:
             self.obstacle = self.obstacle or f"rank {found.index(None)} has another kind of loader"
@@ -119,7 +131,7 @@ class Dealer:
                 "Give every rank the whole dataset"
             )
         self._samples, self._lead = lengths[0], max(leads)
-        self._sampler = copy.copy(sampler_of(loader))
+        self._sampler = copy.copy(sampler)
         self._sampler.seed = seeds[0]  # a program may seed each rank differently
 
     def by_global_batches(self, size: int) -> Loader:
@@ -127,11 +139,11 @@ class Dealer:
         if not self.obstacle and (loader.batch_sampler is None or not loader.in_order):
             self.obstacle = "it must have a batch_size, and in_order=True"
         self._check(f"global_batch_size={size}")
-        batches = GlobalBatches(self._sampler, size, loader.batch_sampler.drop_last, self._lead)
+        batches = GlobalBatches(self._sampler, size, lookup(loader, "batch_sampler.drop_last"), self._lead)
         batch_size = math.ceil(size / self._sampler.num_replicas)
-        return _changed(loader, sampler=self._sampler, batch_sampler=batches, batch_size=batch_size)
+        return changed(loader, sampler=self._sampler, batch_sampler=batches, batch_size=batch_size)
 
-    def without_padding(self) -> Any:
+    def without_padding(self) -> Loader:
         if not isinstance(sampler_of(self._loader), DistributedSampler):  # the program has split the samples
             return self._loader
         self._check("exact_evaluation=True")
@@ -140,15 +152,15 @@ class Dealer:
         sampler.drop_last, sampler.total_size = True, self._samples
         sampler.num_samples = len(range(sampler.rank, self._samples, sampler.num_replicas))
         if batches := copy.copy(self._loader.batch_sampler):
-            batches.sampler, batches.drop_last = sampler, False
-        return _changed(self._loader, sampler=sampler, batch_sampler=batches, drop_last=False)
+            vars(batches).update(sampler=sampler, drop_last=False)
+        return changed(self._loader, sampler=sampler, batch_sampler=batches, drop_last=False)
 
     def _check(self, argument: str) -> None:
         if self.obstacle:
             raise ValueError(f"{argument} cannot be used with this loader: {self.obstacle}")
 
 
-def _obstacle(loader: Any, sharding: dict[str, int]) -> str:
+def _obstacle(loader: object, sharding: dict[str, int]) -> str:
     """Returns why the loader's samples cannot be dealt anew, or nothing."""
     if not isinstance(loader, DataLoader):
         return f"it is a {type(loader).__name__}. Use a DataLoader"
@@ -165,18 +177,22 @@ def _obstacle(loader: Any, sharding: dict[str, int]) -> str:
     return ""
 
 
-def _pads_at_the_end(sampler: object) -> bool:
+def _pads_at_the_end(sampler: object) -> TypeGuard[Sampler]:
     return type(sampler) is DistributedSampler or _wrapped_sampler(sampler) is not None
+
+
+def _samples_of(sampler: Sampler) -> int:
+    return len(cast(Sized, sampler.dataset))
 
 
 class GlobalBatches:
     """A batch sampler over the C++ Shares. `sampler` is there to be told the epoch."""
 
-    def __init__(self, sampler: Any, batch_size: int, drop_last: bool, lead: int) -> None:
+    def __init__(self, sampler: Sampler, batch_size: int, drop_last: bool, lead: int) -> None:
         self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
         self._lead = lead  # how many batches the workers of any rank draw ahead
         seed = sampler.seed if sampler.shuffle else None
-        layout = sampler.rank, sampler.num_replicas, len(sampler.dataset)
+        layout = sampler.rank, sampler.num_replicas, _samples_of(sampler)
         self.shares = torch.classes.cgx._Shares(*layout, batch_size, drop_last, seed)
 
     def __len__(self) -> int:
@@ -184,13 +200,13 @@ class GlobalBatches:
 
     def __iter__(self) -> Iterator[list[int]]:
         self.shares.begin_epoch(self.sampler.epoch)
-        indices: Any = range(len(self.sampler.dataset))
+        indices: Sequence[int] = range(_samples_of(self.sampler))
         if (own := _wrapped_sampler(self.sampler)) is not None:
             with torch.random.fork_rng(devices=[]):  # the ranks' generators differ, and their draws must not
                 generator = torch.default_generator.manual_seed(self.sampler.seed + self.sampler.epoch)
                 if isinstance(getattr(own, "generator", None), torch.Generator):
                     own = copy.copy(own)
-                    own.generator = generator
+                    vars(own)["generator"] = generator
                 indices = list(own)
         for batch in range(len(self)):
             yield [indices[each] for each in self.shares.draw(batch)]
@@ -209,8 +225,8 @@ class LastSampleApart:
     it is such a repeat, and the ranks' batches keep equal shapes.
     """
 
-    def __init__(self, batches: Any) -> None:
-        self._batches, self.sampler, self.count = batches, batches.sampler, 0
+    def __init__(self, batches: BatchSampler) -> None:
+        self._batches, self.sampler, self.count = batches, cast(Sampler, batches.sampler), 0
 
     def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "_batches"), name)
@@ -229,7 +245,7 @@ class LastSampleApart:
         return iter(batches)
 
 
-def for_evaluation(loader: Any) -> Any:
+def for_evaluation(loader: Loader) -> Loader:
     """Returns a loader whose padding `padding_in` can name, or the same if there is none to name."""
     batches = getattr(loader, "batch_sampler", None)
     if not _is_padded(loader) or batches is None or isinstance(batches, LastSampleApart):
@@ -237,25 +253,27 @@ def for_evaluation(loader: Any) -> Any:
     # Its last batch is dropped, and the padding with it, unless that is full.
     if getattr(batches, "drop_last", False) and len(batches.sampler) % getattr(batches, "batch_size", 1):
         return loader
-    return _changed(loader, batch_sampler=LastSampleApart(batches))
+    return changed(loader, batch_sampler=LastSampleApart(batches))
 
 
-def padding_in(loader: Any) -> int | None:
+def padding_in(loader: object) -> int | None:
     """Returns the number of this rank's batch that is only padding, once the loader has been started."""
     sampler = sampler_of(loader)
-    if not _is_padded(loader) or sampler.rank < len(sampler.dataset) % sampler.num_replicas:
+    if not (_is_padded(loader) and _pads_at_the_end(sampler)):
+        return None
+    if sampler.rank < _samples_of(sampler) % sampler.num_replicas:
         return None
     if loader.batch_sampler is None:
         return len(loader) - 1
     return loader.batch_sampler.count - 1 if isinstance(loader.batch_sampler, LastSampleApart) else None
 
 
-def _is_padded(loader: object) -> bool:
+def _is_padded(loader: object) -> TypeGuard[Loader]:
     sampler = sampler_of(loader)
-    return is_indexed(loader) and _pads_at_the_end(sampler) and sampler.total_size > len(sampler.dataset)
+    return is_indexed(loader) and _pads_at_the_end(sampler) and sampler.total_size > _samples_of(sampler)
 
 
-def resharded(loader: Any, sharding: dict[str, int]) -> Any:
+def resharded(loader: Loader, sharding: dict[str, int]) -> Loader:
     """Returns it with a DistributedSampler for these ranks, if it has one that was made for others."""
     sampler = sampler_of(loader)
     if not (is_indexed(loader) and _pads_at_the_end(sampler)):
@@ -263,42 +281,15 @@ def resharded(loader: Any, sharding: dict[str, int]) -> Any:
     sampler = copy.copy(sampler)
     sampler.rank, sampler.num_replicas = sharding["rank"], sharding["num_replicas"]
     rounded = math.floor if sampler.drop_last else math.ceil
-    sampler.num_samples = rounded(len(sampler.dataset) / sampler.num_replicas)
+    sampler.num_samples = rounded(_samples_of(sampler) / sampler.num_replicas)
     sampler.total_size = sampler.num_samples * sampler.num_replicas
     batches = loader.batch_sampler
     if batches := copy.copy(batches._batches if isinstance(batches, LastSampleApart) else batches):
-        batches.sampler = sampler
-    return _changed(loader, sampler=sampler, batch_sampler=batches)
+        vars(batches)["sampler"] = sampler
+    return changed(loader, sampler=sampler, batch_sampler=batches)
 
 
-def can_leave_out(loader: object) -> bool:
-    """Whether `with_only` can serve."""
-    return is_indexed(loader) and type(loader).__iter__ is DataLoader.__iter__
-
-
-def with_only(loader: Loader, is_wanted: Callable[[int], bool]) -> Iterable[Any]:
-    """Loads only the batches whose numbers are wanted.
-
-    Its workers get other seeds than the loader's, so a batch that stays the same needs no random numbers.
-    """
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-
-    def wanted() -> Iterator[object]:
-        yield from (each for number, each in enumerate(getattr(loader, name)) if is_wanted(number))
-
-    reseed = functools.partial(_reseed, loader.worker_init_fn)
-    return _changed(loader, **{name: wanted()}, persistent_workers=False, worker_init_fn=reseed)
-
-
-def _reseed(begin: Callable[[int], None] | None, worker: int) -> None:
-    if begin:
-        begin(worker)
-    torch.default_generator.seed()
-    random.seed()
-    numpy.random.seed()
-
-
-def _changed(loader: Loader, **attributes: object) -> Loader:
+def changed(loader: Loader, **attributes: object) -> Loader:
     """Keeps the loader's class and all else. Its constructor may take other arguments than DataLoader's."""
     loader = copy.copy(loader)
     vars(loader).update(attributes, _iterator=None)

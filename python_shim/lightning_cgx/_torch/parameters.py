@@ -5,7 +5,7 @@ import inspect
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import cast
 
 import torch
 from torch import nn
@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lightning_cgx._backend.native import Native
 
 # What Adam and its kin, RMSprop and Adagrad call the state by whose root they divide a gradient.
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")
@@ -67,7 +69,7 @@ class Optimizers:
         self._announced, self.watched = announced, watch_optimizers()
         self._group_counts: dict[weakref.ref[Optimizer], int] = {}
 
-    def tell(self, replica: Any, bound_as: Callable[[], Mapping[int, torch.Tensor]] = dict) -> None:
+    def tell(self, replica: Native, bound_as: Callable[[], Mapping[int, torch.Tensor]] = dict) -> None:
         """Call it on all ranks, before each backward pass's first bucket.
 
         `bound_as` gives, by a parameter's id, the tensor that stands for it in the replica.
@@ -91,7 +93,7 @@ class Optimizers:
             _log.warning(summary)
 
 
-def _algorithm_of(optimizer: Any) -> str:
+def _algorithm_of(optimizer: Optimizer) -> str:
     """Returns the name of the class that defines its step, as a subclass with another step is another."""
     if has_sharded_state(optimizer) and hasattr(optimizer, "optim"):
         return _algorithm_of(optimizer.optim)
@@ -116,14 +118,14 @@ def second_moments(
 
 
 # A module's dictionary of buffers or parameters, and a name in it. A program may put another tensor there.
-Slot = tuple[dict[str, Any], str]
+Slot = tuple[dict[str, torch.Tensor], str]
 
 
 def slots_in(root: nn.Module, *, buffers: bool) -> list[Slot]:
     """Returns the buffers that a checkpoint holds, or else the parameters."""
     slots: list[Slot] = []
     for module in root.modules():
-        table: dict[str, Any] = module._buffers if buffers else module._parameters
+        table = cast(dict[str, torch.Tensor], module._buffers if buffers else module._parameters)
         names = [name for name in table if name not in module._non_persistent_buffers_set]
         slots += [(table, name) for name in names if table[name] is not None and not is_lazy(table[name])]
     return slots

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def lookup(owner: object, path: str) -> Any:
+def lookup(owner: object, path: str) -> Any:  # noqa: ANN401
     return operator.attrgetter(path)(owner) if path else owner
 
 
@@ -16,8 +16,8 @@ def assign(owner: object, path: str, value: object) -> None:
     setattr(lookup(owner, owner_path), name, value)
 
 
-class _Patch(functools.partial[Any]):
-    def __reduce__(self) -> tuple[Any, ...]:
+class _Patch(functools.partial[object]):
+    def __reduce__(self) -> tuple[object, ...]:
         # A spawned loader worker may be sent the Trainer, and has no use for the run's state.
         return functools.partial, self.args
 
@@ -29,7 +29,7 @@ class Patches(contextlib.ExitStack):
         self.callback(assign, owner, path, lookup(owner, path))
         assign(owner, path, value)
 
-    def wrap(self, owner: Any, path: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, path: str, wrapper: Callable[..., object]) -> None:
         """`wrapper` is called with the method, and then with its arguments."""
         owner_path, _, name = path.rpartition(".")
         owner = lookup(owner, owner_path)

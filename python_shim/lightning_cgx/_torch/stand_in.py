@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -13,19 +13,23 @@ from lightning_cgx._torch import ddp
 from lightning_cgx._torch.patches import Patches
 
 
+class _Context(Protocol):
+    gradients: list[torch.Tensor | None]
+
+
 class _NoGradients(torch.autograd.Function):
     """A loss that reaches every parameter, as DDP demands, and gives none a gradient."""
 
     @staticmethod
     def forward(
-        ctx: Any, value: torch.Tensor, are_sparse: list[bool], *parameters: torch.Tensor
+        ctx: _Context, value: torch.Tensor, are_sparse: list[bool], *parameters: torch.Tensor
     ) -> torch.Tensor:
         pairs = zip(parameters, are_sparse, strict=True)
         ctx.gradients = [_no_rows(each) if is_sparse else None for each, is_sparse in pairs]
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: _Context, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return None, None, *ctx.gradients
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,10 +14,9 @@ from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_cgx._backend.purpose import purpose
+from lightning_cgx._formats import TorchmetricsStates as States
 
 _T = TypeVar("_T")
-
-States = dict[str, dict[str, Any]]  # by the metric's name
 
 # Lightning keeps each logged value in a Metric of its own, and those are the caller's concern.
 _FRAMEWORKS = ("lightning", "pytorch_lightning")

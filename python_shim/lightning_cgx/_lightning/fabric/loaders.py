@@ -83,7 +83,7 @@ class _Loader:
     def __iter__(self) -> Iterator[object]:
         self._trains = trains = self._is_for_training()
         if (loader := self._dealt(trains)) is not self._source and self._dealer:
-            loaders.sampler_of(loader).set_epoch(loaders.sampler_of(self._source).epoch)
+            loaders.copy_epoch(self._source, loader)
         return _Iteration(self, self._owner, loader, trains).run(
             self._owner.run.device if self._moves else None
         )

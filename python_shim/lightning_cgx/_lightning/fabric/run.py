@@ -57,4 +57,5 @@ class FabricRun:
         run.native.end_step()
         self.loaders.after_step()
         for model in run.living_models():
-            run.end_turn(model, optimizer, filter(model.is_updated_by, run.compression._find_optimizers()))
+            own = [each for each in run.compression._find_optimizers() if model.is_updated_by(each)]
+            run.end_turn(model, optimizer, own)

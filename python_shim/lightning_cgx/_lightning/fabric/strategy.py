@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
@@ -15,19 +14,26 @@ from torch.optim import Optimizer
 from lightning_cgx._backend.purpose import purpose, users_call
 from lightning_cgx._formats import ENTRY
 from lightning_cgx._lightning.fabric.run import FabricRun
+from lightning_cgx._lightning.hints import Checkpoint
 from lightning_cgx._lightning.strategy import Strategy
-from lightning_cgx._run import Logger
 from lightning_cgx._torch import torchmetrics
 from lightning_cgx._torch.hook import DdpModel
+from lightning_cgx._torch.loaders import Loader
+
+if TYPE_CHECKING:  # the class of the flavour follows ours in the list of bases
+    from lightning.fabric.strategies import DDPStrategy as _Ddp
+    from lightning.fabric.strategies import ParallelStrategy as _Parallel
+else:
+    _Parallel = _Ddp = object
+
+_T = TypeVar("_T")
 
 _STEPS_BETWEEN_LOGS = 10
 
 
-class FabricStrategy(Strategy):
+class FabricStrategy(Strategy, _Parallel):
     _is_fabrics, _of_run = True, ("_run", "_loop", "backward")
     _loop: FabricRun | None = None
-    _loggers: Sequence[Logger] = ()
-    _moves_batches = True
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -35,15 +41,15 @@ class FabricStrategy(Strategy):
         self._loop = FabricRun(self._run)
         torchmetrics.sync_any_lengths_from_now_on()
         # Not an override, on seeing which Fabric would forbid loss.backward() even where nothing is weighed.
-        self.backward = functools.wraps(super().backward)(functools.partial(self._backward))
+        self.backward = functools.wraps(super().backward)(functools.partial(self._backward))  # type: ignore[method-assign]
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         self._running().run.add_optimizer(optimizer := super().setup_optimizer(optimizer))
         return optimizer
 
-    def process_dataloader(self, dataloader: object) -> Any:
+    def process_dataloader(self, dataloader: Loader) -> Loader:
         loader, loaders = super().process_dataloader(dataloader), self._running().loaders
-        return loaders.wrap(loader, self.distributed_sampler_kwargs, moves=self._moves_batches)
+        return cast(Loader, loaders.wrap(loader, self.distributed_sampler_kwargs, moves=self._moves_batches))
 
     def _backward(
         self, tensor: torch.Tensor, module: nn.Module | None, *args: object, **kwargs: object
@@ -51,7 +57,7 @@ class FabricStrategy(Strategy):
         backward = super().backward
         self._running().backward(lambda loss: backward(loss, module, *args, **kwargs), tensor)
 
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> object:  # type: ignore[override]
         closure = kwargs.pop("closure", None)
         loop, step = self._running(), functools.partial(super().optimizer_step, optimizer, **kwargs)
         result = loop.commit(lambda checked: step(closure=checked) if checked else step(), closure)
@@ -60,9 +66,7 @@ class FabricStrategy(Strategy):
         loop.end_turn(optimizer)
         return result
 
-    def save_checkpoint(
-        self, path: str | Path, state: dict[str, object], *args: object, **kwargs: object
-    ) -> None:
+    def save_checkpoint(self, path: str | Path, state: Checkpoint, *args: Any, **kwargs: Any) -> None:
         if run := self._run:
             run.synchronize()
             modules = [each for each in state.values() if isinstance(each, nn.Module)]
@@ -71,28 +75,28 @@ class FabricStrategy(Strategy):
         with self._saving(path) as target:
             super().save_checkpoint(target, state, *args, **kwargs)
 
-    def load_checkpoint(self, *args: object, **kwargs: object) -> dict[str, Any]:
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Checkpoint:
         remainder = super().load_checkpoint(*args, **kwargs)
         entry = remainder.pop(ENTRY, None) if isinstance(remainder, dict) else None
         if self._run and (entry or self._options.sync_every > 1):  # whose anchors must follow the new weights
             self._run.resume(entry, self._run.native.step())
         return remainder
 
-    def all_reduce(self, *args: object, **kwargs: object) -> Any:
+    def all_reduce(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         with _at_users_line():
-            return super().all_reduce(*args, **kwargs)
+            return super().all_reduce(*args, **kwargs)  # type: ignore[safe-super]
 
-    def all_gather(self, *args: object, **kwargs: object) -> Any:
+    def all_gather(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         with _at_users_line():
             return super().all_gather(*args, **kwargs)
 
-    def broadcast(self, *args: object, **kwargs: object) -> Any:
+    def broadcast(self, obj: _T, src: int = 0) -> _T:
         with _at_users_line():
-            return super().broadcast(*args, **kwargs)
+            return super().broadcast(obj, src)
 
-    def barrier(self, *args: object, **kwargs: object) -> None:
+    def barrier(self, name: str | None = None) -> None:
         with _at_users_line():
-            super().barrier(*args, **kwargs)
+            super().barrier(name)
 
     def _running(self) -> FabricRun:
         if self._loop is None:
@@ -105,7 +109,7 @@ class FabricStrategy(Strategy):
         return models[-1].module()
 
 
-class ReplicatedFabric(FabricStrategy):
+class ReplicatedFabric(FabricStrategy, _Ddp):
     def setup_module(self, module: nn.Module) -> DistributedDataParallel:
         self._check_model(module)
         wrapper, loop = super().setup_module(module), self._running()

@@ -4,10 +4,22 @@ They have no public counterpart in Lightning 2.4 to 2.6. Files outside this fold
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
-from lightning_cgx._lightning.hints import Checkpoint, Trainer
-from lightning_cgx._torch.patches import Patches
+import torch
+
+from lightning_cgx._lightning.hints import Checkpoint, CombinedLoader, Logger, ProgressBar, Trainer
+from lightning_cgx._torch.patches import Patches, assign, lookup
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops import _EvaluationLoop
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
+
+    EvaluationLoop = _EvaluationLoop
+    Results = _ResultCollection
+    Logged = _ResultMetric
+else:
+    EvaluationLoop = Results = Logged = object
 
 # Methods that a run wraps, as paths from the Trainer. A Callback could serve for a few. But it would show in
 # trainer.callbacks, whose order programs rely on, and which the Tuner replaces.
@@ -62,7 +74,7 @@ class Fetcher:
     def __init__(self) -> None:
         self._start_profiler = self._stop_profiler = lambda: None
 
-    def profiled(self, batches: Iterator[Any], end: object) -> Any:
+    def profiled(self, batches: Iterator[object], end: object) -> object:
         self._start_profiler()
         try:
             return next(batches, end)
@@ -113,23 +125,21 @@ def is_trial(trainer: Trainer) -> bool:
     )
 
 
-def keep_version(logger: Any, version: int | None, *, by_force: bool = False) -> bool:
+def keep_version(logger: Logger, version: int | None, *, by_force: bool = False) -> bool:
     """Gives a logger its folder. One that has found its own takes it only by force."""
-    if (
-        takes_it := version is not None
-        and hasattr(logger, "_version")
-        and (by_force or logger._version is None)
-    ):
-        logger._version = version
-    return takes_it
+    if version is None or not hasattr(logger, "_version") or not (by_force or logger._version is None):
+        return False
+    logger._version = version
+    return True
 
 
-def open_anew(logger: Any) -> Any:
-    logger._experiment = None
-    return logger.experiment
+def open_anew(logger: Logger, columns: list[str]) -> None:
+    """For a CSVLogger."""
+    assign(logger, "_experiment", None)
+    assign(logger, "experiment.metrics_keys", columns)
 
 
-def close_bar(trainer: Trainer, bar: Any) -> None:
+def close_bar(trainer: Trainer, bar: ProgressBar) -> None:
     if drawn := getattr(bar, "_train_progress_bar", None):
         drawn.close()
     bar.teardown(trainer, trainer.lightning_module, "fit")
@@ -175,39 +185,39 @@ def set_last_validation(trainer: Trainer, time: float) -> None:
     vars(trainer)["_last_val_time"] = time
 
 
-def evaluation_loops(trainer: Trainer) -> list[Any]:
+def evaluation_loops(trainer: Trainer) -> list[EvaluationLoop]:
     return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
 
 
-def metric_collections(trainer: Trainer) -> list[Any]:
+def metric_collections(trainer: Trainer) -> list[Results]:
     """That of training is first."""
     return [loop._results for loop in (trainer.fit_loop.epoch_loop, *evaluation_loops(trainer))]
 
 
-def is_computed(metric: Any) -> bool:
+def is_computed(metric: Logged) -> bool:
     return metric._computed is not None
 
 
-def epoch_names(results: Any, metric: Any) -> tuple[str, str]:
+def epoch_names(results: Results, metric: Logged) -> tuple[str, str]:
     """Returns the name of its value of an epoch for callbacks, and for loggers."""
     return results._forked_name(metric, False)
 
 
-def set_synced(metric: Any, value: object, *, of_epoch: bool) -> None:
+def set_synced(metric: Logged, value: torch.Tensor | None, *, of_epoch: bool) -> None:
     if of_epoch:
-        metric._computed = value
+        assign(metric, "_computed", value)
     else:
         metric._forward_cache = value
 
 
-def evaluation_limits(loop: Any) -> list[float]:
+def evaluation_limits(loop: EvaluationLoop) -> list[float]:
     """Returns the batches of each loader, in a list that is new whenever they are."""
     return loop._max_batches
 
 
-def combined_loader(loop: Any) -> Any:
-    return loop._combined_loader
+def loaders_of(loop: EvaluationLoop) -> list[object]:
+    return lookup(loop, "_combined_loader").flattened
 
 
-def mode_of(combined: Any) -> str:
+def mode_of(combined: CombinedLoader) -> str:
     return combined._mode

@@ -2,7 +2,9 @@
 
 import atexit
 import functools
-from collections.abc import Sequence
+import subprocess
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from lightning_cgx._backend import variables
@@ -12,7 +14,11 @@ from lightning_cgx._launch.environment import Environment
 from lightning_cgx._lightning.hints import Trainer
 
 if TYPE_CHECKING:
-    _Base = Any  # the flavour's class, which follows the mixin in the list of bases
+    from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+
+    class _Base(_SubprocessScriptLauncher, _MultiProcessingLauncher):  # type: ignore[misc]
+        """One of these, of any flavour, follows ours in the list of bases."""
+
 else:
     _Base = object
 
@@ -20,8 +26,9 @@ else:
 class _LauncherExtension(_Base):
     """For both of Lightning's launchers: the one that runs the script again, and the one that spawns."""
 
-    procs: list[Any]
-    unwatched: Sequence[Any] = ()
+    time_for_children: timedelta
+    spares_survivors: bool
+    unwatched: Sequence[subprocess.Popen[bytes]] = ()
 
     def _call_children_scripts(self) -> None:
         if isinstance(self.cluster_environment, Environment):
@@ -31,7 +38,7 @@ class _LauncherExtension(_Base):
         if self.spares_survivors:  # Lightning kills all within seconds of the death of one of its `procs`
             self.unwatched, self.procs = self.procs, []
 
-    def kill(self, signum: Any) -> None:
+    def kill(self, signum: int) -> None:
         super().kill(signum)
         for child in self.unwatched:
             child.send_signal(signum)
@@ -43,7 +50,7 @@ class _LauncherExtension(_Base):
         is_idle = environment and (self.num_processes == 1 or environment.creates_processes_externally)
         return bool(is_idle) or super().is_interactive_compatible
 
-    def launch(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def launch(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
         """Takes back the run's variables at its end."""
         # Lightning's launchers set these. Fabric's work may follow `launch`, and its loader workers need the
         # number of threads.
@@ -52,22 +59,22 @@ class _LauncherExtension(_Base):
         with variables.restored(names), roll_call.job.run:
             return super().launch(function, *args, **kwargs)
 
-    def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
+    def get_extra_results(self, trainer: Trainer) -> dict[str, object]:  # type: ignore[override]
         return {**super().get_extra_results(trainer), "cgx_stats": trainer.strategy.stats()}
 
-    def update_main_process_results(self, trainer: Trainer, extra: dict[str, Any]) -> None:
+    def update_main_process_results(self, trainer: Trainer, extra: dict[str, Any]) -> None:  # type: ignore[override]
         trainer.strategy._spawned_stats = extra["cgx_stats"]
         super().update_main_process_results(trainer, extra)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         # pickle cannot find a class that was made at run time.
         return _blank_launcher, type(self).__bases__[1:], super().__reduce_ex__(2)[2]
 
 
 @functools.cache
-def extended(launcher_class: type) -> Any:
+def extended(launcher_class: type) -> type:
     return type(launcher_class.__name__, (_LauncherExtension, launcher_class), {})
 
 
-def _blank_launcher(launcher_class: type) -> Any:
+def _blank_launcher(launcher_class: type) -> object:
     return object.__new__(extended(launcher_class))

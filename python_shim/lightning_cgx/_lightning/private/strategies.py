@@ -3,8 +3,8 @@
 import functools
 import operator
 import pkgutil
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,16 +16,35 @@ from lightning_cgx._lightning.launch import Launch
 from lightning_cgx._lightning.private import names
 from lightning_cgx._lightning.private.launchers import extended
 from lightning_cgx._options import Options
+from lightning_cgx._run import Logger
 from lightning_cgx._team import endless_barrier
-from lightning_cgx._torch.patches import Patches, assign
+from lightning_cgx._torch.patches import Patches, assign, lookup
+
+_T = TypeVar("_T")
 
 if TYPE_CHECKING:
-    _Base = Any  # the flavour's class, which follows ours in the list of bases
+    from lightning.fabric import Fabric
+
+    class _Base:
+        """What all flavours' classes have, one of which follows ours in the list of bases."""
+
+        _launcher: Any
+        accelerator: Any
+        checkpoint_io: Any
+        local_rank: int
+
+        def __init__(self, **kwargs: object) -> None: ...
+        def __getstate__(self) -> dict[str, object]: ...
+        def setup_environment(self) -> None: ...
+        def _setup_distributed(self) -> None: ...
+        def barrier(self, name: str | None = None) -> None: ...
+        def broadcast(self, obj: _T, src: int = 0) -> _T: ...
+
 else:
     _Base = object
 
 
-def _of_launch(name: str) -> Any:
+def _of_launch(name: str) -> Any:  # noqa: ANN401
     path = f"_launch.{name}"
     return property(operator.attrgetter(path), lambda self, value: assign(self, path, value))
 
@@ -35,6 +54,8 @@ class StrategyBase(_Base):
     _environment_class: type[Environment]  # its CgxEnvironment
     _is_fabrics = _is_sharded = False
     _device_mesh: DeviceMesh | None
+    _loggers: Sequence[Logger] = ()  # these two are a Fabric's
+    _moves_batches = True
 
     cluster_environment = _of_launch("cluster_environment")
     parallel_devices = _of_launch("parallel_devices")
@@ -46,7 +67,7 @@ class StrategyBase(_Base):
     num_nodes: int = _of_launch("num_nodes")
     _num_nodes: int = _of_launch("requested_nodes")  # Fabric assigns this one
 
-    def __init__(self, options: Options, launch: Launch, **kwargs: Any) -> None:
+    def __init__(self, options: Options, launch: Launch, **kwargs: object) -> None:
         self._options, self._launch = options, launch
         self._ddp_kwargs: dict[str, object] = {}
         names.require_names(self._package, names.needed_by(options, self._is_fabrics, self._is_sharded))
@@ -58,7 +79,7 @@ class StrategyBase(_Base):
         super().__init__(process_group_backend=launch.backend, timeout=launch.timeout, **kwargs)
         ddp_arguments.check_wrapper(self._ddp_kwargs, for_trainer=not self._is_fabrics)
 
-    def _lightning_class(self, path: str) -> Any:
+    def _lightning_class(self, path: str) -> Any:  # noqa: ANN401
         return pkgutil.resolve_name(f"{self._package}.{path}")
 
     def _configure_launcher(self) -> None:
@@ -83,8 +104,8 @@ class StrategyBase(_Base):
         self.accelerator.setup_device(self.root_device)
         self._setup_distributed()
         self._device_mesh = make_mesh()
-        if not self._is_fabrics and self.lightning_module is not None:
-            self.lightning_module._device_mesh = self._device_mesh
+        if (module := getattr(self, "lightning_module", None)) is not None:  # a Fabric has none
+            module._device_mesh = self._device_mesh
 
     def _replace_endless_barrier(self) -> None:
         """Until the run ends, a Trainer calls prepare_data within ours."""
@@ -94,37 +115,40 @@ class StrategyBase(_Base):
 
 
 @functools.cache
-def _watch_plugins(connector: Any, environment_class: type) -> None:
+def _watch_plugins(connector: type, environment_class: type) -> None:
     """Tells a CgxStrategy of an environment among the plugins, which Lightning never shows to a strategy."""
-    check = connector._check_config_and_set_final_flags
+    check = lookup(connector, "_check_config_and_set_final_flags")
 
     @functools.wraps(check)
-    def wrapper(*args: Any, **kwargs: Any) -> None:
+    def wrapper(*args: object, **kwargs: object) -> None:
         strategy, plugins = kwargs.get("strategy"), kwargs.get("plugins")
         if isinstance(strategy, StrategyBase):
-            kwargs["plugins"] = list(plugins) if isinstance(plugins, Iterable) else [plugins] * bool(plugins)
-            if any(isinstance(each, environment_class) for each in kwargs["plugins"]):
+            kwargs["plugins"] = listed = (
+                [*plugins] if isinstance(plugins, Iterable) else [plugins] * bool(plugins)
+            )
+            if any(isinstance(each, environment_class) for each in listed):
                 strategy._launch.make_way_for_plugin()
         check(*args, **kwargs)
 
-    connector._check_config_and_set_final_flags = wrapper
+    assign(connector, "_check_config_and_set_final_flags", wrapper)
 
 
 @functools.cache
-def _watch_fabric(fabric_class: Any) -> None:
+def _watch_fabric(fabric_class: "type[Fabric]") -> None:
     """Tells a strategy what Lightning never shows to one: the loggers, and whether batches are moved."""
-    construct, set_up = fabric_class.__init__, fabric_class.setup_dataloaders
+    construct, set_up = lookup(fabric_class, "__init__"), lookup(fabric_class, "setup_dataloaders")
 
     @functools.wraps(construct)
-    def show_loggers(fabric: Any, *args: Any, **kwargs: Any) -> None:
+    def show_loggers(fabric: "Fabric", *args: object, **kwargs: object) -> None:
         construct(fabric, *args, **kwargs)
         if isinstance(fabric.strategy, StrategyBase):
             fabric.strategy._loggers = fabric.loggers
 
     @functools.wraps(set_up)
-    def show_moving(fabric: Any, *args: Any, **kwargs: Any) -> Any:
+    def show_moving(fabric: "Fabric", *args: object, **kwargs: object) -> object:
         if isinstance(fabric.strategy, StrategyBase):
-            fabric.strategy._moves_batches = kwargs.get("move_to_device", True)
+            fabric.strategy._moves_batches = bool(kwargs.get("move_to_device", True))
         return set_up(fabric, *args, **kwargs)
 
-    fabric_class.__init__, fabric_class.setup_dataloaders = show_loggers, show_moving
+    assign(fabric_class, "__init__", show_loggers)
+    assign(fabric_class, "setup_dataloaders", show_moving)

@@ -22,7 +22,7 @@ class State:
 
     mark: int = 0
     data: bytes = b""
-    place: Place = dataclasses.field(default_factory=dict)
+    place: Place = dataclasses.field(default_factory=Place)
 
     @classmethod
     def of(cls, trainer: Trainer, mark: int, checkpoint: Checkpoint, seat: int) -> "State":

@@ -20,9 +20,8 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from lightning_cgx._backend import files
 from lightning_cgx._compression import log
 from lightning_cgx._formats import ENTRY
-from lightning_cgx._launch.generations import Admission, Generations
+from lightning_cgx._launch.generations import Admission, Generations, Greeting
 from lightning_cgx._lightning import private
-from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.regrouping import healing
 from lightning_cgx._lightning.regrouping.healing import State
 from lightning_cgx._lightning.rescue import loggers
@@ -39,7 +38,7 @@ class Regrouping:
     def __init__(self, strategy: "ReplicatedTrainer", generations: Generations) -> None:
         self._strategy, self._launch = strategy, strategy._launch
         self._generations, self._quorum = generations, generations.native
-        self._trainer: Trainer = strategy.lightning_module.trainer
+        self._trainer = strategy._trainer
         self._is_forming = False
         self._cause, self._since = "", 0.0  # until the fit trains again
         if generations.is_late:
@@ -71,7 +70,10 @@ class Regrouping:
 
     def _begin(self) -> None:
         trainer, options = self._trainer, self._part.run.options
-        greeting = {"loggers": loggers.versions_of(trainer.loggers), "model": self._digest_of_model()}
+        greeting: Greeting = {
+            "loggers": loggers.versions_of(trainer.loggers),
+            "model": self._digest_of_model(),
+        }
         self._generations.begin(self._part.run.team, greeting)
         self._keep_folders()
         if options.global_batch_size and options.min_ranks and trainer.is_global_zero:

@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 import torch.distributed as dist
@@ -72,11 +72,14 @@ def read(
     return None, 0
 
 
-def _complete(own: Any, have: tuple[bool, ...], path: Path, team: Team, mesh: DeviceMesh) -> Checkpoint:
+def _complete(
+    own: Checkpoint | None, have: tuple[bool, ...], path: Path, team: Team, mesh: DeviceMesh
+) -> Checkpoint:
     """A rank without its file gets it from another replica. What is not sharded is rank 0's, as ever."""
     twins = team.subteam(mesh.get_group("replicate")).group
     if not all(theirs := [have[rank] for rank in dist.get_process_group_ranks(twins)]):
         own = team.broadcast(own, theirs.index(True), "the furthest rescue", twins)
+    assert own is not None
     torch.ops.cgx._check_shards_version(str(path), own[SHARDS_ENTRY]["version"])
     common = {name: each for name, each in own.items() if name not in own[SHARDS_ENTRY]["own"]}
     return own | team.broadcast(common, 0, "the furthest rescue")
@@ -89,26 +92,27 @@ def unpacked(checkpoint: Checkpoint, module: nn.Module) -> Checkpoint:
     fsdp.reshard(module)
     meshes = [each.device_mesh for each in module.parameters() if isinstance(each, DTensor)]
 
-    def unpack(value: Any) -> object:
+    def unpack(value: object) -> object:
         if not (isinstance(value, dict) and _VALUES in value):
             return value
         mesh = next(each for each in meshes if each.mesh_dim_names == value["mesh"])
         form = {"shape": torch.Size(value["shape"]), "stride": value["stride"]}
         return DTensor.from_local(value[_VALUES], mesh, value["placements"], **form).cpu()
 
-    return _map(checkpoint, unpack)
+    return {name: _map(each, unpack) for name, each in checkpoint.items()}
 
 
 def _packed(checkpoint: Checkpoint) -> Checkpoint:
     """A DTensor's mesh is of this start's ranks, so only the names of its dimensions are kept."""
+    from torch.distributed.tensor import DTensor
+
     packed, own = {}, {"state_dict", "optimizer_states"}
 
-    def pack(entry: str, value: Any) -> object:
-        if not (isinstance(value, torch.Tensor) and hasattr(value, "placements")):
+    def pack(entry: str, value: object) -> object:
+        if not isinstance(value, DTensor):
             return value
         own.add(entry)
-        tensor: Any = value
-        layout = {"mesh": tensor.device_mesh.mesh_dim_names, "placements": tensor.placements}
+        layout = {"mesh": value.device_mesh.mesh_dim_names, "placements": value.placements}
         return {_VALUES: local(value), **layout, "shape": tuple(value.shape), "stride": value.stride()}
 
     for name, each in checkpoint.items():
@@ -116,7 +120,7 @@ def _packed(checkpoint: Checkpoint) -> Checkpoint:
     return packed | {SHARDS_ENTRY: {"version": _VERSION, "own": sorted(own)}}
 
 
-def _map(value: Any, convert: Callable[[Any], object]) -> Any:
+def _map(value: object, convert: Callable[[object], object]) -> object:
     if (converted := convert(value)) is not value:
         return converted
     if isinstance(value, dict):

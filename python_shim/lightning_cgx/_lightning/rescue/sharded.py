@@ -13,7 +13,7 @@ from lightning_cgx._lightning.trainer.feed import Feed
 from lightning_cgx._lightning.trainer.places import Places
 from lightning_cgx._run import Run
 from lightning_cgx._torch import fsdp
-from lightning_cgx._torch.patches import Patches
+from lightning_cgx._torch.patches import Patches, lookup
 
 
 class ShardedRescue(Rescue):
@@ -24,7 +24,7 @@ class ShardedRescue(Rescue):
 
     def __init__(self, trainer: Trainer, run: Run, feed: Feed, places: Places) -> None:
         super().__init__(trainer, run, feed, places)
-        self._module, mesh = trainer.lightning_module, trainer.strategy.device_mesh
+        self._module, mesh = trainer.lightning_module, lookup(trainer, "strategy.device_mesh")
         self._file = shard_files.ShardFiles(str(run.options.rescue_dir), run.team, mesh)
         if mesh.size(0) == 1 and trainer.world_size > 1 and trainer.is_global_zero:
             log.warning(

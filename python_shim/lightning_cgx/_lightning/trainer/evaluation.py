@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
@@ -12,13 +11,14 @@ from lightning_cgx._torch import loaders
 
 
 class Evaluation:
+    _loop: private.EvaluationLoop  # the latest that has been set up
+
     def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer, self._run = trainer, run
-        self._loop: Any = None  # the latest that has been set up
         self._is_setting_up = self._may_lack_batches = False
         self._batches: dict[int | None, int] = {}  # so far, by loader
 
-    def set_up(self, loop: Any, set_up: Callable[[], None]) -> None:
+    def set_up(self, loop: private.EvaluationLoop, set_up: Callable[[], None]) -> None:
         """Lightning calls this before each of the loop's runs, and it does nothing if it has loaders."""
         earlier = private.evaluation_limits(loop)
         self._loop, self._batches, self._is_setting_up = loop, {}, True
@@ -37,7 +37,7 @@ class Evaluation:
         if self._may_lack_batches and not any(limits):
             limits[0] = 1  # Lightning would skip the loop on this rank, with its hooks' collectives
 
-    def prepare(self, loader: object) -> object:
+    def prepare(self, loader: loaders.Loader) -> loaders.Loader:
         if not self._is_setting_up:
             return loader
         if not self._run.options.exact_evaluation:
@@ -58,4 +58,4 @@ class Evaluation:
         return 0 if all(loaders.padding_in(each) == number for each in used) else None, number
 
     def _loaders(self) -> list[object]:
-        return private.combined_loader(self._loop).flattened
+        return private.loaders_of(self._loop)

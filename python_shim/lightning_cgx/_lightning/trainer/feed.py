@@ -6,14 +6,13 @@ import inspect
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from lightning_cgx._compression import Activity
 from lightning_cgx._lightning import private
-from lightning_cgx._lightning.hints import Trainer
+from lightning_cgx._lightning.hints import CombinedLoader, Trainer
 from lightning_cgx._lightning.regrouping.lasting_source import LastingSource
 from lightning_cgx._lightning.trainer.source import Source
 from lightning_cgx._run import Run
@@ -39,8 +38,8 @@ class Feed(private.Fetcher):
         """`before` is that of the last generation, whose loader this goes on with."""
         super().__init__()
         self.regroups = self.reshards = before is not None
-        self._given: list[Any] = []  # the loaders, as Lightning has prepared them
-        self._kept: tuple[Source, list[Any]] | None = before.loader_to_keep() if before else None
+        self._given: list[Iterable[object]] = []  # the loaders, as Lightning has prepared them
+        self._kept: tuple[Source, list[Iterable[object]]] | None = before.loader_to_keep() if before else None
         self.is_amid_epoch = False  # at the regrouping
         self._trainer, self._run = trainer, run
         self.global_batch_size = run.options.global_batch_size
@@ -57,7 +56,7 @@ class Feed(private.Fetcher):
         self._global_batches: loaders.GlobalBatches | None = None
         self._pads = False
 
-    def loader_to_keep(self) -> tuple[Source, list[Any]] | None:
+    def loader_to_keep(self) -> tuple[Source, list[Iterable[object]]] | None:
         return (self.source, self._given) if self.is_in_use else self._kept
 
     def set_up(self, set_up: Callable[[], None]) -> None:
@@ -90,7 +89,7 @@ class Feed(private.Fetcher):
         """Such a step draws from Lightning's own fetcher."""
         return "dataloader_iter" in inspect.signature(self._trainer.lightning_module.training_step).parameters
 
-    def prepare(self, loader: Any) -> Any:
+    def prepare(self, loader: loaders.Loader) -> loaders.Loader:
         self.own_batch_size = getattr(loader, "batch_size", None)
         self._given = [loader]
         if not (self.global_batch_size or self.earlier or self.regroups):
@@ -121,7 +120,7 @@ class Feed(private.Fetcher):
             self.own_batch_size and self.own_batch_size * self._trainer.world_size
         )
 
-    def setup(self, combined: Any) -> None:
+    def setup(self, combined: CombinedLoader) -> None:
         if self.global_batch_size and len(combined.flattened) > 1:
             raise ValueError(
                 f"global_batch_size needs one training loader, and there are {len(combined.flattened)}. "
@@ -179,7 +178,11 @@ class Feed(private.Fetcher):
         return owes_validation and is_due and private.validates_in_this_epoch(trainer)
 
     def _request(
-        self, source: Source, given: list[Any], request: Callable[[object], object], origin: object
+        self,
+        source: Source,
+        given: list[Iterable[object]],
+        request: Callable[[object], object],
+        origin: object,
     ) -> object:
         """The program may take long to make its loader, so it is not asked again for a regrouping."""
         if self.is_amid_epoch and not self.global_batch_size:

@@ -2,21 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
 
 from lightning_cgx._backend.native import Native
 from lightning_cgx._backend.purpose import purpose
+from lightning_cgx._formats import Call, Metrics
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
+from lightning_cgx._lightning.private import Logged, Results
 from lightning_cgx._run import Run
 from lightning_cgx._torch.awaited import Awaited
 from lightning_cgx._torch.patches import Patches, lookup
-
-Call = tuple[str, str, dict[str, Any]]  # of the collection's `log`: the hook, the name and the options
 
 # A note's stage grows with the loader and then with the batch. An epoch's values come after both.
 _EPOCH = 1 << 30
@@ -35,7 +34,7 @@ class SyncedMetrics:
         self._stage = 0
         self._calls: dict[tuple[bool, str], Call] = {}  # by whether it is of training, and its key
         self._of_batch: dict[str, tuple[torch.Tensor, int]] = {}  # with their weights
-        self._unread: dict[tuple[str, bool], tuple[Any, Native]] = {}  # by key, and if of an epoch
+        self._unread: dict[tuple[str, bool], tuple[Logged, Native]] = {}  # by key, and if of an epoch
         self._awaited: dict[str, Awaited] = {}
         # The values of each loader, if there are several: a rank without batches in one never sees its end.
         self._of_loaders: dict[tuple[str, str], tuple[float, bool]] = {}  # with whether it goes to the logger
@@ -82,16 +81,20 @@ class SyncedMetrics:
                     results[key], key, *self._of_batch.get(key, (results[key].value, 0)), of_epoch=False
                 )
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Metrics:
         """Returns what this rank has added to the metrics of the training epoch so far."""
         logged = {
             key: (self._calls[True, key], [getattr(metric, name) for name in _states_of(metric)])
             for key, metric in private.metric_collections(self._trainer)[0].valid_items()
             if metric.meta.on_epoch and (True, key) in self._calls
         }
-        return {"logged": logged, "for callbacks": dict(lookup(self._trainer, private.CALLBACK_METRICS))}
+        return {
+            "logged": logged,
+            "for callbacks": dict(lookup(self._trainer, private.CALLBACK_METRICS)),
+            "torchmetrics": {},
+        }
 
-    def restore(self, state: Mapping[str, Any], *, is_within_epoch: bool) -> None:
+    def restore(self, state: Metrics, *, is_within_epoch: bool) -> None:
         """Takes a `state` whose tensors have become numbers."""
         device, results = self._run.device, private.metric_collections(self._trainer)[0]
         known = {name: torch.tensor(value, device=device) for name, value in state["for callbacks"].items()}
@@ -101,7 +104,7 @@ class SyncedMetrics:
             for name, value in zip(_states_of(results[key]), values, strict=True):
                 setattr(results[key], name, getattr(results[key], name).new_tensor(value))
 
-    def _shared(self, *, of_epoch: bool) -> Iterator[tuple[str, Any]]:
+    def _shared(self, *, of_epoch: bool) -> Iterator[tuple[str, Logged]]:
         results = lookup(self._trainer, private.ACTIVE_METRICS)
         for key, metric in results.valid_items():
             is_shared = (results.training, key) in self._calls and (
@@ -110,11 +113,13 @@ class SyncedMetrics:
             if is_shared and (metric.meta.on_epoch if of_epoch else key in self._of_batch):
                 yield key, metric
 
-    def _imitate(self, results: Any, call: Call) -> None:
+    def _imitate(self, results: Results, call: Call) -> None:
         """Makes a metric known to Lightning, as logged for no samples."""
         (hook, name, options), module = call, self._trainer.lightning_module
         attribute = options["metric_attribute"]
-        value = module.get_submodule(attribute) if attribute else torch.zeros((), device=self._run.device)
+        value = (
+            module.get_submodule(str(attribute)) if attribute else torch.zeros((), device=self._run.device)
+        )
         with Patches() as patches:
             patches.set(self, "_is_imitating", True)
             results.log(
@@ -123,7 +128,13 @@ class SyncedMetrics:
 
     @torch.compiler.disable
     def _log(
-        self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any
+        self,
+        results: Results,
+        log: Callable[..., None],
+        hook: str,
+        name: str,
+        value: object,
+        **options: object,
     ) -> None:
         group = options.get("sync_dist_group")
         if options["sync_dist"] and not options["rank_zero_only"] and self._is_ours:
@@ -131,7 +142,9 @@ class SyncedMetrics:
         self._call = None if group else (hook, name, options)
         log(hook, name, value, **options)
 
-    def _update(self, results: Any, update: Callable[..., None], key: str, value: Any, size: int) -> None:
+    def _update(
+        self, results: Results, update: Callable[..., None], key: str, value: torch.Tensor, size: int
+    ) -> None:
         metric, run = results[key], self._run
         if self._call and (results.training, key) not in self._calls:
             hook, name, options = self._call
@@ -155,7 +168,9 @@ class SyncedMetrics:
             self._of_batch[key] = value, 1 if run.share is None else run.share
             self._post(metric, key, *self._of_batch[key], of_epoch=False)
 
-    def _metrics(self, results: Any, collect: Callable[[bool], Any], on_step: bool) -> object:
+    def _metrics(
+        self, results: Results, collect: Callable[[bool], dict[str, dict[str, torch.Tensor]]], on_step: bool
+    ) -> object:
         for key, metric in () if on_step else sorted(results.valid_items(), key=_order_of_computing):
             if not metric.meta.on_epoch or private.is_computed(metric):
                 continue
@@ -185,7 +200,7 @@ class SyncedMetrics:
             outputs["log"] |= {names[1]: tensor} if is_logged else {}
         return outputs
 
-    def _post(self, metric: Any, key: str, value: torch.Tensor, weight: int, *, of_epoch: bool) -> None:
+    def _post(self, metric: Logged, key: str, value: torch.Tensor, weight: int, *, of_epoch: bool) -> None:
         loader, run = metric.meta.dataloader_idx, self._run
         stage = (_EPOCH if loader is None else loader) * 2 * _EPOCH + _EPOCH if of_epoch else self._stage
         posted = run.team.native.post_metric(key, stage, value.detach(), weight, run.is_apart)
@@ -196,15 +211,15 @@ def _keep_local(value: torch.Tensor, **_: object) -> torch.Tensor:
     return value
 
 
-def _is_synced(metric: Any) -> bool:
+def _is_synced(metric: Logged) -> bool:
     return metric.is_tensor and metric.meta.sync.fn is _keep_local
 
 
-def _states_of(metric: Any) -> list[str]:
+def _states_of(metric: Logged) -> list[str]:
     return [name for name in ("value", "cumulated_batch_size") if metric.is_tensor and hasattr(metric, name)]
 
 
-def _order_of_computing(item: tuple[str, Any]) -> tuple[bool, str]:
+def _order_of_computing(item: tuple[str, Logged]) -> tuple[bool, str]:
     """torchmetrics syncs by position, so all ranks need one order.
 
     Rank 0's progress bar computes what is there in the midst of a training epoch's last hooks. So what those

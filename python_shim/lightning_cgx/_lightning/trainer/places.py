@@ -5,13 +5,14 @@ import inspect
 import pickle
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from lightning_utilities.core.overrides import is_overridden
+from torchmetrics import Metric
 
-from lightning_cgx._formats import Debt, Place
+from lightning_cgx._formats import Debt, Entry, GeneratorStates, Metrics, Place
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.trainer.feed import Feed
@@ -21,6 +22,8 @@ from lightning_cgx._run import Run
 from lightning_cgx._torch import torchmetrics
 from lightning_cgx._torch.batches import is_plain
 from lightning_cgx._torch.patches import lookup
+
+_T = TypeVar("_T")
 
 # These travel together, as they are of one moment. That may be some steps ago, if a state is large.
 _POSITION = "epoch", "dealt", "drawn", "has ended", "states", "generators before draw", "data module"
@@ -37,8 +40,8 @@ class Places:
         self.needs_outputs = self._has_last_hook or run.options.marks_steps
         self.outputs: object = None  # of the latest training_step, for the hooks that a checkpoint owes
         self.makes_collectives: bool | None = None  # in training_step; unknown until that has been watched
-        self.torchmetrics: dict[str, Any] = {}
-        self.before_hooks: object = None  # the generators as this epoch began
+        self.torchmetrics: dict[str, Metric] = {}
+        self.before_hooks: GeneratorStates | None = None  # the generators as this epoch began
         self.has_validated = self._is_validating = False
         self.earlier: list[Place] = []  # by seat, from the checkpoint that the fit has gone on from
         self._before_step: Place = {}
@@ -71,16 +74,16 @@ class Places:
         """Has the next record take this rank's place to all. `is_stepping` says that it is that of a step."""
         if not (self.are_shared and private.has_stepped(self._trainer) and (place := self.now())):
             return
-        metrics = place.pop("metrics")
-        parts = {"position": {name: place.pop(name) for name in _POSITION if name in place}}
+        metrics, rest = place.pop("metrics"), dict(place)
+        parts: dict[str, object] = {"position": {name: rest.pop(name) for name in _POSITION if name in rest}}
         if self._run.device.type == "cpu" or not is_stepping:  # the host would wait for a GPU
-            parts["metrics"] = _as_plain(
-                metrics | {"torchmetrics": torchmetrics.few_sums(metrics["torchmetrics"])}
-            )
+            parts["metrics"] = _as_plain(metrics, only_few=True)
         # Each generator is a part, so that its changes lie close together.
-        for name, part in place.items():
-            is_split = name.startswith("generators") and part
-            parts |= {f"{name}/{each}": part[each] for each in part} if is_split else {name: part}
+        for name, part in rest.items():
+            if name.startswith("generators") and isinstance(part, dict):
+                parts |= {f"{name}/{each}": state for each, state in part.items()}
+            else:
+                parts[name] = part
         for name, part in parts.items():
             if name not in self._packed or self._packed[name][0] is not part:  # most last for an epoch
                 self._packed[name] = part, torch.frombuffer(bytearray(pickle.dumps(part)), dtype=torch.uint8)
@@ -94,27 +97,27 @@ class Places:
 
     def entry(
         self, *, are_all_here: bool, for_all: bool = False, own: Place | None = None, debt: Debt | None = None
-    ) -> dict[str, object]:
+    ) -> Entry:
         """Returns what a checkpoint holds of ours. On rank 0, or `for_all`, that has every rank's place."""
         trainer, run = self._trainer, self._run
         batches = trainer.fit_loop.epoch_loop.batch_progress.current
         is_whole = batches.processed == batches.ready and private.has_stepped(trainer)
-        own = dict(own or (not is_whole and self._before_step) or self.now())
+        own = (own or (not is_whole and self._before_step) or self.now()).copy()
         debt = debt if debt is not None else self._debt() if is_whole else Debt.NOTHING
         if own:
-            own["metrics"] = _as_plain(own["metrics"])
+            own["metrics"] = _as_plain(own["metrics"], only_few=False)
         if debt in (Debt.HOOKS_OF_BATCH, Debt.MODULES_HOOK_OF_BATCH):
             own["outputs"] = _on_cpu(self.outputs)
         if are_all_here:
             places = (run.team.gather if for_all else run.team.gather_on_first)(own, "the ranks' places")
         else:
-            places = [_unpack(each) for each in run.step.kept_places()] or [{}] * run.team.world.size()
+            places = [_unpack(each) for each in run.step.kept_places()] or [Place()] * run.team.world.size()
             places = [each if each.get("epoch") == own.get("epoch") else {} for each in places]
             places[run.team.world.rank()] = own
         if places and len(places) < run.team.generation.launch_size:
             present = dict(zip(run.team.generation.seats, places, strict=True))
-            absent = [each if each.get("epoch") == own.get("epoch") else {} for each in self.earlier]
-            places = [present.get(seat, each | {"absent": True}) for seat, each in enumerate(absent)]
+            absent = [each if each.get("epoch") == own.get("epoch") else Place() for each in self.earlier]
+            places = [present.get(seat, each | Place(absent=True)) for seat, each in enumerate(absent)]
         return run.entry(trainer.global_step) | {
             "places": places,
             "debt": int(debt),
@@ -134,7 +137,7 @@ class Places:
         return Debt.MODULES_HOOK_OF_BATCH if is_owed else Debt.NOTHING
 
 
-def _as_plain(metrics: Mapping[str, Any]) -> dict[str, object]:
+def _as_plain(metrics: Metrics, *, only_few: bool) -> Metrics:
     """Numbers are quicker to pickle than tensors, but only a few."""
     states, sums = metrics["torchmetrics"], torchmetrics.few_sums(metrics["torchmetrics"])
     return {
@@ -142,7 +145,7 @@ def _as_plain(metrics: Mapping[str, Any]) -> dict[str, object]:
         "for callbacks": {name: _numbers(each) for name, each in metrics["for callbacks"].items()},
         "torchmetrics": {
             name: {key: _numbers(each) for key, each in state.items()} if name in sums else _on_cpu(state)
-            for name, state in states.items()
+            for name, state in (sums if only_few else states).items()
         },
     }
 
@@ -151,14 +154,14 @@ def _numbers(value: object) -> object:
     return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
-def _on_cpu(nest: object) -> object:
+def _on_cpu(nest: _T) -> _T:
     return apply_to_collection(nest, torch.Tensor, lambda each: each.detach().cpu())
 
 
 def _unpack(parts: Mapping[str, torch.Tensor]) -> Place:
-    place: Place = {}
+    place: dict[str, dict[str, object]] = {}
     for path in sorted(parts):
         name, _, each = path.partition("/")
         part = pickle.loads(parts[path].numpy().tobytes())
         place[name] = {**(place.get(name) or {}), each: part} if each else part
-    return place.pop("position", {}) | place
+    return cast(Place, place.pop("position", {}) | place)

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 
 from lightning_cgx._compression import log
-from lightning_cgx._formats import ENTRY, Debt, Place
+from lightning_cgx._formats import ENTRY, Debt, Entry, Metrics, Place
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Checkpoint, Trainer
 from lightning_cgx._lightning.trainer.feed import Feed
@@ -49,20 +49,24 @@ class Resume:
         self._trainer, self._run = trainer, run
         self._feed, self._metrics, self._places = feed, metrics, places
         self._due: _Resumption | None = None  # until the fit has gone back to its place
-        self._entry: Mapping[str, Any] = {}
+        self._entry: Entry = {}
         self._place: Place = {}
         self._is_in_place = False
 
     def restore_model(
         self,
         restore: Callable[..., None],
-        path: Any,
+        given: object,
         weights_only: tuple[bool | None, ...],
         choose: Chooser | None,
     ) -> None:
         strategy = self._trainer.strategy
-        path, sent = self._send_to_all(path, lambda: strategy.load_checkpoint(path, *weights_only))
-        chosen = choose and choose(path, lambda: sent or strategy.load_checkpoint(path, *weights_only))
+        path, sent = self._send_to_all(
+            given, lambda: strategy.load_checkpoint(cast(str, given), *weights_only)
+        )
+        chosen = choose and choose(
+            path, lambda: sent or strategy.load_checkpoint(cast(str, path), *weights_only)
+        )
         path, sent = chosen or (path, sent)
 
         def load(load_checkpoint: Callable[..., Checkpoint], *args: object, **kwargs: object) -> Checkpoint:
@@ -83,7 +87,7 @@ class Resume:
                 torchmetrics.metrics_in(self._trainer.lightning_module), state["torchmetrics"]
             )
 
-    def restore_loops(self, load: Callable[..., None], state: Mapping[str, Any]) -> None:
+    def restore_loops(self, load: Callable[..., None], state: object) -> None:
         """Sets Lightning's count of epochs to the start of the one that the fit goes on in."""
         load(state)
         trainer, epochs = self._trainer, self._trainer.fit_loop.epoch_progress
@@ -231,7 +235,7 @@ class Resume:
             checkpoint[type(trainer.datamodule).__qualname__] = state
         return checkpoint
 
-    def _own_place_in(self, entry: Mapping[str, Any]) -> Place:
+    def _own_place_in(self, entry: Entry) -> Place:
         places, team = entry.get("places", ()), self._run.team
         return places[team.seat] if len(places) == team.generation.launch_size else {}
 
@@ -240,10 +244,9 @@ class Resume:
         present = (each for each in (self._place, *self._entry.get("places", ())) if not each.get("absent"))
         if not (state := next(filter(None, (each.get("metrics") for each in present)), None)):
             return
-        if self._place.get(
-            "absent"
-        ):  # it has added less to the epoch, and callbacks must see what the others' do
-            own = self._place.get("metrics") or {"logged": {}, "torchmetrics": {}}
+        # A rank that was away has added less to the epoch, and its callbacks must see what the others' do.
+        if self._place.get("absent"):
+            own: Metrics = self._place.get("metrics") or state | {"logged": {}, "torchmetrics": {}}
             state = own | {"for callbacks": state["for callbacks"]}
         self._metrics.restore(state, is_within_epoch=is_within_epoch)
         if is_within_epoch:

@@ -5,12 +5,11 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_cgx._compression import Activity, spending
-from lightning_cgx._formats import Debt
+from lightning_cgx._formats import Debt, Entry
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Checkpoint, Trainer
 from lightning_cgx._lightning.regrouping.healing import State
@@ -53,7 +52,7 @@ class TrainerRun:
         run.extra_weights = functools.partial(weights_of_callbacks, trainer)
         self._patches.enter_context(torchmetrics.syncing_any_lengths())
         self._patches.enter_context(self._stand_in)
-        seams: dict[str, Callable[..., Any]] = {
+        seams: dict[str, Callable[..., object]] = {
             private.RESTORE_MODEL: self._restore,
             private.RESTORE_LOOPS: self._resume.restore_loops,
             private.SET_UP_LOADER: self._set_up_loader,
@@ -121,7 +120,7 @@ class TrainerRun:
         self._metrics.close()
         self._patches.close()
 
-    def prepare_loader(self, loader: object) -> object:
+    def prepare_loader(self, loader: loaders.Loader) -> loaders.Loader:
         if self._feed.reshards and (self._feed.global_batch_size or not self._feed.is_setting_up):
             loader = loaders.resharded(loader, self._trainer.distributed_sampler_kwargs)
         return self._feed.prepare(loader) if self._feed.is_setting_up else self.evaluation.prepare(loader)
@@ -138,14 +137,14 @@ class TrainerRun:
         self._resume.begin_training()
         self._boundary("before training")
 
-    def end_training(self) -> dict[str, object] | None:
+    def end_training(self) -> Entry | None:
         """Returns the entry of a checkpoint that is saved afterwards."""
         self.run.compare_replicas("at the end of the fit")
         if report := self.run.models[0].replica.report():
             rank_zero_info(report)
         return self._places.entry(are_all_here=True)
 
-    def entry_for(self, checkpoint: Checkpoint) -> dict[str, object] | None:
+    def entry_for(self, checkpoint: Checkpoint) -> Entry | None:
         if self._trainer.state.fn != "fit":
             return None
         if are_all_here := self.ending.are_all_here():
@@ -290,11 +289,11 @@ class TrainerRun:
             self._boundary("after validation")
         return outputs
 
-    def _set_up_evaluation(self, loop: Any, set_up: Callable[[], None]) -> None:
+    def _set_up_evaluation(self, loop: private.EvaluationLoop, set_up: Callable[[], None]) -> None:
         self._metrics.begin_evaluation()
         self.evaluation.set_up(loop, set_up)
 
-    def _end_loader(self, loop: Any, end: Callable[[], None]) -> None:
+    def _end_loader(self, loop: private.EvaluationLoop, end: Callable[[], None]) -> None:
         if loop.num_dataloaders == 1:  # of several, a rank without batches skips some
             self._share_metrics("after the batches of evaluation")
         end()

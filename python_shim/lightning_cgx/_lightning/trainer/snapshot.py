@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from lightning_utilities.core.overrides import is_overridden
@@ -87,7 +86,7 @@ class Snapshot:
             self._trainer.precision_plugin.load_state_dict(self._precision)
 
 
-def _numbers_in(group: dict[str, Any]) -> dict[str, object]:
+def _numbers_in(group: dict[str, object]) -> dict[str, object]:
     return {name: each.clone() if isinstance(each, torch.Tensor) else each for name, each in group.items()}
 
 

@@ -10,7 +10,7 @@ import torch
 from lightning_cgx._formats import Place
 from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import CombinedLoader
-from lightning_cgx._torch import loaders
+from lightning_cgx._torch import loaders, skipping
 from lightning_cgx._torch.batches import digest_of, is_plain
 from lightning_cgx._torch.generators import Generators
 from lightning_cgx._torch.padding import END, Supply
@@ -48,7 +48,7 @@ class Source:
         self._cursor = torch.classes.cgx._Cursor(
             keeps_place=bool(self._whole),
             is_predictable=self.is_predictable,
-            has_indices=len(self.loaders) == 1 and loaders.can_leave_out(self.loaders[0]),
+            has_indices=len(self.loaders) == 1 and skipping.can_skip(self.loaders[0]),
             has_workers=any(getattr(each, "num_workers", 0) for each in self.loaders),
             lasts=self._lasts,
         )
@@ -63,6 +63,7 @@ class Source:
         self._batches: Iterator[object] = map(operator.itemgetter(0), iter(draw, None))
         self._cursor.start()
         self._in_hand, self.has_started = END, True
+        self._is_noisy: torch.Tensor | bool = False  # so that its first batch could match only by chance
         self._before_draw: Place | None = None  # of a batch that has been drawn early
 
     def close(self) -> None:
@@ -156,9 +157,10 @@ class Source:
         self.generators.restore(place.get("generators at first batch"))
 
     def _start_by_indices(self, place: Place) -> None:
-        self.combined.flattened = [loaders.with_only(self.loaders[0], self._cursor.wants)]
+        loader, is_noisy = skipping.with_only(self.loaders[0], self._cursor.wants)
+        self.combined.flattened = [loader]
         self._start_as(place)
-        self.combined.flattened = self.loaders
+        self.combined.flattened, self._is_noisy = self.loaders, is_noisy
 
     def _states(self) -> Place:
         states = [copy.deepcopy(each.state_dict()) for each in self.holders]
@@ -176,4 +178,4 @@ class Source:
         if is_first := self._cursor.is_at_start():
             self._epoch["generators at first batch"] = self.generators.save()
         self._in_hand = batch = self.fetch(self._batches, END)
-        self._cursor.count(batch is not END, digest_of(batch) if is_first else None)
+        self._cursor.count(batch is not END, digest_of(batch) if is_first and not self._is_noisy else None)

@@ -4,37 +4,55 @@ import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_cgx._backend import ending
 from lightning_cgx._backend.purpose import purpose
-from lightning_cgx._formats import ENTRY
+from lightning_cgx._compression import Stats
+from lightning_cgx._formats import ENTRY, Entry
 from lightning_cgx._lightning import private
-from lightning_cgx._lightning.hints import Checkpoint
+from lightning_cgx._lightning.hints import Checkpoint, Trainer
 from lightning_cgx._lightning.regrouping.regrouping import Regrouping
 from lightning_cgx._lightning.strategy import Strategy
 from lightning_cgx._lightning.trainer.run import TrainerRun
 from lightning_cgx._lightning.trainer.training import Training
 from lightning_cgx._run import Closure, Run
 from lightning_cgx._torch.hook import DdpModel
+from lightning_cgx._torch.loaders import Loader
 from lightning_cgx._torch.patches import Patches
 
+if TYPE_CHECKING:  # the class of the flavour follows ours in the list of bases
+    from lightning.pytorch import LightningModule
+    from lightning.pytorch import Trainer as _Trainer
+    from lightning.pytorch.strategies import DDPStrategy as _Ddp
+    from lightning.pytorch.strategies import ParallelStrategy as _Parallel
+    from lightning.pytorch.utilities.types import STEP_OUTPUT
+else:
+    _Parallel = _Ddp = object
 
-class TrainerStrategy(Strategy):
+
+class TrainerStrategy(Strategy, _Parallel):
     _of_run = "_run", "_loop", "_training", "_patches", "_regrouping"
     _loop: TrainerRun | None = None
     _training: Training  # of that run
     _patches: Patches  # that last for all generations of that run
-    _spawned_stats: dict[str, Any] | None = None  # from the process that ran the fit, if this one did not
-    _last_entry: dict[str, object] | None = None  # for a checkpoint after the fit
+    _spawned_stats: Stats | None = None  # from the process that ran the fit, if this one did not
+    _last_entry: Entry | None = None  # for a checkpoint after the fit
 
-    def stats(self) -> dict[str, Any]:
+    if TYPE_CHECKING:  # the Trainer connects these before it calls any hook below
+        model: nn.Module
+
+        @property
+        def lightning_module(self) -> LightningModule: ...
+
+    def stats(self) -> Stats:
         return self._spawned_stats or super().stats()
 
     def set_world_ranks(self) -> None:
@@ -45,17 +63,16 @@ class TrainerStrategy(Strategy):
         self._replace_endless_barrier()
         ending.watch_for_interrupts()  # an earlier run's teardown has set the signal handlers anew
         self._end_run()
-        module = self.lightning_module
-        if module is None or module.trainer.state.status != "running":  # a program has called this by hand
+        if not self._is_in_run():
             return
-        if module.trainer.state.fn == "fit":
+        if self._trainer.state.fn == "fit":
             self._compression._restart()
             self._spawned_stats = self._last_entry = None
         run, self._patches = self._make_run(), Patches()
-        self._patches.wrap(module.trainer, private.RUN_STAGE, self._guard_loops)
+        self._patches.wrap(self._trainer, private.RUN_STAGE, self._guard_loops)
         self._begin_run(run).begin(is_late=self._launch.is_quiet, regroups=bool(self._launch.generations))
 
-    def setup_optimizers(self, trainer: object) -> None:
+    def setup_optimizers(self, trainer: "_Trainer") -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             self._running().run.add_optimizer(optimizer)
@@ -67,16 +84,16 @@ class TrainerStrategy(Strategy):
         if rescue:
             rescue.close()
 
-    def process_dataloader(self, dataloader: object) -> object:
-        dataloader = super().process_dataloader(dataloader)
-        return self._loop.prepare_loader(dataloader) if self._loop else dataloader
+    def process_dataloader(self, dataloader: object) -> Loader:
+        loader = cast(Loader, super().process_dataloader(dataloader))
+        return self._loop.prepare_loader(loader) if self._loop else loader
 
     def on_train_start(self) -> None:
         super().on_train_start()
         self._running().begin_training()
 
-    def training_step(self, *args: object, **kwargs: object) -> Any:
-        return self._training.step(super().training_step, args, kwargs)
+    def training_step(self, *args: object, **kwargs: object) -> "STEP_OUTPUT":
+        return self._training.step(super().training_step, args, kwargs)  # type: ignore[return-value]
 
     def backward(
         self, closure_loss: torch.Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object
@@ -92,7 +109,7 @@ class TrainerStrategy(Strategy):
         return loss
 
     def optimizer_step(
-        self, optimizer: Optimizer, closure: Closure, model: nn.Module | None = None, **kwargs: object
+        self, optimizer: Optimizer, closure: Closure, model: nn.Module | None = None, **kwargs: Any
     ) -> object:
         step = functools.partial(super().optimizer_step, optimizer, model=model, **kwargs)
         return self._training.run.commit(step, closure)
@@ -105,7 +122,7 @@ class TrainerStrategy(Strategy):
         super().on_train_end()
         self._last_entry = self._running().end_training()
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
+    def lightning_module_state_dict(self) -> Checkpoint:
         if self._loop and self._loop.ending.are_all_here():
             self._loop.synchronize()
         return super().lightning_module_state_dict()
@@ -133,6 +150,17 @@ class TrainerStrategy(Strategy):
         if self._loop:
             self._loop.ending.fail(exception)
 
+    @property
+    def _trainer(self) -> Trainer:
+        return cast(Trainer, self.lightning_module.trainer)
+
+    def _is_in_run(self) -> bool:
+        """A program may also call setup_environment by hand."""
+        return self.lightning_module is not None and self._trainer.state.status == "running"
+
+    def _latest_module(self) -> nn.Module:
+        return self.lightning_module
+
     def _guard_loops(self, run_loops: Callable[[], object]) -> object:
         try:
             return self._run_loops(run_loops)
@@ -147,7 +175,7 @@ class TrainerStrategy(Strategy):
         """`earlier` is that of the generation before."""
         if earlier:
             earlier.close()
-        self._run, self._loop = run, TrainerRun(self.lightning_module.trainer, run, earlier)
+        self._run, self._loop = run, TrainerRun(self._trainer, run, earlier)
         self._training = self._loop.training
         if earlier:
             earlier.run.team.disband()
@@ -166,14 +194,13 @@ class TrainerStrategy(Strategy):
         self._loop = self._run = None
 
 
-class ReplicatedTrainer(TrainerStrategy):
+class ReplicatedTrainer(TrainerStrategy, _Ddp):
     _regrouping: Regrouping | None = None
 
     def setup_environment(self) -> None:
         self._close_door()
-        trainer = self.lightning_module and self.lightning_module.trainer
-        is_fit = trainer and trainer.state.fn == "fit" and trainer.state.status == "running"
-        if self._options.min_ranks and is_fit and not private.is_trial(trainer):
+        is_fit = self._is_in_run() and self._trainer.state.fn == "fit"
+        if self._options.min_ranks and is_fit and not private.is_trial(self._trainer):
             self._launch.open_door(self._options.min_ranks)
         try:
             super().setup_environment()
@@ -182,7 +209,7 @@ class ReplicatedTrainer(TrainerStrategy):
             raise
         if self._launch.generations:
             self._regrouping = Regrouping(self, self._launch.generations)
-            self._patches.wrap(trainer, private.LOG_METRICS, self._regrouping.log_metrics)
+            self._patches.wrap(self._trainer, private.LOG_METRICS, self._regrouping.log_metrics)
 
     def teardown(self) -> None:
         try:
@@ -198,7 +225,7 @@ class ReplicatedTrainer(TrainerStrategy):
         self._check_model(self.model)
         super().configure_ddp()
         run = self._running().run
-        model = DdpModel(self.model, run.compression, run.team)
+        model = DdpModel(cast(DistributedDataParallel, self.model), run.compression, run.team)
         run.native.check_patterns()
         model.attach()
         summary = run.add(model)

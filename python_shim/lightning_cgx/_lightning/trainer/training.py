@@ -1,7 +1,6 @@
 """Takes a Trainer's batch through its forward and backward passes, whether it is a true one or a stand-in."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -62,11 +61,11 @@ class Training:
             if outputs is None and self._trainer.world_size > 1:
                 raise RuntimeError(_NEEDS_A_LOSS)
             return outputs
-        loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        is_judged = isinstance(loss, torch.Tensor) and not self._trusts_loss
-        if not (outputs is None or (is_judged and not stand_in.reaches_parameters(loss))):
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        judged = loss if isinstance(loss, torch.Tensor) and not self._trusts_loss else None
+        if outputs is not None and (judged is None or stand_in.reaches_parameters(judged)):
             return outputs
-        loss = run.loss_for(loss, [model.wrapper()])
+        loss = run.loss_for(judged, [model.wrapper()])
         return {**outputs, "loss": loss} if isinstance(outputs, Mapping) else loss
 
     def prepare_backward(self, loss: torch.Tensor) -> torch.Tensor:
