@@ -13,6 +13,7 @@ add_library(cgx_strategy_core STATIC
   quorum/generation.cpp
   quorum/quorum.cpp
   quorum/voter.cpp
+  replicas/mesh.cpp
   rescue/claim.cpp
   rescue/marks.cpp
   rescue/rescue.cpp
@@ -37,7 +38,6 @@ cgx_add_torch_sources(cgx_strategy
   gradients/scales.cpp
   gradients/statistics.cpp
   replicas/drift.cpp
-  replicas/mesh.cpp
   replicas/outer_optimizer.cpp
   step/group_team.cpp
   strategy.cpp

@@ -3,8 +3,10 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
+#include "environments/libraries.h"
 #include "ops/c10d/bindings.h"
 #include "ops/group/description.h"
+#include "ops/group/gpu/kernel.h"
 #include "ops/group/registry.h"
 #include "ops/group/work.h"
 #include "strategy/crossing.h"
@@ -111,7 +113,7 @@ void bind_step(torch::Library& library) {
       .def("meet_within_host", method(&Step::meet_within_host))
       .def("start_loader", method(&Step::start_loader), "",
            {arg("place"), arg("length"), arg("is_predictable")})
-      .def("draw", method(&Step::draw), "", {arg("supply"), arg("is_first")})
+      .def("draw", method(&Step::draw), "", {arg("supply"), arg("is_first"), arg("is_amid_step")})
       .def("set_apart", method(&Step::set_apart))
       .def("begin_batch", method(&Step::begin_batch))
       .def("weigh", method(&Step::weigh))
@@ -210,8 +212,19 @@ void bind_replicas(torch::Library& library) {
       .def("start", &DriftCheck::start)
       .def("finish", &DriftCheck::finish)
       .def("has_found_drift", &DriftCheck::has_found_drift);
-  library.def("_hosts", hosts_of);
-  library.def("_plan_mesh", plan_mesh);
+  library.def("_plan_mesh", [](const ProcessGroupPtr& world, std::optional<Integer> shard_size,
+                               Integer tensor_parallel_size) {
+    const Mesh mesh = with_torch_errors([&] {
+      return plan_mesh(adapter::group_of(*world)->membership().hosts(), shard_size, tensor_parallel_size);
+    });
+    if (mesh.has_concurrent_groups && group::host_has_gpus()) environments::order_nccl_launches();
+    return std::tuple(crossing::to_python(mesh.replicas), mesh.summary);
+  });
+  library.def("_hosts", [](const ProcessGroupPtr& world) {
+    return crossing::to_python(adapter::group_of(*world)->membership().hosts());
+  });
+  library.def("_route_shards(int[][] hosts, int[][] replicas) -> (bool takes_reduce_scatter, str[] facts)",
+              function(route_shards));
 }
 
 // For the calls that the shim makes. `end_purpose` must follow, on the same thread.
@@ -324,9 +337,9 @@ void bind_progress(torch::Library& library) {
   library.def(
       "_end_epoch_early(int batches, float length, bool was_last_batch) -> (bool steps_schedulers, bool "
       "owes_validation)",
-      [](Integer batches, double length, bool was_last_batch) {
-        return crossing::to_python(end_epoch_early(batches, length, was_last_batch));
-      });
+      function(end_epoch_early));
+  library.def("_sender_of_checkpoint(int[] with_path, int[] readers, int ranks, bool is_fit) -> int?",
+              function(sender_of_checkpoint));
   library.def("_batch_to_resume_at(int batch, int saved_length, int length, int accumulation) -> int",
               batch_to_resume_at);
 }
@@ -358,10 +371,9 @@ void bind_rescue(torch::Library& library) {
           return std::tuple(each.name, each.step, each.start, each.is_whole());
         });
       });
-  library.def("_check_shards_version(str path, int version) -> ()",
-              [](const std::string& path, Integer version) {
-                with_torch_errors([&] { check_shards_version(path, version); });
-              });
+  library.def("_check_shards_version(str path, int version) -> ()", function(check_shards_version));
+  library.def("_furthest_rescue(int[][] orders, str[] damages) -> (int? source, str warning)",
+              function(furthest_rescue));
   library.def("_warning_about_launcher(str launcher, float? rescue_every) -> str", warning_about_launcher);
 
   library.class_<Held<Marks>>("_Marks")
@@ -394,8 +406,8 @@ void bind_writers(torch::Library& library) {
                 return hold<Writers>(std::make_shared<FileWriters>(team->it, rescue, partials));
               });
   library.def("_shard_writers", [](Ref<Held<GroupTeam>> team, const std::string& rescue,
-                                   const std::vector<Ranks>& twins, Integer tensor_parallel_size) {
-    const auto ranks = crossing::from_python<std::vector<std::vector<int>>>(twins);
+                                   const crossing::Python<Partition>& twins, Integer tensor_parallel_size) {
+    const auto ranks = crossing::from_python<Partition>(twins);
     return hold<Writers>(std::make_shared<ShardWriters>(team->it, rescue, ranks, tensor_parallel_size));
   });
 }

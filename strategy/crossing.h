@@ -120,6 +120,11 @@ auto method(Result (T::*pointer)(Types...) const) {
   return crossing::adapt<List, c10::intrusive_ptr<Held<T>>>(std::mem_fn(pointer));
 }
 
+template <typename Result, typename... Types>
+auto function(Result (*pointer)(Types...)) {
+  return crossing::adapt<crossing::Parameters<std::decay_t<Types>...>>(pointer);
+}
+
 template <typename T, typename... Types>
 auto constructor() {
   return torch::init(crossing::adapt<crossing::Parameters<Types...>>(

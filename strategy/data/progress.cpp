@@ -28,6 +28,12 @@ bool ends_moves_of_batch(const Counts& batches, bool is_last_batch, double lengt
   return batches.completed < batches.processed && is_last == are_of_epoch;
 }
 
+std::optional<int> sender_of_checkpoint(const std::vector<int>& with_path, const std::vector<int>& readers,
+                                        int ranks, bool is_fit) {
+  if (readers.empty() || std::ssize(readers) == ranks) return std::nullopt;
+  return is_fit || std::ssize(with_path) == ranks ? std::optional(readers[0]) : std::nullopt;
+}
+
 std::int64_t batch_to_resume_at(std::int64_t batch, std::int64_t saved_length, std::int64_t length,
                                 std::int64_t accumulation) {
   return batch == saved_length ? length : batch * length / saved_length / accumulation * accumulation;

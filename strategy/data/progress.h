@@ -4,7 +4,9 @@
 // between two states. This turns them into a whole number of batches, and what is still owed after the last.
 
 #include <cstdint>
+#include <optional>
 #include <tuple>
+#include <vector>
 
 namespace cgx::strategy {
 
@@ -50,6 +52,11 @@ Resumption find_resumption(const SavedProgress& saved);
 // Lightning has just stepped the schedulers of an epoch or of a step. Returns whether they were the last to
 // move for a batch whose last hooks come next. Those for a plateau move after the hooks.
 bool ends_moves_of_batch(const Counts& batches, bool is_last_batch, double length, bool are_of_epoch);
+
+// Hosts need not share a disk. Returns the rank that must send a checkpoint to the others, if any must. Only
+// in a fit may a rank that lacks the file lack its path too; in an evaluation, each may mean its own weights.
+std::optional<int> sender_of_checkpoint(const std::vector<int>& with_path, const std::vector<int>& readers,
+                                        int ranks, bool is_fit);
 
 // On another number of ranks an epoch may have another length. Returns the whole step at the same part of it.
 std::int64_t batch_to_resume_at(std::int64_t batch, std::int64_t saved_length, std::int64_t length,

@@ -80,6 +80,21 @@ void check_rescue(const std::string& path, std::int64_t version, const RunTraits
       "all the same, move it and pass it as ckpt_path"));
 }
 
+FurthestRescue furthest_rescue(const std::vector<std::vector<std::int64_t>>& orders,
+                               const std::vector<std::string>& damages) {
+  const auto furthest = std::ranges::max_element(orders);
+  const auto damage = std::ranges::find_if_not(damages, &std::string::empty);
+  FurthestRescue found;
+  if (damage != damages.end()) {
+    if (furthest->empty())
+      throw std::invalid_argument(concat("cgx: ", *damage, ". Delete it to start afresh"));
+    found.warning = concat("cgx: ", *damage, ", so another rank's is taken");
+  }
+  if (*std::ranges::min_element(orders) != *furthest)
+    found.source = static_cast<int>(furthest - orders.begin());
+  return found;
+}
+
 bool should_replace(const std::optional<RescueLabel>& held, const RescueLabel& own) {
   if (!held) return true;
   if (held->rank > own.rank) return own.step + 1 >= held->step;

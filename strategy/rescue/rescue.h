@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace cgx::strategy {
@@ -22,6 +23,19 @@ struct RunTraits {
 // Throws std::invalid_argument, which lists what differs.
 void check_rescue(const std::string& path, std::int64_t version, const RunTraits& saved,
                   const RunTraits& own);
+
+// Hosts need not share a disk, so a restarted fit goes on from the furthest rescue that any rank has found.
+struct FurthestRescue {
+  std::optional<int> source;  // the rank that must send it, unless all have it or none has any
+  std::string warning;
+
+  auto fields() { return std::tie(source, warning); }
+};
+
+// Each rank has the step, start and mark of its own, or what is wrong with it, or neither. Throws
+// std::invalid_argument if there are only damaged ones, as to start afresh would lose that work unnoticed.
+FurthestRescue furthest_rescue(const std::vector<std::vector<std::int64_t>>& orders,
+                               const std::vector<std::string>& damages);
 
 // A rescue of this job, as a rank has it in memory or as a file holds it.
 struct RescueLabel {

@@ -24,11 +24,12 @@ Step::Loaders Step::start_loader(const std::string& place, double length, bool i
   return {most, team_->size() > 1 && (!are_sure || least < most), !are_sure || (least == 0 && most > 0)};
 }
 
-Step::Deal Step::draw(Supply own, bool is_first) {
+Step::Deal Step::draw(Supply own, bool is_first, bool is_amid_step) {
   const Team::ExchangePtr exchange = team_->exchange(Team::Scope::kWorld, "before a batch", to_blob(own));
   if (own == Supply::kBatch && !is_first) return {own, std::nullopt};
   const std::vector<Supply> all = read_all<Supply>(*exchange);
   const auto [least, most] = std::ranges::minmax(all);
+  if (most == Supply::kNothing && is_amid_step) return {Supply::kLastBatch, std::nullopt};
   if (!is_first || least > Supply::kNothing || most == Supply::kNothing) return {most, std::nullopt};
   return {most, static_cast<int>(std::ranges::find(all, most) - all.begin())};
 }

@@ -87,8 +87,9 @@ class Step {
   // Only a predictable loader is believed to have its length. This takes a round trip.
   Loaders start_loader(const std::string& place, double length, bool is_predictable);
 
-  // A rank that has a batch and another to come does not wait, except in a loader's first draw.
-  Deal draw(Supply own, bool is_first);
+  // A rank that has a batch and another to come does not wait, except in a loader's first draw. Gradients
+  // that have been accumulated need a last batch to be stepped in, so `is_amid_step` never gets nothing.
+  Deal draw(Supply own, bool is_first, bool is_amid_step);
 
   // While hosts train apart, weights and metrics stay within the host.
   void set_apart(bool is_apart);

@@ -60,6 +60,15 @@ TEST(Progress, WaitsForTheSchedulersOfTheEpochInItsLastBatch) {
   }
 }
 
+TEST(Progress, HasACheckpointSentOnlyIfSomeCanReadItAndAllMeanIt) {
+  for (const bool is_fit : {false, true}) {
+    EXPECT_EQ(sender_of_checkpoint({0, 1, 2}, {0, 1, 2}, 3, is_fit), std::nullopt);
+    EXPECT_EQ(sender_of_checkpoint({0, 1, 2}, {}, 3, is_fit), std::nullopt);
+    EXPECT_EQ(sender_of_checkpoint({0, 1, 2}, {1, 2}, 3, is_fit), 1);
+    EXPECT_EQ(sender_of_checkpoint({2}, {2}, 3, is_fit).has_value(), is_fit);
+  }
+}
+
 TEST(Progress, MakesUpForWhatAnEarlyEndLeavesOut) {
   const auto end = [](std::int64_t batches, double length, bool was_last_batch) {
     const EarlyEnd found = end_epoch_early(batches, length, was_last_batch);

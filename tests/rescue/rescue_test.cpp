@@ -85,6 +85,20 @@ TEST(Rescue, OfTheLowestRankStaysInWhateverOrderTheyWrite) {
   } while (std::ranges::next_permutation(order).found);
 }
 
+TEST(Rescue, IsTheFurthestThatAnyRankCanRead) {
+  EXPECT_EQ(furthest_rescue({{}, {}}, {"", ""}).source, std::nullopt);
+  EXPECT_EQ(furthest_rescue({{8, 1, 3}, {8, 1, 3}}, {"", ""}).source, std::nullopt);
+  EXPECT_EQ(furthest_rescue({{7, 3, 9}, {8, 1, 9}, {8, 2, 1}, {8, 2, 1}}, {"", "", "", ""}).source, 2);
+  const auto [source, warning] = furthest_rescue({{}, {8}}, {"it is torn", ""});
+  EXPECT_EQ(source, 1);
+  EXPECT_THAT(warning, HasSubstr("it is torn, so another rank's"));
+  EXPECT_THAT(
+      [] {
+        furthest_rescue({{}, {}}, {"", "it is torn"});
+      },
+      testing::ThrowsMessage<std::invalid_argument>(HasSubstr("it is torn. Delete it")));
+}
+
 TEST(Rescue, ReplacesOnlyAnOlderOne) {
   const RescueLabel held{1, 10, 20, false};
   EXPECT_TRUE(should_replace(std::nullopt, held));

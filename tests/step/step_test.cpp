@@ -175,7 +175,7 @@ class Rank {
     const Supply own = supply_of(supply[team_.rank()]);
     const bool is_first = row_ == 0;
     team_.round_trips = 0;
-    const auto [most, lender] = step_.draw(own, is_first);
+    const auto [most, lender] = step_.draw(own, is_first, false);
     EXPECT_EQ(team_.round_trips, own == Supply::kBatch && !is_first ? 0 : 1);
     EXPECT_EQ(most, supply_of(std::ranges::max(supply)));
     EXPECT_EQ(lender.has_value(), is_first && most != Supply::kNothing && std::ranges::min(supply) == 0);
@@ -474,6 +474,14 @@ TEST(Step, GivesEachModelThatEndsItTheSameWork) {
       step.end_step();
       for (const int model : {1, 2}) EXPECT_EQ(step.end_turn(model, model, {model}), weight / 2);
     }
+  };
+  EXPECT_THAT(on_two_ranks(program), Each(""));
+}
+
+TEST(Step, DealsALastBatchForGradientsThatHaveBeenAccumulated) {
+  const auto program = [](Step& step, int /*rank*/) {
+    EXPECT_EQ(step.draw(Supply::kNothing, false, true).supply, Supply::kLastBatch);
+    EXPECT_EQ(step.draw(Supply::kNothing, false, false).supply, Supply::kNothing);
   };
   EXPECT_THAT(on_two_ranks(program), Each(""));
 }

@@ -28,9 +28,9 @@ class Padding:
         self._step, self._team = step, team
         self._spare, self._is_first = END, True
 
-    def agree(self, batch: object, own: Supply) -> Supply:
+    def agree(self, batch: object, own: Supply, *, is_amid_step: bool = False) -> Supply:
         """Returns the most that any rank has. All ranks must call."""
-        most, lender = self._step.draw(own, self._is_first)
+        most, lender = self._step.draw(own, self._is_first, is_amid_step)
         self._is_first &= most == Supply.NOTHING
         if lender is not None:
             lent = None if batch is END else apply_to_collection(batch, torch.Tensor, torch.Tensor.cpu)

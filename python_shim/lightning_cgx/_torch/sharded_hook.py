@@ -16,11 +16,7 @@ from lightning_cgx._torch.sharding import unsharded_parameters
 
 
 class ShardedHook:
-    """Follows one model that fully_shard has sharded.
-
-    If each replica lies within a host, this takes the place of the all-reduce between the replicas. Otherwise
-    it takes that of the reduce-scatter, and averages whole gradients over all replicas and shards at once.
-    """
+    """Follows one model that fully_shard has sharded. strategy/replicas/mesh.h says which call it takes."""
 
     replica: Native
 
@@ -33,11 +29,8 @@ class ShardedHook:
         groups = fsdp.groups_in(model)
         info = _one_mesh(model, [*groups])
         replicas = _replicas_in(info)
-        host_of = {rank: host[0] for host in team.hosts() for rank in host}
-        spans_hosts = any(len({host_of[rank] for rank in ranks}) > 1 for ranks in replicas)
-        self.takes_reduce_scatter = spans_hosts or len(replicas) == 1
-        layout = ["a replica on several hosts"] * spans_hosts + ["a single replica"] * (len(replicas) == 1)
-        compression._options.check(*layout if dist.get_world_size() > 1 else ())
+        self.takes_reduce_scatter, facts = torch.ops.cgx._route_shards(team.hosts(), replicas)
+        compression._options.check(*facts if dist.get_world_size() > 1 else ())
         self._shards, self._has_replicas = len(replicas[0]), len(replicas) > 1
         ranks = [rank for each in replicas for rank in each]
         world = team.subteam(team.world)

@@ -52,14 +52,10 @@ class RescueFile:
         own, damage = load_whole(self.path, self._rank)
         order = [own["global_step"], *own.get(RESCUE_ENTRY, {}).get("order", ())] if own else []
         orders, damages = zip(*self._team.gather((order, damage), "the search for a rescue"), strict=True)
-        damage = next(filter(None, damages), "")
-        if damage and not any(orders):
-            raise ValueError(f"cgx: {damage}. Delete it to start afresh")
-        if damage and self._rank == 0:
-            log.warning("cgx: %s, so another rank's is taken", damage)
-        if min(orders) == max(orders):
-            return own
-        return self._team.broadcast(own, orders.index(max(orders)), "the furthest rescue")
+        source, warning = torch.ops.cgx._furthest_rescue(orders, damages)
+        if warning and self._rank == 0:
+            log.warning(warning)
+        return own if source is None else self._team.broadcast(own, source, "the furthest rescue")
 
     def write(self, checkpoint: Checkpoint, step: int, mark: int, *, in_background: bool) -> None:
         """While all ranks are well. A failure does not end the fit."""

@@ -204,11 +204,12 @@ class Feed(private.Fetcher):
             raise StopIteration
         self._run.native.turn_to(Activity.DATA)  # until the batch begins
         batch, supply = self.source.take()
+        number = self.fetched
         if self._pads:
-            supply = self._padding.agree(batch, supply)
-        number, self.done = self.fetched, supply != Supply.BATCH
-        # Gradients that have been accumulated need a last batch to be stepped in.
-        if supply == Supply.NOTHING and not (self._pads and number % self._trainer.accumulate_grad_batches):
+            is_amid_step = number % self._trainer.accumulate_grad_batches > 0
+            supply = self._padding.agree(batch, supply, is_amid_step=is_amid_step)
+        self.done = supply != Supply.BATCH
+        if supply == Supply.NOTHING:
             self._run.native.turn_to(Activity.COMPUTE)
             raise StopIteration
         self.fetched += 1

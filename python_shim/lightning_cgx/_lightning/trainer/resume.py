@@ -217,17 +217,16 @@ class Resume:
             part()
 
     def _send_to_all(self, path: object, load: Callable[[], Checkpoint]) -> tuple[object, Checkpoint | None]:
-        """Hosts need not share a disk. In a fit, a rank that lacks the file may lack its path too."""
         if self._trainer.strategy.restore_checkpoint_after_setup:  # each rank reads its own shards
             return path, None
         can_read = bool(path) and ("://" in str(path) or os.path.exists(os.path.expanduser(str(path))))
-        have_paths, readers = zip(
-            *self._run.step.poll("before a checkpoint is loaded", [bool(path), can_read]), strict=True
-        )
-        if all(readers) or not any(readers) or not (all(have_paths) or self._trainer.state.fn == "fit"):
+        answers = self._run.step.poll("before a checkpoint is loaded", [bool(path), can_read])
+        with_path, readers = ([rank for rank, each in enumerate(answers) if each[n]] for n in range(2))
+        is_fit = self._trainer.state.fn == "fit"
+        if (sender := torch.ops.cgx._sender_of_checkpoint(with_path, readers, len(answers), is_fit)) is None:
             return path, None
-        own = (path, load() if readers.index(1) == self._trainer.global_rank else None)
-        return self._run.team.broadcast(own, readers.index(1), "a checkpoint that only some ranks can read")
+        own = (path, load() if sender == self._trainer.global_rank else None)
+        return self._run.team.broadcast(own, sender, "a checkpoint that only some ranks can read")
 
     def _with_own_data_module(self, checkpoint: Checkpoint) -> Checkpoint:
         trainer, state = self._trainer, self._own_place_in(checkpoint.get(ENTRY, {})).get("data module")

@@ -29,8 +29,7 @@ from lightning_cgx._torch.loaders import Loader
 from lightning_cgx._torch.patches import Patches
 
 if TYPE_CHECKING:  # the class of the flavour follows ours in the list of bases
-    from lightning.pytorch import LightningModule
-    from lightning.pytorch import Trainer as _Trainer
+    import lightning.pytorch as pl
     from lightning.pytorch.strategies import DDPStrategy as _Ddp
     from lightning.pytorch.strategies import ParallelStrategy as _Parallel
     from lightning.pytorch.utilities.types import STEP_OUTPUT
@@ -50,7 +49,7 @@ class TrainerStrategy(Strategy, _Parallel):
         model: nn.Module
 
         @property
-        def lightning_module(self) -> LightningModule: ...
+        def lightning_module(self) -> pl.LightningModule: ...
 
     def stats(self) -> Stats:
         return self._spawned_stats or super().stats()
@@ -72,7 +71,7 @@ class TrainerStrategy(Strategy, _Parallel):
         self._patches.wrap(self._trainer, private.RUN_STAGE, self._guard_loops)
         self._begin_run(run).begin(is_late=self._launch.is_quiet, regroups=bool(self._launch.generations))
 
-    def setup_optimizers(self, trainer: "_Trainer") -> None:
+    def setup_optimizers(self, trainer: "pl.Trainer") -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             self._running().run.add_optimizer(optimizer)

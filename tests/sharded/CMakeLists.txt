@@ -1,0 +1,1 @@
+cgx_add_test(mesh_test SOURCES mesh_test.cpp LIBRARIES cgx_strategy_core)
