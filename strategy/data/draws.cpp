@@ -12,12 +12,14 @@ constexpr std::size_t kMostDrawnAhead = 256;
 
 bool Draws::is_for_training(std::int64_t loader, bool has_gradients, bool is_in_training_mode,
                             bool shuffles) const {
+  const std::scoped_lock lock(mutex_);
   // A program may call train() within its loop. Until then, a loader that shuffles is for training.
   return has_gradients &&
          (is_in_training_mode || trained_loaders_.contains(loader) || (shuffles && !has_trained_));
 }
 
 void Draws::begin_iteration(std::int64_t iteration, std::int64_t loader, bool trains) {
+  const std::scoped_lock lock(mutex_);
   std::erase_if(iterations_, [&](const auto& each) {
     const auto is_its = [&](const Drawn& drawn) { return drawn.batch.iteration == each.first; };
     return each.second.has_ended && each.first != current_ && std::ranges::none_of(untrained_, is_its);
@@ -26,11 +28,13 @@ void Draws::begin_iteration(std::int64_t iteration, std::int64_t loader, bool tr
 }
 
 void Draws::add(Batch batch, std::vector<Tensor> tensors) {
+  const std::scoped_lock lock(mutex_);
   if (untrained_.size() > kMostDrawnAhead) untrained_.pop_front();
   untrained_.push_back({batch, std::move(tensors)});
 }
 
 bool Draws::end_iteration(std::int64_t iteration, bool is_exhausted) {
+  const std::scoped_lock lock(mutex_);
   Iteration& ended = iterations_.at(iteration);
   ended.has_ended = true;
   // A loop that draws ahead has yet to train on the last batches.
@@ -40,6 +44,7 @@ bool Draws::end_iteration(std::int64_t iteration, bool is_exhausted) {
 }
 
 std::vector<std::int64_t> Draws::iterations() const {
+  const std::scoped_lock lock(mutex_);
   std::vector<std::int64_t> numbers;
   numbers.reserve(iterations_.size());
   for (const auto& [number, iteration] : iterations_) numbers.push_back(number);
@@ -48,9 +53,10 @@ std::vector<std::int64_t> Draws::iterations() const {
 
 std::optional<Draws::Beginning> Draws::begin_batch(const std::set<const void*>& arguments,
                                                    bool only_if_seen) {
+  const std::scoped_lock lock(mutex_);
   const auto found = find(arguments, only_if_seen);
   if (found == untrained_.end()) {
-    if (only_if_seen || (current_ && !has_iteration_ended())) return std::nullopt;
+    if (only_if_seen || (current_ && !iterations_.at(*current_).has_ended)) return std::nullopt;
     current_.reset();
     return Beginning();
   }
@@ -64,6 +70,7 @@ std::optional<Draws::Beginning> Draws::begin_batch(const std::set<const void*>& 
 }
 
 std::optional<std::int64_t> Draws::before_backward() {
+  const std::scoped_lock lock(mutex_);
   has_trained_ = true;
   if (!current_) return std::nullopt;
   Iteration& iteration = iterations_.at(*current_);
@@ -76,6 +83,11 @@ std::optional<std::int64_t> Draws::before_backward() {
         "loop");
   }
   return current_;
+}
+
+bool Draws::has_iteration_ended() const {
+  const std::scoped_lock lock(mutex_);
+  return current_ && iterations_.at(*current_).has_ended;
 }
 
 std::deque<Draws::Drawn>::iterator Draws::find(const std::set<const void*>& arguments, bool only_if_seen) {

@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <tuple>
@@ -15,7 +16,8 @@ namespace cgx::strategy {
 // batch is known by its tensors when it reaches a model. If the model gets other tensors, it is the oldest
 // batch that the program still holds, or else the latest.
 //
-// The caller numbers its loaders, and their iterations.
+// The caller numbers its loaders, and their iterations. This is safe on any thread, as a program may draw on
+// another than it trains on.
 class Draws {
  public:
   // Returns a tensor's address, or null once the program has dropped it.
@@ -54,7 +56,7 @@ class Draws {
   std::optional<Beginning> begin_batch(const std::set<const void*>& arguments, bool only_if_seen);
   // Returns the batch's iteration. Throws if its loader was wrongly taken for one of evaluation.
   std::optional<std::int64_t> before_backward();
-  bool has_iteration_ended() const { return current_ && iterations_.at(*current_).has_ended; }
+  bool has_iteration_ended() const;
 
  private:
   struct Iteration {
@@ -72,6 +74,7 @@ class Draws {
   std::deque<Drawn>::iterator find(const std::set<const void*>& arguments, bool only_if_seen);
 
   const bool has_global_batch_;
+  mutable std::mutex mutex_;
   std::map<std::int64_t, Iteration> iterations_;
   std::deque<Drawn> untrained_;
   std::optional<std::int64_t> current_;  // the iteration of the batch that is under way

@@ -27,6 +27,7 @@ struct Claim::Beacon {
 Claim::Claim(std::shared_ptr<Team> team, std::filesystem::path directory, const std::string& job,
              std::chrono::milliseconds time_between_signs)
     : team_(std::move(team)),
+      rank_(team_->rank()),
       directory_(std::move(directory)),
       owner_(directory_ / ".owner"),
       time_between_signs_(time_between_signs),
@@ -34,12 +35,12 @@ Claim::Claim(std::shared_ptr<Team> team, std::filesystem::path directory, const 
   const bool is_new = job_.empty();
   if (is_new) job_ = gather_texts(*team_, random_token())[0];
 
-  const std::filesystem::path card = directory_ / concat(".rank-", job_, "-", team_->rank());
+  const std::filesystem::path card = directory_ / concat(".rank-", job_, "-", rank_);
   std::error_code error;
   std::filesystem::create_directories(directory_, error);
   if (!error && !write_text(card, "")) error.assign(errno, std::generic_category());
   try {
-    refuse_on_all(error ? concat("rank ", team_->rank(), " cannot write there (", error.message(),
+    refuse_on_all(error ? concat("rank ", rank_, " cannot write there (", error.message(),
                                  "). Choose a directory in which every rank can")
                         : "");
     find_ranks();
@@ -54,7 +55,7 @@ Claim::Claim(std::shared_ptr<Team> team, std::filesystem::path directory, const 
 }
 
 std::vector<int> Claim::lower_ranks() const {
-  return {ranks_.begin(), std::ranges::lower_bound(ranks_, team_->rank())};
+  return {ranks_.begin(), std::ranges::lower_bound(ranks_, rank_)};
 }
 
 void Claim::refuse_on_all(const std::string& reason) const {

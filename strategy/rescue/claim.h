@@ -22,6 +22,7 @@ class Claim {
   Claim(std::shared_ptr<Team> team, std::filesystem::path directory, const std::string& job,
         std::chrono::milliseconds time_between_signs = kTimeBetweenSigns);
 
+  int rank() const { return rank_; }
   const std::string& job() const { return job_; }
   // Those that share this rank's directory, in order.
   const std::vector<int>& ranks() const { return ranks_; }
@@ -41,6 +42,7 @@ class Claim {
   void show_life();
 
   const std::shared_ptr<Team> team_;
+  const int rank_;
   const std::filesystem::path directory_;
   const std::filesystem::path owner_;
   const std::chrono::milliseconds time_between_signs_;

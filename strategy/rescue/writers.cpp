@@ -85,17 +85,17 @@ bool FileWriters::await_turn(std::int64_t step, std::int64_t mark) const {
 }
 
 bool FileWriters::is_wanted(std::int64_t step, std::int64_t mark, bool is_last) const {
-  return should_replace(label(), {team().rank(), step, mark, is_last});
+  return should_replace(label(), {held().rank(), step, mark, is_last});
 }
 
 void FileWriters::note_written(std::int64_t step, std::int64_t mark, bool is_last) const {
-  write_text(label_file(), to_record(LabelOfJob{held().job(), {team().rank(), step, mark, is_last}}));
+  write_text(label_file(), to_record(LabelOfJob{held().job(), {held().rank(), step, mark, is_last}}));
 }
 
 void FileWriters::await_others() const {
   if (team().size() == 1) return;
   std::vector<int> ranks = held().lower_ranks();
-  ranks.push_back(team().rank());  // the next rank leaves time to this one too
+  ranks.push_back(held().rank());  // the next rank leaves time to this one too
   wait_for(ranks, 1, [&] { return label().value_or(RescueLabel()).is_last; });
 }
 
@@ -159,7 +159,7 @@ void ShardWriters::await_others() const {
 
 std::size_t ShardWriters::shard() const {
   const auto has_it = [&](const std::vector<int>& ranks) {
-    return std::ranges::count(ranks, team().rank()) > 0;
+    return std::ranges::count(ranks, held().rank()) > 0;
   };
   return std::ranges::find_if(twins_, has_it) - twins_.begin();
 }

@@ -12,6 +12,8 @@ namespace cgx::strategy {
 // While all ranks are well, the lowest one in each directory writes. After a fault they cannot ask each
 // other, so each leaves some time to the lower ones, and watches the directory. Launchers end the whole job
 // once one process exits, so the others wait for the writer too.
+//
+// `file_for`, `is_wanted` and `note_written` are safe on a thread that writes in the background.
 class Writers {
  public:
   // `partials` is the pattern of the files that are being written; only its last part has wildcards.

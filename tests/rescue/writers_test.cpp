@@ -26,7 +26,7 @@ constexpr std::chrono::milliseconds kBriefly(20);
 
 class RescueDirTest : public testing::Test {
  protected:
-  ~RescueDirTest() override { clear_away(root_); }
+  void TearDown() override { clear_away(root_); }
 
   // Returns what each rank has thrown. None leaves before all have got as far, as that would break the job.
   std::vector<std::string> on_ranks(int ranks, const FakeJob::Program& program) {

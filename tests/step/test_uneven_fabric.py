@@ -1,11 +1,13 @@
 """Uneven work in a loop of the program's own."""
 
 import os
+import queue
+import threading
 
 import pytest
 import torch
 from lightning.fabric import Fabric
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import CatMetric
 
 from lightning_cgx.fabric import CgxStrategy
@@ -97,6 +99,25 @@ def _draw_ahead(rank):
 
 def test_a_loop_may_draw_ahead_call_train_late_and_leave_the_last_synchronisation_to_us():
     launch(_draw_ahead, 2)
+
+
+def _draw_on_a_thread(_rank):
+    fabric, model, optimizer, scheduler = _set_up()
+    loader, batches = DataLoader(range(400), 2, sampler=DistributedSampler(range(400))), queue.Queue(3)
+    loader.padding = "left"
+    loader = fabric.setup_dataloaders(loader)
+    assert loader.padding == "left"
+    threading.Thread(target=lambda: [batches.put(each) for each in loader], daemon=True).start()
+    for _ in range(50):
+        fabric.backward(model(batches.get(timeout=60)))
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    assert_close(model, plain(global_steps(400, 4, 1)[:50]))
+
+
+def test_a_loader_keeps_its_attributes_and_may_be_drawn_from_on_a_thread():
+    launch(_draw_on_a_thread, 2)
 
 
 def _evaluate(_rank):

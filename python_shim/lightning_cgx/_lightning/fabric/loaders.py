@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import pkgutil
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -25,15 +26,17 @@ class Loaders:
         self.run, self.draws = run, torch.classes.cgx._Draws(bool(run.options.global_batch_size))
         self.stand_in = contextlib.ExitStack()
         self._iterations: dict[int, _Iteration] = {}
+        self._lock = threading.Lock()
 
     def wrap(self, loader: loaders.Loader, sharding: dict[str, int], *, moves: bool) -> object:
         is_needed = self.run.team.world.size() > 1 or self.run.options.global_batch_size
         return _Loader(loader, self, sharding, moves) if is_needed else loader
 
     def begin_iteration(self, iteration: "_Iteration") -> None:
-        self.draws.begin_iteration(iteration.number, iteration.loader.number, iteration.trains)
-        self._iterations[iteration.number] = iteration
-        self._iterations = {each: self._iterations[each] for each in self.draws.iterations()}
+        with self._lock:  # each loader may have a thread that draws ahead
+            self.draws.begin_iteration(iteration.number, iteration.loader._number, iteration.trains)
+            known = {**self._iterations, iteration.number: iteration}
+            self._iterations = {each: known[each] for each in self.draws.iterations()}
 
     def begin_batch(self, arguments: object, *, only_if_seen: bool = False) -> None:
         if (beginning := self.draws.begin_batch(tensors_in(arguments), only_if_seen)) is None:
@@ -63,15 +66,15 @@ class Loaders:
 
 
 class _Loader:
-    """Stands for a program's loader. It has another form for training than for evaluation."""
+    """Stands for a program's loader. All public attributes are that loader's."""
 
     def __init__(self, loader: loaders.Loader, owner: Loaders, sharding: dict[str, int], moves: bool) -> None:
         vars(self).update(getattr(loader, "__dict__", {}))  # Fabric copies them from here
         self._source, self._owner, self._moves, options = loader, owner, moves, owner.run.options
         is_dealt = options.global_batch_size or options.exact_evaluation
         self._dealer = loaders.Dealer(loader, owner.run.team, sharding) if is_dealt else None
-        self.padding = Padding(owner.run.step, owner.run.team)
-        self.number = next(_numbers)
+        self._padding = Padding(owner.run.step, owner.run.team)
+        self._number = next(_numbers)
         self._trains: bool | None = None  # in its latest iteration
 
     def __getattr__(self, name: str) -> object:
@@ -91,7 +94,7 @@ class _Loader:
     def _is_for_training(self) -> bool:
         models = self._owner.run.living_models()
         return self._owner.draws.is_for_training(
-            self.number,
+            self._number,
             has_gradients=torch.is_grad_enabled(),
             is_in_training_mode=not models or any(each.module().training for each in models),
             shuffles=bool(getattr(loaders.sampler_of(self._source), "shuffle", True)),
@@ -140,6 +143,7 @@ class _Iteration:
             is_exhausted = True
         finally:
             has_trained = owner.draws.end_iteration(self.number, is_exhausted)
+            self._latest = self._latest if self.trains else END
             owner.stand_in.close()
             run.share = share if not self.trains else None
         if has_trained:
@@ -158,7 +162,7 @@ class _Iteration:
         _, self._pads, _ = run.step.start_loader("when a loader is started", length, is_predictable)
         run.may_lack_batches |= self._pads
         for _ in range(self._count if self._pads else 0):
-            self.loader.padding.agree(self._latest, Supply.BATCH)
+            self.loader._padding.agree(self._latest, Supply.BATCH)
         self._latest = END
 
     def _deal(self, device: torch.device | None) -> Iterator[object]:
@@ -173,13 +177,13 @@ class _Iteration:
             if batch is END and self.trains and self._count <= 1 and run.living_models():
                 self.join()
             supply = Supply.NOTHING if batch is END else Supply.BATCH
-            if (self.loader.padding.agree(batch, supply) if self._pads else supply) == Supply.NOTHING:
+            if (self.loader._padding.agree(batch, supply) if self._pads else supply) == Supply.NOTHING:
                 return
             number, self._count = self._count, self._count + 1
             self._latest = END if self._has_joined else batch
             is_stand_in = batch is END or (not self.trains and loaders.padding_in(source) == number)
             share = shares.shares.share(number) if shares is not None else 0 if is_stand_in else None
-            batch = self.loader.padding.stand_in() if batch is END else batch
+            batch = self.loader._padding.stand_in() if batch is END else batch
             batch = move(batch, device) if device else batch  # so that Fabric leaves its tensors as they are
             owner.draws.add(self.number, number, share, tensors_in(batch))
             if not self.trains:
