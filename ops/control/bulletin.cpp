@@ -77,7 +77,8 @@ void Bulletin::take(int source, const Note& note) {
   turn.by_key.try_emplace(note.key, membership_.size()).first->second[note.rank] = note.contents;
   if (note.key != kBallot) {
     Turn::Author& author = turn.authors[note.rank];
-    author = {note.position.notes, std::max(author.stage, note.stage)};
+    // `ask` may post a blank for each of these, so a peer is believed only for the notes that it has sent.
+    author = {std::min(note.position.notes, author.notes + 1), std::max(author.stage, note.stage)};
   }
   for (auto& [peer, branch] : branches_) {
     if (source == membership_.rank || tree_.passes(source, peer)) branch.unsent.push_back(note);

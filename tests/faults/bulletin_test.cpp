@@ -221,6 +221,19 @@ TEST(Bulletin, IsSilentInAGroupThatOnlyMakesCalls) {
   EXPECT_EQ(board.most_on_a_branch, 0);
 }
 
+TEST(Bulletin, AnswersSoonHoweverManyNotesAPeerClaimsToHavePosted) {
+  const Membership membership{"0", true, 0, {{0, "a"}, {1, "a"}}};
+  const Tree tree(membership);
+  constexpr std::uint64_t kClaimed = 10'000;
+  for (const Position& progress : {Position{0, kClaimed}, Position{1, 0}}) {
+    int messages = 0;
+    Bulletin bulletin(membership, tree, [&](std::span<const int>, const ControlMessage&) { ++messages; });
+    bulletin.record(1, {{progress.calls, progress}, {{.rank = 1, .position = {0, kClaimed}, .key = 7}}});
+    EXPECT_TRUE(bulletin.ask(bulletin.post("loss", 0, Blob())));
+    EXPECT_LT(messages, 10);
+  }
+}
+
 TEST(Bulletin, RefusesNotesOfAStrangerOrFromBeyondItsBranches) {
   const Membership membership{"0", true, 1, {{0, "a"}, {1, "a"}, {2, "b"}}};
   const Tree tree(membership);
