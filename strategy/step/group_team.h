@@ -17,7 +17,6 @@ class GroupTeam final : public Team {
   GroupTeam(GroupPtr world, GroupPtr host, std::int64_t generation)
       : generation_(generation), groups_{std::move(world), std::move(host)} {}
 
-  std::int64_t generation() const { return generation_; }
   Scope add(GroupPtr group);
   // Throws once the team has been disbanded.
   group::Group& group(Scope scope) const;

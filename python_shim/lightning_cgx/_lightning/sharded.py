@@ -119,7 +119,7 @@ class ShardedTrainer(TrainerStrategy, _OfTrainer):
         from torch.distributed.fsdp import register_fsdp_forward_method
 
         if trainer.state.fn == "fit":
-            kinds = (kind.__name__ for each in self._trainer.callbacks for kind in type(each).__mro__)
+            kinds = (kind.__name__ for each in self._own_trainer.callbacks for kind in type(each).__mro__)
             self._options.check(_SHARDED, *kinds)
         sharding.shard_the_rest(module := self.lightning_module, self.device_mesh)
         lightnings = vars(self._lightning_class("LightningModule"))

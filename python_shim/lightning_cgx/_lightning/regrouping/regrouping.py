@@ -38,7 +38,7 @@ class Regrouping:
     def __init__(self, strategy: "ReplicatedTrainer", generations: Generations) -> None:
         self._strategy, self._launch = strategy, strategy._launch
         self._generations, self._quorum = generations, generations.native
-        self._trainer = strategy._trainer
+        self._trainer = strategy._own_trainer
         self._is_forming = False
         self._cause, self._since = "", 0.0  # until the fit trains again
         if generations.is_late:

@@ -64,11 +64,11 @@ class TrainerStrategy(Strategy, _Parallel):
         self._end_run()
         if not self._is_in_run():
             return
-        if self._trainer.state.fn == "fit":
+        if self._own_trainer.state.fn == "fit":
             self._compression._restart()
             self._spawned_stats = self._last_entry = None
         run, self._patches = self._make_run(), Patches()
-        self._patches.wrap(self._trainer, private.RUN_STAGE, self._guard_loops)
+        self._patches.wrap(self._own_trainer, private.RUN_STAGE, self._guard_loops)
         self._begin_run(run).begin(is_late=self._launch.is_quiet, regroups=bool(self._launch.generations))
 
     def setup_optimizers(self, trainer: "pl.Trainer") -> None:
@@ -150,12 +150,12 @@ class TrainerStrategy(Strategy, _Parallel):
             self._loop.ending.fail(exception)
 
     @property
-    def _trainer(self) -> Trainer:
+    def _own_trainer(self) -> Trainer:
         return cast(Trainer, self.lightning_module.trainer)
 
     def _is_in_run(self) -> bool:
         """A program may also call setup_environment by hand."""
-        return self.lightning_module is not None and self._trainer.state.status == "running"
+        return self.lightning_module is not None and self._own_trainer.state.status == "running"
 
     def _latest_module(self) -> nn.Module:
         return self.lightning_module
@@ -174,7 +174,7 @@ class TrainerStrategy(Strategy, _Parallel):
         """`earlier` is that of the generation before."""
         if earlier:
             earlier.close()
-        self._run, self._loop = run, TrainerRun(self._trainer, run, earlier)
+        self._run, self._loop = run, TrainerRun(self._own_trainer, run, earlier)
         self._training = self._loop.training
         if earlier:
             earlier.run.team.disband()
@@ -198,8 +198,8 @@ class ReplicatedTrainer(TrainerStrategy, _Ddp):
 
     def setup_environment(self) -> None:
         self._close_door()
-        is_fit = self._is_in_run() and self._trainer.state.fn == "fit"
-        if self._options.min_ranks and is_fit and not private.is_trial(self._trainer):
+        is_fit = self._is_in_run() and self._own_trainer.state.fn == "fit"
+        if self._options.min_ranks and is_fit and not private.is_trial(self._own_trainer):
             self._launch.open_door(self._options.min_ranks)
         try:
             super().setup_environment()
@@ -208,7 +208,7 @@ class ReplicatedTrainer(TrainerStrategy, _Ddp):
             raise
         if self._launch.generations:
             self._regrouping = Regrouping(self, self._launch.generations)
-            self._patches.wrap(self._trainer, private.LOG_METRICS, self._regrouping.log_metrics)
+            self._patches.wrap(self._own_trainer, private.LOG_METRICS, self._regrouping.log_metrics)
 
     def teardown(self) -> None:
         try:
