@@ -1,5 +1,5 @@
 # The parts that need no torch, which the C++ tests link.
-add_library(cgx_group_core STATIC callback_pool.cpp config.cpp pipelines.cpp route.cpp worker.cpp)
+add_library(cgx_group_core STATIC callback_pool.cpp config.cpp measurement.cpp pipelines.cpp route.cpp worker.cpp)
 target_compile_options(cgx_group_core PRIVATE -O1) # none of it touches a value
 set_target_properties(cgx_group_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(cgx_group_core PUBLIC cgx_collective cgx_control cgx_shared_memory)

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <iomanip>
-#include <limits>
-#include <utility>
 
 #include "base/text.h"
 #include "environments/libraries.h"
@@ -17,8 +15,6 @@
 
 namespace cgx::group {
 namespace {
-
-constexpr std::int64_t kBucketBytes = 25 << 20;  // DDP's default
 
 // The test bucket is a matrix, and some values that stay exact.
 constexpr std::int64_t kRows = 250;
@@ -103,7 +99,7 @@ void compare_with_cpu(Group& group, const at::Device& device, const TestBucket& 
 }  // namespace
 
 Measurement time_all_reduce(Group& group, const at::Device& device, const TestBucket& bucket,
-                            bool asks_for_mpi, double seconds_left) {
+                            bool asks_for_mpi, double seconds, std::int64_t most_bytes) {
   const auto seconds_of = [&](const auto& start) {
     const auto began = std::chrono::steady_clock::now();
     start()->wait();
@@ -111,29 +107,26 @@ Measurement time_all_reduce(Group& group, const at::Device& device, const TestBu
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
   };
   const at::Tensor pattern = test_values(group.membership().rank).to(bucket.dtype).to(device);
-  double exact_before = std::numeric_limits<double>::infinity();
-  for (std::int64_t bytes = kBucketBytes / 625;; bytes = std::min(kBucketBytes, 5 * (bytes + 1))) {
+  return measure(most_bytes, seconds, [&](std::int64_t bytes, bool with_exact) {
     const std::int64_t numel = bytes / pattern.element_size();
     const at::Tensor values = pattern.expand({numel / pattern.numel() + 1, -1}).flatten().narrow(0, 0, numel);
-    std::array<double, 3> exact{};
-    std::array<double, 3> compressed{};
-    double all_runs = 0;
-    for (std::size_t run = 0; run < exact.size(); ++run) {
-      exact[run] =
-          seconds_of([&] { return group.all_reduce_exactly({values}, {.reduceOp = c10d::ReduceOp::AVG}); });
-      compressed[run] = seconds_of(
-          [&] { return group.all_reduce(values, compression_of(values, bucket.settings, asks_for_mpi)); });
-      all_runs += exact[run] + compressed[run];
+    const auto exactly = [&] {
+      return group.all_reduce_exactly({values}, {.reduceOp = c10d::ReduceOp::AVG});
+    };
+    const auto packed = [&] {
+      return group.all_reduce(values, compression_of(values, bucket.settings, asks_for_mpi));
+    };
+    std::vector<double> times(std::size_t{2} * Runs::kCount);
+    for (int run = 0; run < Runs::kCount; ++run) {
+      if (with_exact) times[run] = seconds_of(exactly);
+      times[Runs::kCount + run] = seconds_of(packed);
     }
-    std::ranges::sort(exact);
-    std::ranges::sort(compressed);
-    const std::vector<double> seconds = largest(group, {exact[1], compressed[1], all_runs});
-    seconds_left -= seconds[2];
-    // A time that hardly grows with the size is the link's latency, and says nothing of larger buckets.
-    const bool shows_rate = seconds[0] > 2.5 * std::exchange(exact_before, seconds[0]);
-    if (bytes == kBucketBytes || (shows_rate && 5 * seconds[2] > seconds_left))
-      return {bytes, seconds[0], seconds[1]};
-  }
+    times = largest(group, times);
+    Runs runs;
+    std::copy_n(times.begin(), Runs::kCount, runs.exact.begin());
+    std::copy_n(times.begin() + Runs::kCount, Runs::kCount, runs.compressed.begin());
+    return runs;
+  });
 }
 
 std::string rehearse(Group& group, const at::Device& device, const std::vector<TestBucket>& buckets,

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ops/group/group.h"
+#include "ops/group/measurement.h"
 
 namespace cgx::group {
 
@@ -22,19 +23,9 @@ inline constexpr TestBucket kDefaultTestBucket = {at::kFloat, {codec::Codec::kHa
 std::string rehearse(Group& group, const at::Device& device, const std::vector<TestBucket>& buckets,
                      bool asks_for_mpi);
 
-// Of one all-reduce, on the slowest rank.
-struct Measurement {
-  std::int64_t bytes = 0;
-  double exact_seconds = 0;
-  double compressed_seconds = 0;
-
-  double mebibytes() const { return static_cast<double>(bytes) / (1 << 20); }
-};
-
-// The median of three runs each, taken in turns. The bucket grows fivefold for as long as there is time,
-// and beyond that while latency sets its pace.
+// Times the exact and the compressed all-reduce in turns, at the sizes that `measure` chooses.
 Measurement time_all_reduce(Group& group, const at::Device& device, const TestBucket& bucket,
-                            bool asks_for_mpi, double seconds_left);
+                            bool asks_for_mpi, double seconds, std::int64_t most_bytes = kBucketBytes);
 
 // The report of `doctor --bandwidth`.
 std::string measure_bandwidth(Group& group, const at::Device& device);

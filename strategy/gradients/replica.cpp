@@ -428,11 +428,11 @@ std::string Replica::report() {
   if (compresses() && !wrapping_.reduces_all_shards) {
     const group::Purpose purpose("the timing of the links at the end of the fit");
     const double seconds = kShareOfRunForTiming * breakdown.steps() * breakdown.mean().total();
-    const group::Measurement timed =
-        group::time_all_reduce(ranks_.group(), largest.parameter.device(),
-                               {largest.parameter.scalar_type(), largest.packing.settings},
-                               run_->asks_for_mpi, std::min(seconds, kLongestTiming));
-    const double scale = raw_bytes() / static_cast<double>(timed.bytes);
+    const group::Measurement timed = group::time_all_reduce(
+        ranks_.group(), largest.parameter.device(),
+        {largest.parameter.scalar_type(), largest.packing.settings}, run_->asks_for_mpi,
+        std::min(seconds, kLongestTiming), std::llround(raw_bytes()));
+    const double scale = std::max(1.0, raw_bytes() / static_cast<double>(timed.bytes));
     traffic.exact_seconds = scale * timed.exact_seconds;
     traffic.compressed_seconds = scale * timed.compressed_seconds;
   }

@@ -1,1 +1,2 @@
 cgx_add_test(report_test SOURCES report_test.cpp LIBRARIES cgx_strategy_core)
+cgx_add_test(measurement_test SOURCES measurement_test.cpp LIBRARIES cgx_group_core)
