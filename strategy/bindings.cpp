@@ -268,7 +268,7 @@ void bind_loaders(torch::Library& library) {
 
   library.class_<Held<Cursor>>("_Cursor")
       .def(constructor<Cursor, Cursor::Loader>(), "",
-           {arg("keeps_place"), arg("is_predictable"), arg("has_indices"), arg("has_workers"), arg("lasts")})
+           {arg("keeps_place"), arg("is_predictable"), arg("has_indices"), arg("workers"), arg("lasts")})
       .def("start", method(&Cursor::start))
       .def("measure", method(&Cursor::measure), "", {arg("length"), arg("limit"), arg("is_fraction")})
       .def("may_draw", method(&Cursor::may_draw))
@@ -280,9 +280,9 @@ void bind_loaders(torch::Library& library) {
       .def("go_to", method(&Cursor::go_to), "",
            {arg("batches"), arg("needs_last"), arg("is_over"), arg("dealt"), arg("drawn"), arg("has_ended"),
             arg("first_batch"), arg("missed"), arg("length"), arg("has_states"), arg("has_data_module"),
-            arg("is_absent"), arg("is_numbered_alike")})
+            arg("have_workers_drawn"), arg("is_absent"), arg("is_numbered_alike")})
       .def("next_move", method(&Cursor::next_move))
-      .def("wants", method(&Cursor::wants))
+      .def("loads_of", method(&Cursor::loads_of))
       .def("way", method(&Cursor::way));
 
   using Self = Ref<Held<Draws>>;

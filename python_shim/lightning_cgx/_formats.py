@@ -45,6 +45,7 @@ Place = TypedDict(
         "has ended": bool,
         "length": float,
         "first batch": int | None,  # its digest
+        "workers have drawn": bool,  # random numbers
         "started as": list[int],  # the rank and the number of ranks
         "states": list[object],  # of the loader, or of its parts
         "data module": object,

@@ -36,6 +36,14 @@ bool Cursor::has_begun_as(const Target& target) const {
   return target.first_batch && target.first_batch == at_.first_batch;
 }
 
+// Workers take batches in turns. Each loads the first batch, and one at least does so twice, which shows a
+// dataset that has a generator of its own. The first wanted batch then falls to the worker that it had
+// before.
+std::int64_t Cursor::loads_of(std::int64_t batch) const {
+  if (batch > 0) return batch >= first_wanted_ ? 1 : 0;
+  return loader_.workers == 0 ? 1 : loader_.workers + 1 + (first_wanted_ - 1) % loader_.workers;
+}
+
 Generator<Cursor::Move> Cursor::walk(Target target) {
   const std::int64_t of_fit = target.batches;
   if (loader_.lasts) {
@@ -98,20 +106,26 @@ Generator<Cursor::Move> Cursor::skip(Target target) {
 
   const bool has_its_length = length_ == target.length.value_or(length_);
   const bool is_same = loader_.is_predictable && has_its_length;
-  if (count > 0 && loader_.has_indices && (is_same || !loader_.has_workers)) {
+  const bool has_workers = loader_.workers > 0;
+  if (count > 0 && loader_.has_indices && (!has_workers || (is_same && !target.have_workers_drawn))) {
     // Without workers, nothing is asked about the second batch before the first is there.
     first_wanted_ = std::max<std::int64_t>(1, count - (target.needs_last ? 1 : 0));
     co_yield Move::kStartByIndices;
-    co_yield Move::kDraw;
-    // If workers draw random numbers, this batch has another digest or none, and they must load every batch.
-    if (has_begun_as(target) || (is_same && !(loader_.has_workers && target.first_batch))) {
+    const bool needs_digest = !is_same || (has_workers && target.first_batch);
+    std::int64_t loads = loads_of(0);
+    for (; loads > 0; --loads) {
+      at_.drawn = 0;
+      co_yield Move::kDraw;
+      if (needs_digest && !has_begun_as(target)) break;
       co_yield Move::kDrop;
+    }
+    if (loads == 0) {
       at_.drawn = first_wanted_;
       if (count > first_wanted_) co_yield Move::kDrop;
       co_return;
     }
     first_wanted_ = 0;
-    is_in_hand_ &= !loader_.has_workers;
+    is_in_hand_ &= !has_workers;
   }
   if (count == 0 || !is_in_hand_) co_yield Move::kStart;
   if (count > 0) co_yield Move::kDraw;

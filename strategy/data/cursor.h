@@ -20,10 +20,10 @@ class Cursor {
     bool keeps_place = false;     // in a state of its own, and not only in those of its parts
     bool is_predictable = false;  // it has its length, and starts afresh every time
     bool has_indices = false;     // so that batches can be left out without being loaded
-    bool has_workers = false;
+    std::int64_t workers = 0;
     bool lasts = false;  // through regroupings, so that a rank misses batches while it is away
 
-    auto fields() { return std::tie(keeps_place, is_predictable, has_indices, has_workers, lasts); }
+    auto fields() { return std::tie(keeps_place, is_predictable, has_indices, workers, lasts); }
   };
 
   // Before the next batch to be taken.
@@ -49,19 +49,20 @@ class Cursor {
     std::optional<double> length{};
     bool has_states = false;  // of the loader or its parts
     bool has_data_module = false;
-    bool is_absent = false;          // the rank was away
-    bool is_numbered_alike = false;  // its loader was started with this rank and number of ranks
+    bool have_workers_drawn = false;  // random numbers
+    bool is_absent = false;           // the rank was away
+    bool is_numbered_alike = false;   // its loader was started with this rank and number of ranks
 
     auto fields() {
       return std::tie(batches, needs_last, is_over, dealt, drawn, has_ended, first_batch, missed, length,
-                      has_states, has_data_module, is_absent, is_numbered_alike);
+                      has_states, has_data_module, have_workers_drawn, is_absent, is_numbered_alike);
     }
   };
 
   enum class Move : std::uint8_t {
     kLoadStates,
     kStart,              // with the generators as they were at the epoch's start
-    kStartByIndices,     // likewise, and load only the batches that this `wants`
+    kStartByIndices,     // likewise, and load each batch as often as `loads_of` says
     kRestoreGenerators,  // as they were before the place's next batch was drawn
     kDraw,
     kDrop,  // draw a batch unless one is in hand, and take it
@@ -94,7 +95,7 @@ class Cursor {
   // For a loader that has been started and measured. Make each move before asking for the next.
   void go_to(Target target) { moves_ = walk(target); }
   std::optional<Move> next_move() { return moves_.next(); }
-  bool wants(std::int64_t batch) const { return batch == 0 || batch >= first_wanted_; }
+  std::int64_t loads_of(std::int64_t batch) const;
   Way way() const { return way_; }
 
  private:

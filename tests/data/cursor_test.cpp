@@ -17,21 +17,25 @@ using Move = Cursor::Move;
 using Way = Cursor::Way;
 
 constexpr int kBatches = 6;
+constexpr int kWorkers = 2;
 
 enum class Kind : std::uint8_t {
   kIndexed,
   kIndexedWithWorkers,
-  kRandomWorkers,  // a batch depends on how many they have loaded
-  kOwnSampler,     // which is not known to start afresh
+  kRandomWorkers,        // a batch depends on how many its worker has loaded
+  kSeldomRandomWorkers,  // only a late one does, but they are seen to draw
+  kOwnSampler,           // which is not known to start afresh
   kStream,
   kMovedByProgram,  // from its data module's state
   kStreamWithState,
   kLoaderWithState,
 };
 
-constexpr std::array kKinds = {
-    Kind::kIndexed, Kind::kIndexedWithWorkers, Kind::kRandomWorkers,   Kind::kOwnSampler,
-    Kind::kStream,  Kind::kMovedByProgram,     Kind::kStreamWithState, Kind::kLoaderWithState};
+constexpr std::array kKinds = {Kind::kIndexed,        Kind::kIndexedWithWorkers,
+                               Kind::kRandomWorkers,  Kind::kSeldomRandomWorkers,
+                               Kind::kOwnSampler,     Kind::kStream,
+                               Kind::kMovedByProgram, Kind::kStreamWithState,
+                               Kind::kLoaderWithState};
 
 struct Place {
   Cursor::Target target;
@@ -48,7 +52,7 @@ class Source {
         cursor_({.keeps_place = kind == Kind::kLoaderWithState,
                  .is_predictable = kind < Kind::kOwnSampler,
                  .has_indices = kind < Kind::kStream,
-                 .has_workers = kind == Kind::kIndexedWithWorkers || kind == Kind::kRandomWorkers,
+                 .workers = has_workers() ? kWorkers : 0,
                  .lasts = lasts}) {
     start(false);
     cursor_.measure(length(), 1, true);
@@ -79,7 +83,8 @@ class Source {
              .missed = at.missed,
              .length = length(),
              .has_states = kind_ >= Kind::kStreamWithState,
-             .has_data_module = kind_ == Kind::kMovedByProgram},
+             .has_data_module = kind_ == Kind::kMovedByProgram,
+             .have_workers_drawn = kind_ == Kind::kSeldomRandomWorkers},
             next_ - (in_hand_ ? 1 : 0)};
   }
 
@@ -102,6 +107,7 @@ class Source {
   int loads = 0;
 
  private:
+  bool has_workers() const { return kind_ > Kind::kIndexed && kind_ < Kind::kOwnSampler; }
   double length() const { return kind_ < Kind::kStream ? kBatches : INFINITY; }
 
   void start(bool by_indices) {
@@ -109,14 +115,19 @@ class Source {
     in_hand_.reset();
     next_ = first_;
     is_by_indices_ = by_indices;
-    random_ = by_indices ? 50 : 0;
+    turn_ = repeats_ = 0;
   }
 
   void draw() {
     if (!cursor_.may_draw()) return;
-    while (is_by_indices_ && !cursor_.wants(next_)) ++next_;
+    while (is_by_indices_ && cursor_.loads_of(next_) == 0) ++next_;
     if (next_ < kBatches) {
-      in_hand_ = 10'000 * shard_ + next_++ + (kind_ == Kind::kRandomWorkers ? 100 * random_++ : 0);
+      const bool is_random =
+          kind_ == Kind::kRandomWorkers || (kind_ == Kind::kSeldomRandomWorkers && next_ > 3);
+      const int worker = has_workers() && next_ > 0 ? turn_ % kWorkers : 0;
+      in_hand_ = 10'000 * shard_ + 1000 * worker + (is_random ? 100 * (turn_ / kWorkers) : 0) + next_;
+      if (!is_by_indices_ || ++repeats_ >= cursor_.loads_of(next_)) ++next_;
+      ++turn_;
       ++loads;
     }
     cursor_.count(in_hand_.has_value(), in_hand_);
@@ -128,7 +139,8 @@ class Source {
   Cursor cursor_;
   std::optional<Batch> in_hand_;
   int next_ = 0;
-  int random_ = 0;
+  int turn_ = 0;
+  int repeats_ = 0;
   bool is_by_indices_ = false;
 };
 
@@ -171,10 +183,11 @@ TEST(Cursor, GoesOnWithTheBatchesOfTheUnbrokenEpoch) {
 TEST(Cursor, TakesTheQuickestWay) {
   // With the batches that each loads on its way past four. One without a length draws another ahead.
   const std::vector<std::tuple<Kind, Way, int>> cases = {
-      {Kind::kIndexed, Way::kIndices, 1},         {Kind::kIndexedWithWorkers, Way::kIndices, 1},
-      {Kind::kRandomWorkers, Way::kReading, 5},   {Kind::kOwnSampler, Way::kIndices, 1},
-      {Kind::kStream, Way::kReading, 5},          {Kind::kMovedByProgram, Way::kMovedOn, 1},
-      {Kind::kStreamWithState, Way::kMovedOn, 1}, {Kind::kLoaderWithState, Way::kState, 1}};
+      {Kind::kIndexed, Way::kIndices, 1},        {Kind::kIndexedWithWorkers, Way::kIndices, 4},
+      {Kind::kRandomWorkers, Way::kReading, 7},  {Kind::kSeldomRandomWorkers, Way::kReading, 4},
+      {Kind::kOwnSampler, Way::kIndices, 1},     {Kind::kStream, Way::kReading, 5},
+      {Kind::kMovedByProgram, Way::kMovedOn, 1}, {Kind::kStreamWithState, Way::kMovedOn, 1},
+      {Kind::kLoaderWithState, Way::kState, 1}};
   for (const auto& [kind, way, loads] : cases) {
     Source source(kind, false, 0, 4);
     EXPECT_EQ(source.go_to(place_after(kind, 4, 4)), way) << static_cast<int>(kind);

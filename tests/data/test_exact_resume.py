@@ -51,6 +51,29 @@ class SeldomAugmented(Augmented):
         return index + 20 * int(torch.randint(9, ())) * (index > 7)
 
 
+class LateAugmented(Augmented):
+    """Draws only for the third and the fifth batch of each rank."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) if index // 4 in (2, 4) else index
+
+
+class OwnNoise(Augmented):
+    def __getitem__(self, index):
+        return index + 20 * int(self.noise.integers(14))
+
+    @staticmethod
+    def seed(_worker):
+        info = torch.utils.data.get_worker_info()
+        info.dataset.noise = numpy.random.default_rng(info.seed)
+
+
+def _by_workers(dataset, workers, **options):
+    sampler = DistributedSampler(dataset, shuffle=False)
+    options |= {"sampler": sampler, "num_workers": workers, "multiprocessing_context": "fork"}
+    return DataLoader(dataset, 2, **options)
+
+
 class Endless(Sampler):
     def __iter__(self):
         generator = torch.Generator().manual_seed(dist.get_rank())
@@ -89,16 +112,13 @@ KINDS = {
         lambda _: DataLoader(Augmented(), 2, num_workers=1, multiprocessing_context="fork"),
         {},
     ),
-    "seldom augmented by workers": (
-        lambda _: DataLoader(
-            SeldomAugmented(),
-            2,
-            sampler=DistributedSampler(range(20), shuffle=False),
-            num_workers=1,
-            multiprocessing_context="fork",
-        ),
+    "seldom augmented by workers": (lambda _: _by_workers(SeldomAugmented(), 1), {}),
+    "augmented late by workers": (lambda _: _by_workers(LateAugmented(), 1), {}),
+    "workers with their own generator": (
+        lambda _: _by_workers(OwnNoise(), 2, worker_init_fn=OwnNoise.seed),
         {},
     ),
+    "persistent workers": (lambda _: _by_workers(range(20), 2, persistent_workers=True), {}),
     "weighted": (_weighted, {}),
     "weighted global batches": (_weighted, {"strategy": {"global_batch_size": 5}}),
     "endless": (

@@ -1,5 +1,6 @@
 """One rank's training loader: draws from it, knows its place in it, and goes back to a place."""
 
+import contextlib
 import copy
 import enum
 import operator
@@ -45,11 +46,14 @@ class Source:
         )
         self._whole = list(filter(loaders.has_state, self.loaders))  # that keep their own place
         self.holders = self._whole or [each for one in self.loaders for each in loaders.holders_of_state(one)]
+        has_indices = len(self.loaders) == 1 and skipping.can_skip(self.loaders[0])
+        workers = self.loaders[0].num_workers if has_indices else 0
+        self._workers = skipping.Workers() if workers else None
         self._cursor = torch.classes.cgx._Cursor(
             keeps_place=bool(self._whole),
             is_predictable=self.is_predictable,
-            has_indices=len(self.loaders) == 1 and skipping.can_skip(self.loaders[0]),
-            has_workers=any(getattr(each, "num_workers", 0) for each in self.loaders),
+            has_indices=has_indices,
+            workers=workers,
             lasts=self._lasts,
         )
         self.has_started = False
@@ -58,12 +62,14 @@ class Source:
 
     def start(self) -> None:
         self._epoch: Place = {"generators at start": self.generators.save()}
-        with loaders.drawing_one_order(self._whole):
+        watch = (
+            self._workers.watching(self.combined.flattened[0]) if self._workers else contextlib.nullcontext()
+        )
+        with watch, loaders.drawing_one_order(self._whole):
             draw = iter(self.combined).__next__  # to loop over a CombinedLoader would start it again
         self._batches: Iterator[object] = map(operator.itemgetter(0), iter(draw, None))
         self._cursor.start()
         self._in_hand, self.has_started = END, True
-        self._is_noisy: torch.Tensor | bool = False  # so that its first batch could match only by chance
         self._before_draw: Place | None = None  # of a batch that has been drawn early
 
     def close(self) -> None:
@@ -78,8 +84,7 @@ class Source:
         return self._cursor.measure(self._length, limit, not isinstance(limit, int))
 
     def take(self) -> tuple[object, Supply]:
-        self._draw()
-        batch, self._in_hand, self._before_draw = self._in_hand, END, None
+        batch = self._hand_over()
         if self._cursor.take():
             self.peek()
         if batch is END:
@@ -104,6 +109,7 @@ class Source:
             "drawn": drawn,
             "has ended": has_ended,
             "first batch": first_batch,
+            "workers have drawn": bool(self._workers and self._workers.have_drawn),
         }
 
     def go_to(self, place: Place, count: int, *, needs_last: bool, is_over: bool) -> Way:
@@ -120,6 +126,7 @@ class Source:
             length=place.get("length"),
             has_states=bool(place.get("states")),
             has_data_module=bool(place.get("data module")),
+            have_workers_drawn=place.get("workers have drawn", False),
             is_absent=place.get("absent", False),
             is_numbered_alike=place.get("started as") == self._epoch.get("started as"),
         )
@@ -157,20 +164,23 @@ class Source:
         self.generators.restore(place.get("generators at first batch"))
 
     def _start_by_indices(self, place: Place) -> None:
-        loader, is_noisy = skipping.with_only(self.loaders[0], self._cursor.wants)
-        self.combined.flattened = [loader]
+        self.combined.flattened = [skipping.repeating(self.loaders[0], self._cursor.loads_of)]
         self._start_as(place)
-        self.combined.flattened, self._is_noisy = self.loaders, is_noisy
+        self.combined.flattened = self.loaders
 
     def _states(self) -> Place:
         states = [copy.deepcopy(each.state_dict()) for each in self.holders]
         return {"states": states if self._whole or is_plain(states) else [], "generators before draw": None}
 
     def _drop(self) -> None:
-        self._draw()
+        if (batch := self._hand_over()) is not END:
+            self.last = batch
         self._cursor.take()
-        self.last = self.last if self._in_hand is END else self._in_hand
-        self._in_hand, self._before_draw = END, None
+
+    def _hand_over(self) -> object:
+        self._draw()
+        batch, self._in_hand, self._before_draw = self._in_hand, END, None
+        return batch
 
     def _draw(self) -> None:
         if not self._cursor.may_draw():
@@ -178,4 +188,4 @@ class Source:
         if is_first := self._cursor.is_at_start():
             self._epoch["generators at first batch"] = self.generators.save()
         self._in_hand = batch = self.fetch(self._batches, END)
-        self._cursor.count(batch is not END, digest_of(batch) if is_first and not self._is_noisy else None)
+        self._cursor.count(batch is not END, digest_of(batch) if is_first else None)
