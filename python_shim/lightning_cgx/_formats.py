@@ -46,6 +46,7 @@ Place = TypedDict(
         "length": float,
         "first batch": int | None,  # its digest
         "workers have drawn": bool,  # random numbers
+        "has seeded workers": bool,  # before this epoch
         "started as": list[int],  # the rank and the number of ranks
         "states": list[object],  # of the loader, or of its parts
         "data module": object,

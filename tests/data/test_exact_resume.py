@@ -74,6 +74,11 @@ def _by_workers(dataset, workers, **options):
     return DataLoader(dataset, 2, **options)
 
 
+def _persistent(dataset, kind=DataLoader):
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
+    return kind(dataset, batch_size=2, sampler=WeightedRandomSampler(range(1, 21), 20), **options)
+
+
 class Endless(Sampler):
     def __iter__(self):
         generator = torch.Generator().manual_seed(dist.get_rank())
@@ -118,7 +123,8 @@ KINDS = {
         lambda _: _by_workers(OwnNoise(), 2, worker_init_fn=OwnNoise.seed),
         {},
     ),
-    "persistent workers": (lambda _: _by_workers(range(20), 2, persistent_workers=True), {}),
+    "persistent workers": (lambda _: _persistent(range(20)), {}),
+    "torchdata with persistent workers": (lambda _: _persistent(range(20), StatefulDataLoader), {}),
     "weighted": (_weighted, {}),
     "weighted global batches": (_weighted, {"strategy": {"global_batch_size": 5}}),
     "endless": (
@@ -177,6 +183,28 @@ def test_any_loader(tmp_path, kind):
 @pytest.mark.smoke
 def test_a_random_stream_with_unequal_shards(tmp_path):
     launch(_resume, 2, tmp_path, ["random stream"])
+
+
+def _resume_with_persistent_noise(_rank, directory):
+    def run(**options):
+        fit(model := Noisy(lambda _: _persistent(Augmented())), **options)
+        return model.seen
+
+    def samples(batches):
+        return [[each % 20 for each in batch] for batch in batches]
+
+    saver = ModelCheckpoint(directory, "{step}", every_n_train_steps=1, save_top_k=-1)
+    at_end = ModelCheckpoint(directory, "{epoch}", save_top_k=-1)
+    unbroken = run(max_epochs=3, callbacks=[saver, at_end], enable_checkpointing=True)
+    assert run(max_epochs=3, ckpt_path=directory / "step=3.ckpt") == unbroken[3:]
+    for name, step in ("step=5", 5), ("epoch=0", 5), ("step=7", 7):
+        assert samples(run(max_epochs=3, ckpt_path=directory / f"{name}.ckpt")) == samples(unbroken[step:]), (
+            name
+        )
+
+
+def test_persistent_workers_keep_their_samples_and_in_the_first_epoch_their_noise(tmp_path):
+    launch(_resume_with_persistent_noise, 2, tmp_path)
 
 
 def _resume_with_bit_generators(rank, directory):

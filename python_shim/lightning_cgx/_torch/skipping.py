@@ -1,6 +1,5 @@
 """Takes a loader past its first batches without loading them, and sees whether its workers need them."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
@@ -35,13 +34,10 @@ class Workers:
         self.have_drawn = torch.tensor(False, device="cpu").share_memory_()
         self._first_states: GeneratorStates | None = None
 
-    @contextlib.contextmanager
-    def watching(self, loader: loaders.Loader) -> Iterator[None]:
-        """Those that are started within this stay watched."""
-        with Patches() as patches:
-            patches.set(loader, "worker_init_fn", functools.partial(self._begin, loader.worker_init_fn))
-            patches.set(loader, "collate_fn", functools.partial(self._collate, loader.collate_fn))
-            yield
+    def watch(self, loader: loaders.Loader, patches: Patches) -> None:
+        """Those that are started while the patches last stay watched."""
+        patches.set(loader, "worker_init_fn", functools.partial(self._begin, loader.worker_init_fn))
+        patches.set(loader, "collate_fn", functools.partial(self._collate, loader.collate_fn))
 
     def _begin(self, begin: Callable[[int], None] | None, worker: int) -> None:
         if begin:

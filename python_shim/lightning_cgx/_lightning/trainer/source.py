@@ -1,8 +1,8 @@
 """One rank's training loader: draws from it, knows its place in it, and goes back to a place."""
 
-import contextlib
 import copy
 import enum
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 
@@ -15,6 +15,7 @@ from lightning_cgx._torch import loaders, skipping
 from lightning_cgx._torch.batches import digest_of, is_plain
 from lightning_cgx._torch.generators import Generators
 from lightning_cgx._torch.padding import END, Supply
+from lightning_cgx._torch.patches import Patches
 
 
 class Way(enum.IntEnum):
@@ -56,24 +57,34 @@ class Source:
             workers=workers,
             lasts=self._lasts,
         )
-        self.has_started = False
+        self._is_persistent = [getattr(each, "persistent_workers", False) for each in self.loaders]
+        self.has_started = self._has_seeded_workers = False
         self.last: object = END  # the batch before the place that it has gone back to
         self._length: float = 0
 
     def start(self) -> None:
-        self._epoch: Place = {"generators at start": self.generators.save()}
-        watch = (
-            self._workers.watching(self.combined.flattened[0]) if self._workers else contextlib.nullcontext()
-        )
-        with watch, loaders.drawing_one_order(self._whole):
+        self._epoch: Place = {
+            "generators at start": self.generators.save(),
+            "has seeded workers": self._has_seeded_workers,
+        }
+        with Patches() as patches, loaders.drawing_one_order(self._whole):
+            if self._workers:
+                self._workers.watch(self.combined.flattened[0], patches)
+            # Persistent workers draw a seed only once in a fit. Those of a resumed one must not draw another.
+            for loader in itertools.compress(self.combined.flattened, self._is_persistent):
+                if self._has_seeded_workers:
+                    patches.set(
+                        loader, "generator", (loader.generator or torch.default_generator).clone_state()
+                    )
             draw = iter(self.combined).__next__  # to loop over a CombinedLoader would start it again
         self._batches: Iterator[object] = map(operator.itemgetter(0), iter(draw, None))
         self._cursor.start()
-        self._in_hand, self.has_started = END, True
+        self._in_hand, self.has_started, self._has_seeded_workers = END, True, True
         self._before_draw: Place | None = None  # of a batch that has been drawn early
 
     def close(self) -> None:
         self.combined.reset()
+        self._has_seeded_workers = False
         self._batches, self._in_hand = iter(()), END
 
     def measure(self, limit: float) -> float:
@@ -132,8 +143,8 @@ class Source:
         )
         moves = [  # in the order of Cursor::Move
             lambda: self._load(place),
-            lambda: self._start_as(place),
-            lambda: self._start_by_indices(place),
+            lambda: self._start_as(place, by_indices=False),
+            lambda: self._start_as(place, by_indices=True),
             lambda: self.generators.restore(place.get("generators before draw")),
             self.peek,
             self._drop,
@@ -158,14 +169,15 @@ class Source:
         for holder, state in zip(self.holders, states, strict=True):
             holder.load_state_dict(copy.deepcopy(state))
 
-    def _start_as(self, place: Place) -> None:
+    def _start_as(self, place: Place, *, by_indices: bool) -> None:
+        if any(self._is_persistent):
+            self.close()  # its workers were seeded before the place was known
+        self._has_seeded_workers = place.get("has seeded workers", False)
+        if by_indices:
+            self.combined.flattened = [skipping.repeating(self.loaders[0], self._cursor.loads_of)]
         self.generators.restore(place.get("generators at start"))
         self.start()
         self.generators.restore(place.get("generators at first batch"))
-
-    def _start_by_indices(self, place: Place) -> None:
-        self.combined.flattened = [skipping.repeating(self.loaders[0], self._cursor.loads_of)]
-        self._start_as(place)
         self.combined.flattened = self.loaders
 
     def _states(self) -> Place:
