@@ -14,6 +14,7 @@ add_library(cgx_strategy_core STATIC
   quorum/quorum.cpp
   quorum/voter.cpp
   replicas/mesh.cpp
+  replicas/usage.cpp
   rescue/claim.cpp
   rescue/marks.cpp
   rescue/rescue.cpp

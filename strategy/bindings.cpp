@@ -20,6 +20,7 @@
 #include "strategy/replicas/drift.h"
 #include "strategy/replicas/mesh.h"
 #include "strategy/replicas/outer_optimizer.h"
+#include "strategy/replicas/usage.h"
 #include "strategy/rescue/marks.h"
 #include "strategy/rescue/rescue.h"
 #include "strategy/rescue/writers.h"
@@ -212,6 +213,17 @@ void bind_replicas(torch::Library& library) {
       .def("start", &DriftCheck::start)
       .def("finish", &DriftCheck::finish)
       .def("has_found_drift", &DriftCheck::has_found_drift);
+  library.class_<Held<Usage>>("_Usage")
+      .def(constructor<Usage>())
+      .def("see_forward", method(&Usage::see_forward))
+      .def("has_run", method(&Usage::has_run))
+      .def("fill", method(&Usage::fill), "", {arg("module"), arg("trained"), arg("reached"), arg("bare")})
+      .def("begin_void", method(&Usage::begin_void))
+      .def("end_void", method(&Usage::end_void))
+      .def("end_pass", method(&Usage::end_pass))
+      .def("used", method(&Usage::used))
+      .def("has_doubts", method(&Usage::has_doubts))
+      .def("end_step", method(&Usage::end_step));
   library.def("_plan_mesh", [](const ProcessGroupPtr& world, std::optional<Integer> shard_size,
                                Integer tensor_parallel_size) {
     const Mesh mesh = with_torch_errors([&] {

@@ -89,8 +89,7 @@ bool Claim::is_owner_alive() const {
     const std::string now = text_of(owner_);  // which is empty for a moment at each sign
     if (first.empty()) first = now;
     has_changed = !now.empty() && now != first;
-    std::error_code ignored;
-    return has_changed || !std::filesystem::exists(owner_, ignored);
+    return has_changed || !is_there(owner_);
   });
   return has_changed;
 }

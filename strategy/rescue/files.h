@@ -10,6 +10,11 @@
 
 namespace cgx::strategy {
 
+inline bool is_there(const std::filesystem::path& file) {
+  std::error_code ignored;
+  return std::filesystem::exists(file, ignored);
+}
+
 // Opens the file anew, which makes NFS look again.
 inline std::string text_of(const std::filesystem::path& file) {
   std::ostringstream text;

@@ -23,11 +23,6 @@ struct LabelOfJob {
   auto fields() { return std::tie(job, label.rank, label.step, label.mark, label.is_last); }
 };
 
-bool is_there(const std::filesystem::path& file) {
-  std::error_code ignored;
-  return std::filesystem::exists(file, ignored);
-}
-
 }  // namespace
 
 Writers::Writers(std::shared_ptr<Team> team, std::filesystem::path rescue, std::filesystem::path partials)

@@ -31,26 +31,21 @@ def name_gathers(model: torch.nn.Module) -> None:
 
 
 class Routing:
-    """Within a sharded module, a parameter that a rank has not used gets a gradient of zero from it.
-
-    One that no rank has used ends without a gradient, as in one process, so the optimizer leaves it alone.
-    """
+    """Carries out the answers of a C++ Usage. See strategy/replicas/usage.h."""
 
     def __init__(self, groups: dict[fsdp.Group, str], ranks: Subteam) -> None:
         self._groups, self._ranks = groups, ranks
         self._host: Subteam | None = None  # while the replicas train apart
         self._members = [member for group in groups for member in group.fsdp_params]
-        self._has_run: set[fsdp.Group] = set()  # since the last backward pass
-        self._used: set[fsdp.Member] = set()  # since the replicas last averaged
-        self._zeroed: set[fsdp.Member] = set()  # likewise, if they had no gradient before
-        self._is_void = False
+        self._numbers = {each: number for kind in (groups, self._members) for number, each in enumerate(kind)}
+        self._usage = torch.classes.cgx._Usage()
 
     def keep_within(self, host: Subteam | None) -> None:
         self._host = host
 
     def see_forward(self, group: fsdp.Group) -> None:
         if torch.is_grad_enabled():
-            self._has_run.add(group)
+            self._usage.see_forward(self._numbers[group])
 
     def check_replicas(self, replicas: Subteam) -> None:
         """Replicas gather nothing from each other. This call comes first, and names how they differ."""
@@ -61,44 +56,46 @@ class Routing:
 
     def fill(self, group: fsdp.Group) -> None:
         """Before the group's gradients are reduced."""
-        reached = [each for each in group.fsdp_params if fsdp.has_gradient(each)]
-        self._used.update(() if self._is_void else reached)
-        for member in _trained(group) if reached or group in self._has_run else ():
-            if member not in self._used and member.sharded_param.grad is None and ddp.is_in_backward():
-                self._zeroed.add(member)
-            if not fsdp.has_gradient(member):
-                fsdp.give_zero_gradient(member)
+        trained = list(_trained(group))
+        bare = (each for each in trained if each.sharded_param.grad is None) if ddp.is_in_backward() else ()
+        reached = filter(fsdp.has_gradient, group.fsdp_params)
+        for number in self._usage.fill(
+            self._numbers[group], *map(self._numbers_of, (trained, reached, bare))
+        ):
+            fsdp.give_zero_gradient(self._members[number])
 
     @contextlib.contextmanager
     def using_nothing(self) -> Iterator[None]:
         """For the backward pass of a batch that does not count."""
-        self._used.update(filter(fsdp.has_gradient, self._members))  # from passes that were not reduced
-        self._is_void = True
+        self._usage.begin_void(self._numbers_of(filter(fsdp.has_gradient, self._members)))
         try:
             yield
         finally:
-            self._is_void = False
+            self._usage.end_void()
 
     def end_backward(self) -> None:
-        """Once the gradients have arrived. Only a rank with unused parameters waits for the others' word."""
+        """Once the gradients have arrived."""
         if not any(group.reduce_grads for group in self._groups):
             return
-        self._has_run.clear()
+        self._usage.end_pass()
         if not any(group.all_reduce_grads for group in self._groups):
             return
-        users = torch.tensor([each in self._used for each in self._members], dtype=torch.uint8, device="cpu")
+        users = torch.zeros(len(self._members), dtype=torch.uint8, device="cpu")
+        users.numpy()[self._usage.used()] = 1
         with purpose("the parameters that each rank has used", "used parameters"):
             work = dist.all_reduce(users, dist.ReduceOp.MAX, (self._host or self._ranks).group, async_op=True)
-        if unused := self._zeroed - self._used:
+        used = []
+        if self._usage.has_doubts():
             work.wait()
-            for member, is_used in zip(self._members, users.tolist(), strict=True):
-                if member in unused and not is_used:
-                    member.sharded_param.grad = None
-        self._used.clear()
-        self._zeroed.clear()
+            used = users.nonzero().flatten().tolist()
+        for number in self._usage.end_step(used):
+            self._members[number].sharded_param.grad = None
+
+    def _numbers_of(self, members: Iterable[fsdp.Member]) -> list[int]:
+        return [self._numbers[each] for each in members]
 
     def _has_skipped(self, group: fsdp.Group) -> bool:
-        return group not in self._has_run and any(_trained(group))
+        return not self._usage.has_run(self._numbers[group]) and any(_trained(group))
 
 
 def _trained(group: fsdp.Group) -> Iterable[fsdp.Member]:

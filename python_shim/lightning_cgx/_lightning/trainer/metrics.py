@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
+from torchmetrics import Metric
 
 from lightning_cgx._backend.native import Native
 from lightning_cgx._backend.purpose import purpose
@@ -14,6 +15,7 @@ from lightning_cgx._lightning import private
 from lightning_cgx._lightning.hints import Trainer
 from lightning_cgx._lightning.private import Logged, Results
 from lightning_cgx._run import Run
+from lightning_cgx._torch import torchmetrics
 from lightning_cgx._torch.awaited import Awaited
 from lightning_cgx._torch.patches import Patches, lookup
 
@@ -81,8 +83,8 @@ class SyncedMetrics:
                     results[key], key, *self._of_batch.get(key, (results[key].value, 0)), of_epoch=False
                 )
 
-    def state(self) -> Metrics:
-        """Returns what this rank has added to the metrics of the training epoch so far."""
+    def state(self, own: dict[str, Metric]) -> Metrics:
+        """Returns what this rank has added to the metrics of the training epoch so far, and to `own`."""
         logged = {
             key: (self._calls[True, key], [getattr(metric, name) for name in _states_of(metric)])
             for key, metric in private.metric_collections(self._trainer)[0].valid_items()
@@ -91,7 +93,7 @@ class SyncedMetrics:
         return {
             "logged": logged,
             "for callbacks": dict(lookup(self._trainer, private.CALLBACK_METRICS)),
-            "torchmetrics": {},
+            "torchmetrics": torchmetrics.states_of(own),
         }
 
     def restore(self, state: Metrics, *, is_within_epoch: bool) -> None:

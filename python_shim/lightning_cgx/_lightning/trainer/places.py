@@ -60,7 +60,7 @@ class Places:
             "generators before hooks": self.before_hooks,
             "makes collectives": self.makes_collectives,
             "data module": state_of_data_module(trainer),
-            "metrics": {**self._metrics.state(), "torchmetrics": torchmetrics.states_of(self.torchmetrics)},
+            "metrics": self._metrics.state(self.torchmetrics),
         }
 
     def begin_step(self) -> None:
