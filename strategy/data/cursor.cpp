@@ -36,12 +36,9 @@ bool Cursor::has_begun_as(const Target& target) const {
   return target.first_batch && target.first_batch == at_.first_batch;
 }
 
-// Workers take batches in turns. Each loads the first batch, and one at least does so twice, which shows a
-// dataset that has a generator of its own. The first wanted batch then falls to the worker that it had
-// before.
 std::int64_t Cursor::loads_of(std::int64_t batch) const {
-  if (batch > 0) return batch >= first_wanted_ ? 1 : 0;
-  return loader_.workers == 0 ? 1 : loader_.workers + 1 + (first_wanted_ - 1) % loader_.workers;
+  if (batch == 0) return loads_of_first_;
+  return batch >= first_wanted_ ? 1 : 0;
 }
 
 Generator<Cursor::Move> Cursor::walk(Target target) {
@@ -110,9 +107,13 @@ Generator<Cursor::Move> Cursor::skip(Target target) {
   if (count > 0 && loader_.has_indices && (!has_workers || (is_same && !target.have_workers_drawn))) {
     // Without workers, nothing is asked about the second batch before the first is there.
     first_wanted_ = std::max<std::int64_t>(1, count - (target.needs_last ? 1 : 0));
-    co_yield Move::kStartByIndices;
     const bool needs_digest = !is_same || (has_workers && target.first_batch);
-    std::int64_t loads = loads_of(0);
+    // Workers take batches in turns, and the first wanted one must fall to the worker that had it before. One
+    // more round has a worker load the first batch twice, which shows a dataset with a generator of its own.
+    if (has_workers)
+      loads_of_first_ = 1 + (first_wanted_ - 1) % loader_.workers + (needs_digest ? loader_.workers : 0);
+    co_yield Move::kStartByIndices;
+    std::int64_t loads = loads_of_first_;
     for (; loads > 0; --loads) {
       at_.drawn = 0;
       co_yield Move::kDraw;

@@ -112,6 +112,7 @@ class Cursor {
 
   Generator<Move> moves_;
   std::int64_t first_wanted_ = 0;
+  std::int64_t loads_of_first_ = 1;
   Way way_ = Way::kIndices;
 };
 

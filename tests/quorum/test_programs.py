@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torchmetrics
 from lightning.pytorch import callbacks
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from faults.jobs import mark
@@ -259,6 +259,28 @@ def test_kills_at_random_moments_also_amid_a_regrouping(start):
     (job.directory / "enough").touch()
     for found, steps in job.values():
         assert_close(found, plain(global_steps(SAMPLES, SIZE, steps // 6 + 1)[:steps], net=Steady))
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 30 * SIZE
+
+    def __getitem__(self, index):
+        with Path("loads").open("a") as file:
+            print(index, torch.rand(()).item(), file=file)
+        return index
+
+
+def _fit_with_augmentation(_rank):
+    trainer = make_trainer(Fates([(1, "on_train_batch_start", 25, SIGKILL)]), max_epochs=1)
+    trainer.fit(Steady(), DataLoader(Augmented(), num_workers=1, multiprocessing_context="fork"))
+    return trainer.global_step
+
+
+def test_workers_that_use_random_numbers_do_not_load_the_epoch_again(start):
+    job = start(_fit_with_augmentation, [3], backend=None)
+    assert job.value(0) == job.value(2) == 30
+    assert len((job.directory / "loads").read_text().splitlines()) < 45 * SIZE
 
 
 def _be_refused(_rank):

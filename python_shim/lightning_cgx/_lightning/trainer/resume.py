@@ -77,10 +77,11 @@ class Resume:
             restore(path, *weights_only)
 
     def restore_in_place(self, checkpoint: Checkpoint, wrap_model: Callable[[], None]) -> None:
-        """For a regrouping. A share of a global batch is another now, so its digest would mislead."""
+        """For a regrouping. A share of a global batch is another now, and so are its digest and its noise."""
         self._is_in_place, self._places.earlier = True, checkpoint[ENTRY]["places"]
         private.restore_in_place(self._trainer, self._with_own_data_module(checkpoint), wrap_model)
-        self._place = self._place | ({"first batch": None} if self._feed.global_batch_size else {})
+        if self._feed.global_batch_size:
+            self._place = self._place | {"first batch": None, "workers have drawn": False}
         self._feed.is_amid_epoch = bool(self._due and self._due.is_within and self._due.batches)
         if state := self._place.get("metrics"):
             torchmetrics.restore(

@@ -70,12 +70,9 @@ class Source:
         with Patches() as patches, loaders.drawing_one_order(self._whole):
             if self._workers:
                 self._workers.watch(self.combined.flattened[0], patches)
-            # Persistent workers draw a seed only once in a fit. Those of a resumed one must not draw another.
-            for loader in itertools.compress(self.combined.flattened, self._is_persistent):
-                if self._has_seeded_workers:
-                    patches.set(
-                        loader, "generator", (loader.generator or torch.default_generator).clone_state()
-                    )
+            if self._has_seeded_workers:  # persistent ones draw a seed once in a fit, even if it is resumed
+                for each in itertools.compress(self.combined.flattened, self._is_persistent):
+                    patches.set(each, "generator", (each.generator or torch.default_generator).clone_state())
             draw = iter(self.combined).__next__  # to loop over a CombinedLoader would start it again
         self._batches: Iterator[object] = map(operator.itemgetter(0), iter(draw, None))
         self._cursor.start()
