@@ -45,8 +45,8 @@ Place = TypedDict(
         "has ended": bool,
         "length": float,
         "first batch": int | None,  # its digest
-        "workers have drawn": bool,  # random numbers
-        "has seeded workers": bool,  # before this epoch
+        "workers have drawn": bool,  # random numbers; only for a loader that has workers
+        "has seeded workers": bool,  # before this epoch; only for persistent ones
         "started as": list[int],  # the rank and the number of ranks
         "states": list[object],  # of the loader, or of its parts
         "data module": object,

@@ -63,10 +63,9 @@ class Source:
         self._length: float = 0
 
     def start(self) -> None:
-        self._epoch: Place = {
-            "generators at start": self.generators.save(),
-            "has seeded workers": self._has_seeded_workers,
-        }
+        self._epoch: Place = {"generators at start": self.generators.save()}
+        if any(self._is_persistent):
+            self._epoch["has seeded workers"] = self._has_seeded_workers
         with Patches() as patches, loaders.drawing_one_order(self._whole):
             if self._workers:
                 self._workers.watch(self.combined.flattened[0], patches)
@@ -92,7 +91,8 @@ class Source:
         return self._cursor.measure(self._length, limit, not isinstance(limit, int))
 
     def take(self) -> tuple[object, Supply]:
-        batch = self._hand_over()
+        self._draw()
+        batch, self._in_hand, self._before_draw = self._in_hand, END, None
         if self._cursor.take():
             self.peek()
         if batch is END:
@@ -110,6 +110,8 @@ class Source:
     def place(self) -> Place:
         """Is before the next batch that `take` gives. It holds nothing that will change."""
         drawn, has_ended, first_batch, _ = self._cursor.position()
+        if self._workers:
+            self._epoch["workers have drawn"] = bool(self._workers.have_drawn)
         return {
             **self._epoch,
             **(self._before_draw or self._states()),
@@ -117,7 +119,6 @@ class Source:
             "drawn": drawn,
             "has ended": has_ended,
             "first batch": first_batch,
-            "workers have drawn": bool(self._workers and self._workers.have_drawn),
         }
 
     def go_to(self, place: Place, count: int, *, needs_last: bool, is_over: bool) -> Way:
@@ -182,14 +183,10 @@ class Source:
         return {"states": states if self._whole or is_plain(states) else [], "generators before draw": None}
 
     def _drop(self) -> None:
-        if (batch := self._hand_over()) is not END:
-            self.last = batch
-        self._cursor.take()
-
-    def _hand_over(self) -> object:
         self._draw()
-        batch, self._in_hand, self._before_draw = self._in_hand, END, None
-        return batch
+        self._cursor.take()
+        self.last = self.last if self._in_hand is END else self._in_hand
+        self._in_hand, self._before_draw = END, None
 
     def _draw(self) -> None:
         if not self._cursor.may_draw():
