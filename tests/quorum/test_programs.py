@@ -283,6 +283,24 @@ def test_workers_that_use_random_numbers_do_not_load_the_epoch_again(start):
     assert len((job.directory / "loads").read_text().splitlines()) < 45 * SIZE
 
 
+class Keeper(Steady):
+    def on_train_batch_start(self, _batch, _number):
+        vars(self).setdefault("kept", self.trainer.strategy.model)
+
+
+def _use_a_kept_wrapper(_rank):
+    trainer = make_trainer(Fates([(1, "on_train_batch_start", 2, SIGKILL)]), max_epochs=1)
+    trainer.fit(model := Keeper(), DataLoader(range(SAMPLES)))
+    with pytest.raises(RuntimeError, match="the ranks have regrouped since"):
+        model.kept(torch.arange(2))
+    return trainer.global_step
+
+
+def test_a_wrapper_from_before_a_regrouping_is_refused(start):
+    job = start(_use_a_kept_wrapper, [3], backend=None)
+    assert job.value(0) == job.value(2) == 6
+
+
 def _be_refused(_rank):
     with pytest.raises(ValueError, match="min_ranks is 3, but the job has only 2 ranks"):
         make_trainer(Fates(), {"min_ranks": 3}).fit(Model(), DataLoader(range(8)))

@@ -45,7 +45,15 @@ def rebuild_reducer(model: DistributedDataParallel, state: object, hook: Callabl
 def unwrap(model: DistributedDataParallel) -> torch.nn.Module:
     """Returns its module, whose gradients it then no longer reduces."""
     model._remove_autograd_hooks()
+    model.register_forward_pre_hook(_refuse_forward)
     return model.module
+
+
+def _refuse_forward(_model: torch.nn.Module, _inputs: object) -> None:
+    raise RuntimeError(
+        "cgx: this DistributedDataParallel no longer averages gradients, as the ranks have regrouped since "
+        "it was made. Take trainer.strategy.model anew in each step"
+    )
 
 
 def follows_the_graph(model: DistributedDataParallel) -> bool:
